@@ -1,0 +1,1 @@
+"""Run grids: reading them, papermill, workers and run folders."""

@@ -1,0 +1,113 @@
+"""Comparisons, selections and steps. Within the budget of a jump, a sound kernel may land on either side."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, Variance, as_estimate, rule, total
+
+JUMP = 0.25  # the variance of a jump by 1 that may or may not happen
+
+
+def _in_reach(distance: Tensor, variance: Variance) -> Variance:
+    """JUMP where the budget reaches further than `distance`; what cannot be judged stays so."""
+    if variance is None:
+        return None
+    return torch.where(distance * distance < Z_LIMIT**2 * variance, JUMP, variance * 0)
+
+
+def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
+    a, b = as_estimate(a), as_estimate(b)
+    return Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, total(a.variance, b.variance)))
+
+
+def _logical(function: Callable[..., Tensor], arithmetic: Arithmetic, *flags: Any) -> Estimate:
+    flags = tuple(map(as_estimate, flags))
+    return Estimate(function(*(flag.value for flag in flags))).widen(total(*(flag.variance for flag in flags)))
+
+
+def _exact(function: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Any:
+    return function(*(a.value if isinstance(a, Estimate) else a for a in arguments), **keywords)
+
+
+def _extreme(function: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
+    a, b = as_estimate(a), as_estimate(b)
+    result = Estimate(function(a.value, b.value), None, max(a.rounding, b.rounding))
+    for side in (a, b):
+        if side.variance is not None:
+            beaten = (side.value - result.value).square() > Z_LIMIT**2 * side.variance
+            result.widen(side.variance.expand(beaten.shape).masked_fill(beaten, 0))
+    return result
+
+
+def _to_integer(function: Callable[[Tensor], Tensor], offset: float, arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    distance = x.value - offset - (x.value - offset).round()
+    noise = x.noise(arithmetic)
+    result = Estimate(function(x.value)).widen(total(noise, _in_reach(distance, noise)))
+    result.unrounded = Estimate(x.value, noise) if function is torch.round else None
+    return result
+
+
+RULES.update({name: partial(_compare, getattr(torch, name)) for name in ("gt", "ge", "lt", "le")})
+RULES.update({name: partial(_extreme, getattr(torch, name)) for name in ("maximum", "minimum")})
+RULES.update(
+    {
+        name: partial(_logical, getattr(torch, name))
+        for name in ("logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not")
+    }
+)
+RULES.update(
+    {name: partial(_exact, getattr(torch.ops.aten, name)) for name in ("eq", "ne", "isnan", "isinf", "any", "all")}
+)
+RULES.update({name: partial(_to_integer, getattr(torch, name), 0.0) for name in ("floor", "ceil", "trunc")})
+RULES["round"] = partial(_to_integer, torch.round, 0.5)
+
+
+@rule("where")
+def where(arithmetic: Arithmetic, condition: Any, a: Any, b: Any) -> Estimate:
+    condition, a, b = as_estimate(condition), as_estimate(a), as_estimate(b)
+    chosen = condition.value
+    result = Estimate(torch.where(chosen, a.value, b.value), None, max(a.rounding, b.rounding))
+    if a.variance is not None or b.variance is not None:
+        of_a, of_b = (0.0 if side.variance is None else side.variance for side in (a, b))
+        result.widen(torch.where(chosen, of_a, of_b))
+    if condition.variance is not None:
+        result.widen(condition.variance * (a.tame - b.tame).square())
+    if not (a.peak >= 0 and b.peak >= 0):  # a kernel that masks by arithmetic lets a hidden NaN through
+        result.give_up(torch.where(chosen, b.value, a.value).isnan() & ~result.value.isnan())
+    return result
+
+
+@rule("masked_fill")
+def masked_fill(arithmetic: Arithmetic, x: Any, mask: Any, fill: Any) -> Estimate:
+    return where(arithmetic, mask, fill, x)
+
+
+@rule("clamp", "clamp_min")
+def clamp(arithmetic: Arithmetic, x: Estimate, low: Any = None, high: Any = None) -> Estimate:
+    result = x if low is None else RULES["maximum"](arithmetic, x, low)
+    result = result if high is None else RULES["minimum"](arithmetic, result, high)
+    if x.unrounded:
+        result.unrounded = clamp(arithmetic, x.unrounded, low, high)
+    return result
+
+
+RULES["clamp_max"] = lambda arithmetic, x, high: clamp(arithmetic, x, None, high)
+RULES["relu"] = lambda arithmetic, x: clamp(arithmetic, x, 0.0)
+RULES["abs"] = lambda arithmetic, x: Estimate(x.value.abs(), x.variance, x.rounding)
+
+
+@rule("sign", "sgn")
+def sign(arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    return Estimate(x.value.sign()).widen(_in_reach(x.value, x.variance))
+
+
+@rule("threshold_backward")
+def threshold_backward(arithmetic: Arithmetic, grad: Any, x: Estimate, threshold: float) -> Estimate:
+    """There is no slope at NaN, and a kernel may multiply an infinite gradient by its mask of zeros."""
+    grad, off = as_estimate(grad), RULES["le"](arithmetic, x, threshold)
+    result = where(arithmetic, off, 0.0, grad)
+    return result if x.finite and grad.finite else result.give_up(x.value.isnan() | (off.value & grad.value.isinf()))

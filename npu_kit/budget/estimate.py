@@ -1,0 +1,143 @@
+"""A true value together with the variance that sound arithmetic leaves around it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Z_LIMIT = 8.0  # how many σ an element may be off
+EPS32 = 2.0**-23
+TINY32 = 2.0**-126
+HEADROOM = 4  # an equivalent order of steps may overflow this much sooner than the formula's own
+
+Variance = Tensor | None  # None is exactly zero. NaN or Inf marks an element that cannot be judged.
+
+
+@dataclass
+class Arithmetic:
+    """Where a kernel rounds. One object serves a whole run, and changes between its two passes."""
+
+    step: torch.dtype = torch.float32  # the result of every step
+    store: torch.dtype = torch.float32  # values that the formula marks as stored
+    accumulator: torch.dtype = torch.float32
+    hf32: bool = False
+    # The rest change true values, to replay a suspected fault.
+    on_operand: Callable[[Tensor], Tensor] | None = None
+    on_step: Callable[[Tensor], Tensor] | None = None
+
+
+class Rounding(IntEnum):
+    NONE = 0
+    STEP = 1
+    STORED = 2
+
+
+@dataclass(eq=False)
+class Estimate:
+    """`variance` leaves out the value's own last rounding, which `noise` adds when another step reads it.
+
+    An op's result is never read by a step, so its last rounding is no noise: the judge allows half an ulp for it.
+    """
+
+    value: Tensor
+    variance: Variance = None
+    rounding: Rounding = Rounding.NONE
+    factors: tuple[Tensor, ...] = ()  # of a product
+    slope: Callable[[], Tensor] | None = None  # the derivative, where the usual formula for it cancels
+    unrounded: Estimate | None = None  # of a value that was rounded to an integer
+    _noise: dict[torch.dtype, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def peak(self) -> float:
+        """The largest magnitude; NaN if any element is."""
+        if not self.value.numel() or not self.value.is_floating_point():
+            return 0.0
+        low, high = torch.aminmax(self.value)
+        return max(-low.item(), high.item())
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.peak)
+
+    @cached_property
+    def tame(self) -> Tensor:
+        """The value with 0 for NaN and Inf. They are exact, and must not turn a variance into NaN."""
+        return self.value.double() if self.finite else self.value.nan_to_num(0.0, 0.0, 0.0)
+
+    @cached_property
+    def square(self) -> Tensor:
+        return self.tame * self.tame
+
+    def noise(self, arithmetic: Arithmetic) -> Variance:
+        """The variance as the next step sees it."""
+        if self.rounding is Rounding.NONE:
+            return self.variance
+        dtype = arithmetic.store if self.rounding is Rounding.STORED else arithmetic.step
+        if dtype not in self._noise:
+            noise = rounding_variance(self.square, dtype)
+            if self.variance is not None:
+                noise += self.variance
+            limit = torch.finfo(dtype).max / HEADROOM
+            if not self.peak <= limit:
+                noise.masked_fill_(self.tame.abs() > limit, math.nan)
+            self._noise = {dtype: noise}
+        return self._noise[dtype]
+
+    def widen(self, extra: Variance) -> Estimate:
+        if extra is not None:
+            self.variance = (extra if self.variance is None else self.variance + extra).expand(self.value.shape)
+            self._noise = {}
+        return self
+
+    def give_up(self, where: Tensor) -> Estimate:
+        """Mark elements, and so everything computed from them, as not to be judged."""
+        return self.widen(torch.where(where, math.nan, 0.0).double()) if where.any() else self
+
+
+def underflow_variance(dtype: torch.dtype) -> float:
+    """Of one rounding near zero. Devices may flush float32's subnormals between steps; float16's count."""
+    return 2.0**-48 / 12 if dtype is torch.float16 else TINY32**2
+
+
+def rounding_variance(square: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of rounding to nearest: uniform over one ulp, taken at the bottom of its binade."""
+    return (square * (torch.finfo(dtype).eps ** 2 / 12)).add_(underflow_variance(dtype))
+
+
+def total(*variances: Variance) -> Variance:
+    present = [variance for variance in variances if variance is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def scaled(variance: Variance, gain: Tensor | float) -> Variance:
+    return None if variance is None else variance * gain
+
+
+def as_estimate(operand: Any) -> Estimate:
+    """Numbers and plain tensors in a formula are exact."""
+    if isinstance(operand, Estimate):
+        return operand
+    if isinstance(operand, Tensor):
+        return Estimate(operand.double() if operand.is_floating_point() else operand)
+    return Estimate(torch.tensor(operand, dtype=torch.float64))
+
+
+Rule = Callable[..., Any]  # (arithmetic, *arguments of the primitive) -> estimates
+RULES: dict[str, Rule] = {}
+
+
+def rule(*primitives: str) -> Callable[[Rule], Rule]:
+    """Register how these aten primitives pass variance on."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register

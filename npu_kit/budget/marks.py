@@ -1,0 +1,72 @@
+"""What a formula may tell the budget about how kernels compute it. On plain tensors, no mark changes a value."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import Estimate, Rounding
+from npu_kit.budget.noisy import Noisy
+
+Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
+
+
+def stored(x: Tensor) -> Tensor:
+    """Kernels keep this value in the case's dtype. It matters to ops that round only where marked."""
+    if isinstance(x, Noisy):
+        x.estimate.rounding = Rounding.STORED
+    return x
+
+
+def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
+    """The usual way to compute `x` has a further error of this σ, optionally times another value."""
+    if isinstance(x, Noisy):
+        size = times.estimate.square if isinstance(times, Noisy) else x.estimate.value.new_ones(())
+        x.estimate.widen(size * absolute**2)
+    return x
+
+
+def either(stable: Tensor, usual: Tensor) -> Tensor:
+    """Two forms of one value: the first gives the truth, and the wider of their budgets holds."""
+    if isinstance(stable, Noisy) and isinstance(usual, Noisy) and usual.estimate.variance is not None:
+        own, other = stable.estimate.variance, usual.estimate.variance
+        stable.estimate.widen(other if own is None else (other - own).clamp_min(0))
+    return stable
+
+
+def arbitrary(x: Tensor) -> Tensor:
+    """A value that cancels out of the result, as softmax's shift does: it has no error and no gradient."""
+    return Noisy(Estimate(x.estimate.value), x.arithmetic) if isinstance(x, Noisy) else x.detach()
+
+
+def unspecified(x: Tensor, where: Tensor) -> Tensor:
+    """The op does not define these elements."""
+    if isinstance(x, Noisy):
+        x.estimate.give_up(where)
+    return x
+
+
+class _Pullback(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, formula: Callable[..., Any], *inputs: Any) -> Tensor:
+        output, context.pullback = formula(*inputs)
+        return output.detach()  # the pullback holds `output`, which must not hold the graph in turn
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *context.pullback(*grads))
+
+
+def with_backward(formula: Callable[..., Differentiated]) -> Callable[..., Tensor]:
+    """For an op whose kernels do not run autograd's backward.
+
+    `formula` returns its output, and a function from that output's gradient to those of its positional inputs.
+    """
+
+    @wraps(formula)
+    def differentiable(*inputs: Any, **options: Any) -> Tensor:
+        return _Pullback.apply(lambda *tensors: formula(*tensors, **options), *inputs)
+
+    return differentiable

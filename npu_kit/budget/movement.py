@@ -1,0 +1,104 @@
+"""Primitives that move, make or convert values. Each variance goes where its value goes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import (
+    RULES,
+    Arithmetic,
+    Estimate,
+    Rounding,
+    as_estimate,
+    rounding_variance,
+    rule,
+    total,
+)
+
+aten = torch.ops.aten
+_MOVES = (
+    *("t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice", "diagonal", "unfold"),
+    *("split", "split_with_sizes", "unbind", "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "im2col"),
+    *("index", "index_select", "gather", "embedding", "scatter", "slice_scatter", "select_scatter"),
+    *("slice_backward", "select_backward", "diagonal_backward"),
+)
+_SCATTERED_SUMS = ("scatter_add", "index_add", "index_put", "col2im", "unfold_backward", "embedding_dense_backward")
+
+
+def _on_each(f: Callable[..., Any], part: Callable[[Estimate], Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Call `f` with one part of each floating-point operand. Indices and sizes pass as they are."""
+
+    def pick(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [pick(item) for item in argument]
+        if isinstance(argument, Estimate) or (isinstance(argument, Tensor) and argument.is_floating_point()):
+            return part(as_estimate(argument))
+        return argument
+
+    return f(*map(pick, arguments), **keywords)
+
+
+def _or_zeros(variance: Tensor | None, x: Estimate) -> Tensor:
+    return torch.zeros_like(x.value, dtype=torch.float64) if variance is None else variance
+
+
+def _move(f: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Any:
+    sources: list[Estimate] = []
+
+    def value(x: Estimate) -> Tensor:
+        sources.append(x)
+        return x.value
+
+    values = _on_each(f, value, arguments, keywords)
+    rounding = max(source.rounding for source in sources)
+    variances = None
+    if any(source.variance is not None for source in sources):
+        variances = _on_each(f, lambda x: _or_zeros(x.variance, x), arguments, keywords)
+    if isinstance(values, Tensor):
+        return Estimate(values, variances, rounding)
+    return [Estimate(v, s, rounding) for v, s in zip(values, variances or [None] * len(values), strict=True)]
+
+
+def _scattered_sum(f: Callable[..., Tensor], arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Estimate:
+    each = partial(_on_each, f, arguments=arguments, keywords=keywords)
+    result = Estimate(each(lambda x: x.value), each(lambda x: _or_zeros(x.noise(arithmetic), x)), Rounding.STEP)
+    reach = result.square + each(lambda x: x.square)
+    return result.widen(each(lambda x: torch.ones_like(x.value)) * rounding_variance(reach, arithmetic.step))
+
+
+def _make(f: Callable[..., Tensor], arithmetic: Arithmetic, like: Estimate, *arguments: Any, **keywords: Any) -> Any:
+    return as_estimate(f(like.value, *arguments, **keywords))
+
+
+RULES.update({name: partial(_move, getattr(aten, name)) for name in _MOVES})
+RULES.update(dict.fromkeys(("view", "_unsafe_view"), partial(_move, torch.reshape)))
+RULES.update({name: partial(_scattered_sum, getattr(aten, name)) for name in _SCATTERED_SUMS})
+RULES.update(
+    {
+        name: partial(_make, getattr(aten, name))
+        for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+    }
+)
+RULES.update(dict.fromkeys(("detach", "alias", "clone"), lambda arithmetic, x, **_: x))
+
+
+@rule("constant_pad_nd")
+def pad(arithmetic: Arithmetic, x: Estimate, widths: list[int], fill: float = 0) -> Estimate:
+    variance = None if x.variance is None else aten.constant_pad_nd(x.variance, widths)
+    return Estimate(aten.constant_pad_nd(x.value, widths, fill), variance, x.rounding)
+
+
+@rule("_to_copy")
+def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = None, **_: Any) -> Estimate:
+    """A cast to a 16-bit type is a rounding. The true value stays float64 whatever the formula asks for."""
+    if dtype is None or dtype == x.value.dtype:
+        return x
+    if dtype is torch.bool:
+        return Estimate(x.value != 0)
+    if not dtype.is_floating_point:
+        return x if x.unrounded else RULES["trunc"](arithmetic, x)
+    rounded = rounding_variance(x.square, dtype) if dtype.itemsize < 4 else None
+    return Estimate(x.value.double(), total(x.variance, rounded), x.rounding)

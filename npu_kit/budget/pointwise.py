@@ -1,0 +1,191 @@
+"""How arithmetic and library functions pass variance on, element by element."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import (
+    EPS32,
+    RULES,
+    TINY32,
+    Z_LIMIT,
+    Arithmetic,
+    Estimate,
+    Rounding,
+    Variance,
+    as_estimate,
+    rule,
+    scaled,
+    total,
+    underflow_variance,
+)
+
+MAX_SPREAD = 0.25  # a bounded function that moves more than this within the budget has lost track of its input
+
+
+def _step(arithmetic: Arithmetic, value: Tensor, variance: Variance) -> Estimate:
+    if arithmetic.on_step:
+        value = arithmetic.on_step(value)
+    return Estimate(value, None, Rounding.STEP).widen(variance)
+
+
+def _excuse_invalid(result: Estimate, a: Estimate, b: Estimate) -> Estimate:
+    """Inf - Inf, 0 x Inf and 0 / 0 depend on the order of steps. A NaN that came in has to go on."""
+    return result.give_up(result.value.isnan() & ~a.value.isnan() & ~b.value.isnan())
+
+
+def _add(arithmetic: Arithmetic, a: Any, b: Any, alpha: float, sign: int) -> Estimate:
+    a, b = as_estimate(a), as_estimate(b if alpha == 1 else mul(arithmetic, b, alpha))
+    variance = total(a.noise(arithmetic), b.noise(arithmetic))
+    result = _step(arithmetic, torch.add(a.value, b.value, alpha=sign), scaled(variance, 2) if a is b else variance)
+    return result if a.finite and b.finite else _excuse_invalid(result, a, b)
+
+
+@rule("add")
+def add(arithmetic: Arithmetic, a: Any, b: Any, alpha: float = 1) -> Estimate:
+    return _add(arithmetic, a, b, alpha, 1)
+
+
+@rule("sub")
+def sub(arithmetic: Arithmetic, a: Any, b: Any, alpha: float = 1) -> Estimate:
+    return _add(arithmetic, a, b, alpha, -1)
+
+
+@rule("rsub")
+def rsub(arithmetic: Arithmetic, a: Any, b: Any, alpha: float = 1) -> Estimate:
+    return _add(arithmetic, b, a, alpha, -1)
+
+
+@rule("neg")
+def neg(arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    return Estimate(-x.value, x.variance, x.rounding, x.factors)
+
+
+@rule("mul")
+def mul(arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
+    if isinstance(b, int | float) and b and math.isfinite(b):
+        a = as_estimate(a)
+        exact = abs(math.frexp(b)[0]) == 0.5
+        result = _step(arithmetic, a.value * b, scaled(a.variance if exact else a.noise(arithmetic), b * b))
+        result.factors, result.rounding = a.factors, max(a.rounding, Rounding.STEP)
+        return result
+    a, b = as_estimate(a), as_estimate(b)
+    of_a, of_b = a.noise(arithmetic), b.noise(arithmetic)
+    variance = total(
+        None if of_a is None else of_a * (b.square if of_b is None else b.square + of_b),
+        None if of_b is None else of_b * a.square,
+    )
+    result = _step(arithmetic, a.value * b.value, scaled(variance, 2) if a is b else variance)
+    if arithmetic.step is torch.float16:
+        result.factors = ((a.factors or (a.square,)) + (b.factors or (b.square,)))[-6:]
+        if len(result.factors) > 2:  # in another order the small factors underflow, and the large ones scale that up
+            gain = reduce(torch.mul, (square.clamp_min(1) for square in result.factors))
+            result.widen(gain * underflow_variance(torch.float16))
+    if a.finite and b.finite:
+        return result
+    return _excuse_invalid(result, a, b).give_up(result.value.isnan() & ((a.value == 0) | (b.value == 0)))
+
+
+@rule("div")
+def div(arithmetic: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Estimate:
+    if rounding_mode:
+        return RULES[rounding_mode](arithmetic, div(arithmetic, a, b))
+    a, b = as_estimate(a), as_estimate(b)
+    result = _step(arithmetic, a.value / b.value, None)
+    of_b = b.noise(arithmetic)
+    divisor = b.square if b.finite else b.value.square().nan_to_num(1.0, math.inf)
+    passed_on = total(a.noise(arithmetic), scaled(of_b, result.square))
+    # Kernels divide by multiplying with an approximate reciprocal.
+    result.widen(total(result.square * EPS32**2, None if passed_on is None else passed_on / divisor))
+    if of_b is not None:
+        result.give_up(of_b * (2 * Z_LIMIT) ** 2 > divisor)  # the budget reaches toward the pole
+    return result if result.finite else _excuse_invalid(result, a, b)
+
+
+@dataclass(frozen=True)
+class Library:
+    """A library function: within about one float32 ulp of the truth, or within `floor` of it."""
+
+    function: Callable[[Tensor], Tensor]
+    floor: float = TINY32
+    bounded: bool = False
+    exponent: Callable[[Tensor], Tensor] | None = None  # exp(t) is often exp2(t * log2(e)), which rounds t
+    slope: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, arithmetic: Arithmetic, x: Estimate) -> Estimate:
+        result = _step(arithmetic, self.function(x.value), None)
+        own = result.square * EPS32**2
+        if self.exponent:
+            exponent = self.exponent(x.tame)
+            own.addcmul_(own * exponent, exponent, value=0.25)
+        result.slope = partial(self.slope, x.value) if self.slope else None
+        return result.widen(total(own.add_(self.floor**2), self._passed_on(x, result, x.noise(arithmetic))))
+
+    def _passed_on(self, x: Estimate, y: Estimate, noise: Variance) -> Variance:
+        """From the function's real spread over the budget: its derivative says too little where it is flat."""
+        if noise is None:
+            return None
+        reach = noise.sqrt().mul_(Z_LIMIT)
+        above = self.function(x.value + reach).sub_(y.value).abs_()
+        spread = torch.maximum(above, self.function(x.value - reach).sub_(y.value).abs_())
+        if self.bounded:
+            spread.masked_fill_((spread > MAX_SPREAD), math.nan)
+        variance = spread.div_(Z_LIMIT).square_()
+        if x.finite and y.finite:
+            return variance
+        return torch.where(x.value.isfinite() & y.value.isfinite(), variance, noise * 0)
+
+
+RULES.update(
+    exp=Library(torch.exp, exponent=lambda x: x),
+    exp2=Library(torch.exp2),
+    expm1=Library(torch.expm1, exponent=torch.relu),
+    log=Library(torch.log),
+    log2=Library(torch.log2),
+    log10=Library(torch.log10),
+    log1p=Library(torch.log1p),
+    sqrt=Library(torch.sqrt),
+    rsqrt=Library(torch.rsqrt),
+    sigmoid=Library(
+        torch.sigmoid, bounded=True, exponent=lambda x: x.clamp_max(0), slope=lambda x: x.sigmoid() * (-x).sigmoid()
+    ),
+    tanh=Library(torch.tanh, bounded=True, slope=lambda x: x.cosh() ** -2),
+    atan=Library(torch.atan, bounded=True),
+    # The usual polynomials for these have a small absolute error, not a small relative one.
+    erf=Library(torch.erf, floor=2 * EPS32, bounded=True),
+    erfc=Library(torch.erfc, floor=2 * EPS32, bounded=True),
+    sin=Library(torch.sin, floor=EPS32, bounded=True),
+    cos=Library(torch.cos, floor=EPS32, bounded=True),
+    reciprocal=lambda arithmetic, x: div(arithmetic, 1.0, x),
+)
+
+
+@rule("pow")
+def power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Estimate:
+    if not isinstance(exponent, int | float):
+        return RULES["exp"](arithmetic, mul(arithmetic, RULES["log"](arithmetic, as_estimate(base)), exponent))
+    if exponent == 1:
+        return base
+    return mul(arithmetic, base, base) if exponent == 2 else Library(lambda x: x**exponent)(arithmetic, base)
+
+
+def _times_slope(arithmetic: Arithmetic, grad: Any, y: Estimate, usual: Estimate) -> Estimate:
+    """Kernels take the slope from the stored output, which cancels; the true value must not."""
+    if y.slope:
+        usual = Estimate(y.slope(), usual.variance, usual.rounding, usual.factors)
+    return mul(arithmetic, grad, usual)
+
+
+@rule("sigmoid_backward")
+def sigmoid_backward(arithmetic: Arithmetic, grad: Any, y: Estimate) -> Estimate:
+    return _times_slope(arithmetic, grad, y, mul(arithmetic, y, sub(arithmetic, 1.0, y)))
+
+
+@rule("tanh_backward")
+def tanh_backward(arithmetic: Arithmetic, grad: Any, y: Estimate) -> Estimate:
+    return _times_slope(arithmetic, grad, y, sub(arithmetic, 1.0, mul(arithmetic, y, y)))

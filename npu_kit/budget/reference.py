@@ -1,0 +1,187 @@
+"""Run a formula in float64, piece by piece, for the true values and their variances."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.noisy import Noisy
+from npu_kit.budget.sums import Terms, shared_variance
+
+PIECE = 2**17  # elements: enough to hide Python's overhead, few enough to stay in the cache
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis along which an op's results are independent: its place in each input and in each output.
+
+    An input without it (None) is shared by all the slices, and its gradient is their sum.
+    """
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that the budget knows of an op and a call."""
+
+    formula: Callable[..., Any]
+    inputs: Sequence[Tensor | None]
+    grad_outputs: Sequence[Tensor | None] | None
+    output_shapes: Sequence[Sequence[int]]
+    forward: Arithmetic
+    backward: Arithmetic
+    axes: Sequence[Axis] = ()
+    work: int = 0  # elements in the largest intermediate
+
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The truth about one box of one result. Gradients are numbered after the outputs, in the order of the inputs."""
+
+    position: int
+    box: Box
+    estimate: Estimate
+
+
+def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None] | None) -> list[Any]:
+    """Estimates of the outputs, then of each input's gradient (None for an input that has none)."""
+    arithmetic = replace(problem.forward)
+    leaves = [_lift(x, arithmetic) for x in inputs]
+    wanted = [x.requires_grad_() for x in leaves if isinstance(x, Noisy)] if grads else []
+    with torch.set_grad_enabled(bool(wanted)):
+        returned = problem.formula(*leaves)
+    outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
+    estimates = [_lower(y) for y in outputs]
+    if not grads:
+        return estimates
+    vars(arithmetic).update(vars(problem.backward))  # saved values are now read at the backward pass's precision
+    seeded = [
+        (y, _lift(g, arithmetic)) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
+    ]
+    found = torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
+    gradients = {id(x): torch.zeros_like(x) if dx is None else dx for x, dx in zip(wanted, found, strict=True)}
+    return estimates + [_lower(gradients[id(x)]) if id(x) in gradients else None for x in leaves]
+
+
+def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
+    if x is None or not x.is_floating_point():
+        return x
+    return Noisy(Estimate(x.detach().to(torch.float64, memory_format=torch.contiguous_format)), arithmetic)
+
+
+def _lower(y: Tensor) -> Estimate:
+    return y.estimate if isinstance(y, Noisy) else as_estimate(y.double())
+
+
+def _cut_of(axis: Axis, problem: Problem) -> tuple[int, list[int | None]]:
+    """Into how many equal slices the axis can be cut, and its place in the inputs that do not broadcast over it."""
+    places = [
+        None if x is None or place is None or x.shape[place] == 1 else place
+        for x, place in zip(problem.inputs, axis.inputs, strict=True)
+    ]
+    lengths = [x.shape[at] for x, at in zip(problem.inputs, places, strict=True) if x is not None and at is not None]
+    return math.gcd(*lengths) if lengths else 1, places  # the gcd keeps a group of heads with its key
+
+
+@dataclass
+class Plan:
+    """How a problem is cut: for each cut axis, its places in inputs and outputs, its slices, and how many make a piece."""
+
+    work: float
+    cuts: list[tuple[Sequence[int | None], Sequence[int], int, int]] = field(default_factory=list)
+    shared: dict[int, int] = field(default_factory=dict)  # input -> how many slices add to its gradient
+
+
+def plan(problem: Problem, piece: int = PIECE) -> Plan:
+    result = Plan(problem.work)
+    sizes = [0.0 if x is None or not x.is_floating_point() else x.numel() for x in problem.inputs]
+    for axis in problem.axes:
+        slices, places = _cut_of(axis, problem)
+        # Every piece reads the shared inputs again, so a piece should not be much smaller than they are.
+        target = max(piece, 2 * sum(size for size, at in zip(sizes, places, strict=True) if at is None))
+        if slices <= 1 or result.work <= target:
+            continue
+        step = max(1, int(slices * target / result.work))
+        result.cuts.append((places, axis.outputs, slices, step))
+        result.work *= step / slices
+        for position, at in enumerate(places):
+            if at is None:
+                result.shared[position] = result.shared.get(position, 1) * slices
+            else:
+                sizes[position] *= step / slices
+    return result
+
+
+def _boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]:
+    shapes = [() if x is None else x.shape for x in problem.inputs] + list(problem.output_shapes)
+    for starts in itertools.product(*(range(0, slices, step) for *_, slices, step in cut.cuts)):
+        boxes = [[slice(0, length) for length in shape] for shape in shapes]
+        for start, (of_inputs, of_outputs, slices, step) in zip(starts, cut.cuts, strict=True):
+            for box, shape, at in zip(boxes, shapes, (*of_inputs, *of_outputs), strict=True):
+                if at is not None:
+                    unit = shape[at] // slices
+                    box[at] = slice(start * unit, min(start + step, slices) * unit)
+        whole = [tuple(box) for box in boxes]
+        yield whole[: len(problem.inputs)], whole[len(problem.inputs) :]
+
+
+class _SharedGradient:
+    """The sum of every piece's share in the gradient of an input that all of them read."""
+
+    def __init__(self, like: Tensor, count: int) -> None:
+        self.count = count
+        self.value, self.variance, self.squares, self.sizes = like.new_zeros((4, *like.shape), dtype=torch.float64)
+
+    def add(self, box: Box, share: Estimate) -> None:
+        self.value[box] += share.value
+        self.squares[box] += share.square
+        self.sizes[box] += share.tame.abs()
+        if share.variance is not None:
+            self.variance[box] += share.variance
+
+    def parts(self, position: int, accumulator: torch.dtype) -> Iterator[Part]:
+        whole = tuple(slice(0, length) for length in self.value.shape)
+        long = next((axis for axis, length in enumerate(self.value.shape) if length > 1), None)
+        boxes = [whole]
+        if long is not None:
+            step = max(1, self.value.shape[long] * PIECE // max(self.value.numel(), 1))
+            boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
+        for box in boxes:
+            result = Estimate(self.value[box], self.variance[box], Rounding.STEP)
+            result.widen(shared_variance(self.variance[box], self.squares[box], result.square))
+            terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
+            yield Part(position, box, result.widen(terms.variance(accumulator)))
+
+
+def parts(problem: Problem, cut: Plan) -> Iterator[Part]:
+    """The truth about every element of every result, each exactly once."""
+    first_gradient = len(problem.output_shapes)
+    shared: dict[int, _SharedGradient] = {}
+    for input_boxes, output_boxes in _boxes(problem, cut):
+        inputs = [None if x is None else x[box] for x, box in zip(problem.inputs, input_boxes, strict=True)]
+        grads = problem.grad_outputs and [
+            None if g is None else g[box] for g, box in zip(problem.grad_outputs, output_boxes, strict=True)
+        ]
+        boxes = output_boxes + input_boxes
+        for position, estimate in enumerate(evaluate(problem, inputs, grads)):
+            source = position - first_gradient
+            if estimate is None:
+                continue
+            if source not in cut.shared:
+                yield Part(position, boxes[position], estimate)
+                continue
+            if position not in shared and (like := problem.inputs[source]) is not None:
+                shared[position] = _SharedGradient(like, cut.shared[source])
+            shared[position].add(boxes[position], estimate)
+    for position, gradient in shared.items():
+        yield from gradient.parts(position, problem.backward.accumulator)

@@ -1,0 +1,89 @@
+"""How many σ each element of a result is from the truth."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import HEADROOM, Z_LIMIT, Estimate
+
+ULP_FLOOR = 1 / 64  # σ is at least this many ulp: rounding twice moves a near-tie, and that is no fault
+_EXPONENT = 0x7FF << 52
+
+
+@dataclass
+class Scores:
+    """Flat float64 tensors over one piece. Error and z are Inf where one side is finite and the other is not."""
+
+    got: Tensor
+    want: Tensor
+    error: Tensor  # absolute
+    ulp: Tensor
+    ulps: Tensor  # error / ulp
+    sigma: Tensor  # NaN where the budget says nothing
+    z: Tensor
+    ordinary: bool  # every value and every σ is finite
+    excused: int = 0  # elements that differ, where the formula itself overflows or is undefined
+
+
+def ulp_of(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at float64 `values`; 1 for an integer type."""
+    if not dtype.is_floating_point:
+        return torch.ones_like(values)
+    info = torch.finfo(dtype)
+    binade = (values.view(torch.int64) & _EXPONENT).view(torch.float64)
+    return binade.clamp_(info.tiny, _top_binade(dtype)).mul_(info.eps)
+
+
+def _top_binade(dtype: torch.dtype) -> float:
+    return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max))
+
+
+def score(result: Tensor, truth: Estimate, *, exact: bool = False) -> Scores:
+    """z = max(0, |error| - ulp / 2) / σ.
+
+    NaN must meet NaN. An Inf is right if the truth is that Inf, or rounds to it within the budget. ±0 are equal.
+    """
+    floating = result.is_floating_point()
+    if not floating and truth.unrounded:  # the rounding to an integer is this result's last rounding
+        truth = truth.unrounded
+    got, want = result.double().reshape(-1), truth.value.double().reshape(-1)
+    ulp = ulp_of(want, result.dtype)
+    floor = ULP_FLOOR if floating else 2.0**-40
+    if truth.variance is None:
+        sigma = ulp * floor
+    else:
+        variance = truth.variance.reshape(-1)
+        sigma = torch.addcmul(variance * 0 if exact else variance, ulp, ulp, value=floor**2).sqrt_()
+    error = (got - want).abs_()
+    ordinary = math.isfinite(error.sum().item() + sigma.sum().item())
+    if not ordinary:
+        error = _error_beyond_range(got, want, result.dtype)
+    z = torch.add(error, ulp, alpha=-0.5).clamp_min_(0).div_(sigma)
+    scores = Scores(got, want, error, ulp, error / ulp, sigma, z, ordinary)
+    if not ordinary:
+        _excuse(scores)
+    return scores
+
+
+def _error_beyond_range(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor:
+    error = (got - want).abs_()
+    if dtype.is_floating_point:  # Inf stands for every value past the largest
+        error = torch.where(got.isinf(), (2 * _top_binade(dtype) - want * got.sign()).clamp_min_(0), error)
+    return error.nan_to_num_(math.inf, math.inf).masked_fill_(got.isnan() & want.isnan(), 0)
+
+
+def _excuse(scores: Scores) -> None:
+    got, want = scores.got, scores.want
+    lost = ~scores.sigma.isfinite()
+    lost |= (
+        got.isinf()
+        & want.isfinite()
+        & (want * got.sign() > torch.finfo(torch.float32).max / HEADROOM)
+        & (scores.z > Z_LIMIT)
+    )
+    dropped_inf = lost & want.isinf() & got.isfinite()
+    scores.excused = int((lost & ~dropped_inf & (scores.ulps > 1)).sum())
+    scores.sigma.masked_fill_(lost, math.nan)
+    scores.z.masked_fill_(lost, 0).masked_fill_(dropped_inf, math.inf)

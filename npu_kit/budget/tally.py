@@ -1,0 +1,189 @@
+"""Streaming statistics of one result tensor. Memory does not grow with its size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import Z_LIMIT
+from npu_kit.budget.reference import Box
+from npu_kit.budget.score import ULP_FLOOR, Scores
+
+BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
+
+
+@dataclass
+class Points:
+    """Elements kept for plots and messages. No outlier is lost: the worst of every block is here."""
+
+    got: np.ndarray
+    want: np.ndarray
+    error: np.ndarray  # absolute
+    ulp: np.ndarray
+    sigma: np.ndarray  # NaN where the element could not be judged
+    z: np.ndarray
+    typical: np.ndarray  # True for an even sample, False for an element kept because it is a block's worst
+    index: np.ndarray  # (points, rank)
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # at the same index, where inputs have this shape
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """The largest absolute error that passes."""
+        return self.ulp / 2 + Z_LIMIT * self.sigma
+
+
+@dataclass
+class Figures:
+    """How one output or gradient compares with the truth. Errors are over the finite elements."""
+
+    name: str
+    is_gradient: bool
+    dtype: str
+    shape: tuple[int, ...]
+    count: int = 0
+    judged: int = 0  # elements whose budget is smaller than the values
+    failed: int = 0
+    excused: int = 0  # differ, where the formula itself overflows or is undefined
+    flushed: int = 0  # subnormal, and returned as zero
+    max_z: float = 0.0
+    rms_z: float = 0.0
+    rms_limit: float = Z_LIMIT
+    truncates: bool = False
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    max_ulp: float = 0.0
+    mean_ulp: float = 0.0
+    correct_bits: float = math.inf  # -log2(rms error / rms value)
+    failed_from: tuple[int, ...] = ()  # the smallest box that holds every failed element
+    failed_to: tuple[int, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed and self.rms_z <= self.rms_limit and not self.truncates
+
+    @property
+    def needs_no_budget(self) -> bool:
+        """So close to correctly rounded that it passes at any grade."""
+        return self.passed and self.max_ulp <= 0.5 + ULP_FLOOR
+
+
+class Tally:
+    def __init__(self, figures: Figures, dtype: torch.dtype, row_axes: Sequence[int], input_scale: float) -> None:
+        """`row_axes` count the tensor's independent rows. A budget below `input_scale` is small for any element."""
+        self.figures, self._dtype, self._row_axes, self._input_scale = figures, dtype, row_axes, input_scale
+        self._tiny = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
+        self._block = math.ceil(math.prod(figures.shape) / BLOCKS) if math.prod(figures.shape) > 2 * BLOCKS else 1
+        self._z_squares = self._error_squares = self._value_squares = self._ulps = 0.0
+        self._rows: set[float] = set()
+        self._flushes = True  # until the kernel is seen to return a subnormal
+        self._kept: list[tuple[np.ndarray, ...]] = []
+
+    def add(self, box: Box, shape: Sequence[int], scores: Scores) -> None:
+        if not scores.z.numel():
+            return
+        figures, max_z = self.figures, scores.z.max().item()
+        if max_z > Z_LIMIT:
+            self._excuse_flushed(scores)
+            self._note_failures(box, shape, scores.z > Z_LIMIT)
+            max_z = scores.z.max().item()
+        figures.count += scores.z.numel()
+        figures.excused += scores.excused
+        figures.max_z = max(figures.max_z, max_z)
+        self._z_squares += torch.dot(scores.z, scores.z).item()
+        self._measure(scores)
+        self._keep(box, shape, scores, max_z)
+        if len(self._rows) < BLOCKS:
+            coupled = [axis for axis in range(len(shape)) if axis not in self._row_axes]
+            want = scores.want.view(*shape, 1).abs().nansum([*coupled, -1])
+            self._rows.update(want.reshape(-1)[:: max(1, want.numel() // BLOCKS)].float().tolist())
+
+    def _excuse_flushed(self, scores: Scores) -> None:
+        """A device that flushes subnormals returns none at all. A stray zero among them is an ordinary failure."""
+        self._flushes &= not ((scores.got.abs() < self._tiny) & (scores.got != 0)).any()
+        if self._flushes:
+            flushed = (
+                (scores.z > Z_LIMIT) & (scores.got == 0) & (scores.want.abs() < self._tiny + Z_LIMIT * scores.sigma)
+            )
+            self.figures.flushed += int(flushed.sum())
+            scores.z.masked_fill_(flushed, 0)
+            scores.sigma.masked_fill_(flushed, math.nan)
+
+    def _note_failures(self, box: Box, shape: Sequence[int], failed: Tensor) -> None:
+        figures, places = self.figures, failed.view(shape).nonzero()
+        if not len(places):
+            return
+        places += places.new_tensor([side.start for side in box])
+        if figures.failed:
+            places = torch.cat([places, places.new_tensor([figures.failed_from, figures.failed_to])])
+        figures.failed += int(failed.sum())
+        figures.failed_from, figures.failed_to = tuple(places.amin(0).tolist()), tuple(places.amax(0).tolist())
+
+    def _measure(self, scores: Scores) -> None:
+        figures, error, ulps, size = self.figures, scores.error, scores.ulps, scores.want.abs()
+        if not scores.ordinary:
+            skipped = ~(scores.got + scores.want + scores.sigma).isfinite()
+            error, ulps, size = (values.masked_fill(skipped, 0) for values in (error, ulps, size))
+        value_squares = torch.dot(size, size).item()
+        self._value_squares += value_squares
+        self._error_squares += torch.dot(error, error).item()
+        self._ulps += ulps.sum().item()
+        figures.max_abs = max(figures.max_abs, error.max().item())
+        figures.max_ulp = max(figures.max_ulp, ulps.max().item())
+        scale = max(math.sqrt(value_squares / size.numel()), self._input_scale) / Z_LIMIT
+        if scores.sigma.max().item() <= scale:
+            figures.judged += size.numel()
+        else:
+            small = torch.maximum(size / Z_LIMIT, scores.ulp).clamp_min_(scale)
+            figures.judged += int((scores.sigma <= small).sum())
+        figures.max_rel = max(figures.max_rel, (error / size.clamp_min_(self._tiny or 1)).max().item())
+
+    def _keep(self, box: Box, shape: Sequence[int], scores: Scores, max_z: float) -> None:
+        count, block = scores.z.numel(), min(self._block, scores.z.numel())
+        starts = np.arange(0, count, block)
+        chosen, typical = starts, np.ones(len(starts), bool)
+        if block > 1:
+            badness = (scores.z + scores.ulps.clamp_max(1) * 1e-3 if max_z else scores.ulps).cpu().numpy()
+            worst = badness[: count - count % block].reshape(-1, block).argmax(1)
+            worst = starts + (np.append(worst, badness[starts[-1] :].argmax()) if count % block else worst)
+            # A fixed offset in each block could fall on one column of the tensor every time.
+            sampled = np.minimum(starts + (np.arange(len(starts)) + len(self._kept)) * 7919 % block, count - 1)
+            chosen = np.concatenate([sampled, worst[worst != sampled]])
+            typical = np.arange(len(chosen)) < len(sampled)
+        at = torch.from_numpy(chosen).to(scores.z.device)
+        columns = [getattr(scores, column.name)[at].cpu().numpy() for column in fields(Points)[:6]]
+        index = np.stack(np.unravel_index(chosen, (*shape, 1)), axis=1)[:, :-1] + [side.start for side in box]
+        self._kept.append((*columns, typical, index.astype(np.int64)))
+
+    def finish(self) -> Points:
+        figures, rank = self.figures, len(self.figures.shape)
+        nothing = (*[np.empty(0)] * 6, np.empty(0, bool), np.empty((0, rank), np.int64))
+        points = Points(*map(np.concatenate, zip(nothing, *self._kept, strict=True)))  # type: ignore[arg-type]
+        if self._dtype.is_floating_point and figures.judged:
+            figures.rms_z = math.sqrt(self._z_squares / figures.count)
+            figures.rms_limit = 1.5 + 6.5 / math.sqrt(self._independent_rows())
+            figures.truncates = self._dtype.itemsize == 2 and is_truncated(points)
+        figures.mean_ulp = self._ulps / max(figures.count, 1)
+        if self._error_squares:
+            figures.correct_bits = max(0.0, math.log2(self._value_squares / self._error_squares + 1e-300) / 2)
+        return points
+
+    def _independent_rows(self) -> int:
+        """Errors within a row share its sums, and equal rows have equal errors."""
+        return max(1, len(self._rows))
+
+
+def is_truncated(points: Points) -> bool:
+    """Whether results are cut toward zero, not rounded. One ulp of that bias hides in a stepwise budget."""
+    with np.errstate(invalid="ignore"):
+        inexact = points.typical & np.isfinite(points.sigma + points.error) & (np.abs(points.want) > points.ulp)
+        fraction = np.abs(points.want[inexact]) / points.ulp[inexact] % 1
+        shortfall = (np.abs(points.want[inexact]) - np.abs(points.got[inexact])) / points.ulp[inexact]
+    # Where rounding goes up by a clear margin, only truncation goes down nearly every time.
+    telling = (fraction > 0.75) & (fraction < 0.98)
+    if len(np.unique(fraction[telling])) < 32:
+        return False
+    cut = np.abs(shortfall - fraction) < 1e-6
+    return bool(cut[telling].mean() > 0.95 and cut[(fraction > 0.02) & (fraction < 0.98)].mean() > 0.95)

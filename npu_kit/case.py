@@ -1,0 +1,240 @@
+"""A case: the keywords of `check`, which are also a grid's keys and a notebook's parameters.
+
+Every spelling that people type, or that papermill sends as a string, is read here and nowhere else.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeVar
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+
+from npu_kit.dtypes import DTYPES, parse_dtype
+from npu_kit.errors import BadInput, unknown
+from npu_kit.importing import import_named, name_of
+from npu_kit.ops import CATALOGUE, Op, find_op
+from npu_kit.ops.op import Grade, Input, Shape
+from npu_kit.values import parse_values
+
+FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
+LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
+FORMS = ("plain", "inplace", "out", "aliased")
+MAX_RANK = 16
+T = TypeVar("T")
+
+
+def _word(value: Any) -> Any:
+    """Lower case, with None for the ways to type it."""
+    if not isinstance(value, str):
+        return value
+    word = unicodedata.normalize("NFKC", value).strip().lower()
+    return None if word in ("", "none", "null") else word
+
+
+def _choice(kind: str, words: tuple[str, ...]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = re.sub(r"[-_=]", "", str(_word(value) or words[0]))
+        if word not in words:
+            raise unknown(kind, value, words)
+        return word
+
+    return parse
+
+
+def parse_shape(value: Any) -> Shape:
+    """From (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
+    sizes = value
+    if isinstance(value, str):
+        text = str(_word(value) or "").strip("()[] ").removesuffix(",")
+        sizes = re.split(r"\s*[,x×*]\s*|\s+", text) if text else []
+    try:
+        numbers = [float(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    except (TypeError, ValueError, OverflowError):
+        raise BadInput(f"Cannot read the shape {value!r}. Write it as [4, 8] or 4x8.") from None
+    if isinstance(value, bool) or not all(n.is_integer() and n >= 0 for n in numbers):
+        raise BadInput(f"The shape {value!r} must hold whole numbers, none of them negative.")
+    if len(numbers) > MAX_RANK:
+        raise BadInput(f"A shape has at most {MAX_RANK} axes, not {len(numbers)}.")
+    return tuple(map(int, numbers))
+
+
+def _parse_values(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        value = f"cycle({', '.join(map(str, value))})"
+    return str(parse_values(str(value)))
+
+
+def _parse_format(value: Any) -> int | None:
+    word = str(_word(value)).lower()
+    if word in ("none", "-1"):  # -1 is how torch_npu's tests say "do not cast"
+        return None
+    known = FORMATS | {str(number): number for number in FORMATS.values()} | {"nz": 29}
+    if word not in known:
+        raise unknown("storage format", value, known)
+    return known[word]
+
+
+def _per_input(parse: Callable[[Any], Any]) -> PlainValidator:
+    """One setting, or a mapping from input names and roles to settings."""
+
+    def parse_each(value: Any) -> Any:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            pairs = re.findall(r"""["']?(\w+)["']?\s*:\s*["']?((?:[^,(){}"']|\([^()]*\))+)""", value)
+            value = dict(pairs) if pairs else value
+        if isinstance(value, Mapping):
+            return {str(name).lower(): parse(setting) for name, setting in value.items()}
+        return None if _word(value) is None else parse(value)
+
+    return PlainValidator(parse_each)
+
+
+def _parse_names(value: Any) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", str(_word(value) or "").lower()))
+
+
+def _parse_kernel(value: Any) -> Any:
+    if callable(value) or _word(value) is None:
+        return value if callable(value) else None
+    if not callable(import_named(str(value))):
+        raise BadInput(f"The kernel {value!r} is not callable. Name it as module:function.")
+    return str(value).strip()
+
+
+Word = BeforeValidator(_word)
+
+
+class Case(BaseModel):
+    """Make one with `Case.parse`. docs/grids.md explains each field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    op: Any
+    dtype: Annotated[str, PlainValidator(parse_dtype)] = "float32"
+    shape: Annotated[Shape, PlainValidator(parse_shape)]
+    values: Annotated[Any, _per_input(_parse_values)] = None
+    seed: Annotated[int, Field(ge=0)] = 0
+    device: Annotated[str, BeforeValidator(lambda value: _word(str(value)))] = "auto"
+    kernel: Annotated[Any, PlainValidator(_parse_kernel)] = None
+    variant: Annotated[str | None, Word] = None
+    backward: bool = True
+    form: Annotated[str, PlainValidator(_choice("form", FORMS))] = "plain"
+    format: Annotated[Any, _per_input(_parse_format)] = None
+    layout: Annotated[Any, _per_input(_choice("layout", LAYOUTS))] = None
+    absent: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
+    weight_dtype: Annotated[str | None, PlainValidator(lambda v: parse_dtype(v) if _word(v) else None)] = None
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
+    require: Annotated[Grade | None, Word] = None
+    hf32: Annotated[bool | None, Word] = None
+    prec: Annotated[float, Field(ge=0)] = 1e-4
+    prec16: Annotated[float, Field(ge=0)] = 1e-3
+    settings: dict[str, Any] = {}  # the op's own options and sizes
+
+    @classmethod
+    def keys(cls, op: Op) -> list[str]:
+        return [*(name for name in cls.model_fields if name != "settings"), *op.options, *op.sizes]
+
+    @classmethod
+    def parse(cls, op: str | Op, **keywords: Any) -> Case:
+        """Raises `BadInput` for anything that could not run anywhere. None means the default."""
+        case = cls.parse_for_tensors(op, **keywords)
+        case._check_inputs()
+        return case
+
+    @classmethod
+    def parse_for_tensors(cls, op: str | Op, **keywords: Any) -> Case:
+        """For a case whose tensors are given, so that the sizes that would shape drawn ones need not fit."""
+        found = find_op(op)
+        given = {name.lower(): value for name, value in keywords.items()}
+        for name in given:
+            if name not in cls.keys(found):
+                raise unknown(f"key for {found.name}", name, cls.keys(found))
+        given = {name: value for name, value in given.items() if value is not None}
+        settings = found.settings({name: given.pop(name) for name in list(given) if name not in cls.model_fields})
+        spelled = op.strip() if isinstance(op, str) and ":" in op else found.name if found.name in CATALOGUE else found
+        try:
+            return cls(op=spelled, settings=settings, **{"shape": found.shape, **given})
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first.get("ctx", {}).get("error")
+            raise BadInput(cause or f"Bad {first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+
+    def _check_inputs(self) -> None:
+        names = [name for spec in self.inputs for name in (spec.name.lower(), spec.role)] + ["all", "grad", "out"]
+        for key in ("values", "format", "layout"):
+            for name in setting if isinstance(setting := getattr(self, key), dict) else ():
+                if name not in names:
+                    raise unknown(f"input in {key}", name, dict.fromkeys(names))
+        optional = [spec.name for spec in self.inputs if spec.optional]
+        for name in self.absent:
+            self.operator.expect(name in optional, f"{name!r} cannot be absent; only {optional or 'no input'} can")
+        if self.form != "plain":
+            self.operator.expect(len(self.output_shapes) == 1, f"form={self.form} needs an op with one output")
+        in_place = self.form in ("inplace", "aliased")
+        self.operator.expect(self.output_shapes[0] == self.shape or not in_place, "its output cannot replace its input")
+
+    @cached_property
+    def operator(self) -> Op:
+        return find_op(self.op)
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return self.operator.describe(self.shape, self.settings)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The settings that the formula and the kernel receive."""
+        return {name: self.settings[name] for name in self.operator.options}
+
+    @cached_property
+    def placeholders(self) -> list[torch.Tensor | None]:
+        """The inputs' shapes and dtypes, without memory."""
+        try:
+            return [
+                None if spec.name in self.absent else torch.empty(spec.shape, dtype=self.dtype_of(spec), device="meta")
+                for spec in self.inputs
+            ]
+        except (RuntimeError, TypeError):
+            raise BadInput(f"The shape {self.shape} has more elements than a tensor can index.") from None
+
+    @cached_property
+    def output_shapes(self) -> list[Shape]:
+        return self.operator.output_shapes(self.placeholders, self.options)
+
+    def dtype_of(self, spec: Input) -> torch.dtype:
+        own = self.weight_dtype if spec.role in ("weight", "bias") else None
+        return spec.dtype or DTYPES[own or self.dtype]
+
+    def setting_for(self, key: Literal["values", "format", "layout"], name: str, role: str) -> Any:
+        """The setting by the input's name, else by its role, else for `all`. None if there is none."""
+        setting = getattr(self, key)
+        if isinstance(setting, dict):
+            keys = (name.lower(), role) if role in ("given", "grad", "out") else (name.lower(), role, "all")
+            return next((setting[key] for key in keys if key in setting), None)
+        return (
+            setting if role in (("data", "state") if key == "values" else ("data", "state", "weight", "bias")) else None
+        )
+
+    def keywords(self, *, brief: bool = False) -> dict[str, Any]:
+        """As plain data that `parse` reads back. `brief` leaves out defaults, other than dtype and shape."""
+        op = self.operator
+        defaults = {name: field.default for name, field in type(self).model_fields.items()} | op.settings({})
+        flat = {name: getattr(self, name) for name in type(self).model_fields if name != "settings"} | self.settings
+        shown = {name: value for name, value in flat.items() if not brief or name == "dtype" or value != defaults[name]}
+        plain = {"op": self.op if isinstance(self.op, str) else op.name, "shape": list(self.shape)}
+        plain |= {"absent": ", ".join(self.absent) or None}
+        plain |= {"kernel": name_of(self.kernel) if callable(self.kernel) else self.kernel}
+        pairs = {name: "x".join(map(str, value)) for name, value in self.settings.items() if isinstance(value, tuple)}
+        return {name: (pairs | plain).get(name, value) for name, value in shown.items()}
+
+    def changed(self, **changes: Any) -> Case:
+        return Case.parse(**{**self.keywords(), "op": self.op, "kernel": self.kernel, **changes})
+
+    def __str__(self) -> str:
+        rest = self.keywords(brief=True)
+        op, dtype, shape = (rest.pop(name) for name in ("op", "dtype", "shape"))
+        return " ".join([op, dtype, "x".join(map(str, shape)) or "scalar", *(f"{k}={v}" for k, v in rest.items())])

@@ -1,0 +1,191 @@
+"""`check` runs a kernel and judges it. `judge` does the same for tensors that are already there."""
+
+import time
+from typing import Any
+
+import torch
+
+from npu_kit.assessment import Standard
+from npu_kit.audit.causes import explain
+from npu_kit.backends import find_backend
+from npu_kit.backends.base import Backend, Kernel
+from npu_kit.call import Call, Observed, on_cpu
+from npu_kit.case import Case
+from npu_kit.dtypes import bits_of, dtype_name
+from npu_kit.errors import BadInput
+from npu_kit.importing import import_named
+from npu_kit.known import KnownIssue, known_issues
+from npu_kit.launch import Launch
+from npu_kit.memory import ensure_fits
+from npu_kit.ops import Op, find_op
+from npu_kit.result import Result, Verdict
+from npu_kit.rules import OtherRules
+from npu_kit.verdicts import decide, grades_reached
+
+_KEPT_EVIDENCE = 2**22  # elements: a result does not hold on to larger tensors
+
+
+def check(op: str | Op, *, inputs: Any = None, grad_outputs: Any = None, **keywords: Any) -> Result:
+    """Run one case on a device, forward and backward, and judge every element.
+
+    The keywords are those of a grid (dtype, shape, values, device, seed, kernel, ...) and the op's options.
+    `inputs` and `grad_outputs` give tensors to run on, in place of drawn ones. Raises `BadInput` for a wrong
+    argument; whatever the kernel does, including raising, comes back as a verdict.
+    """
+    if inputs is None:
+        if grad_outputs is not None:
+            raise BadInput("grad_outputs needs inputs.")
+        return run_case(Case.parse(op, **keywords))
+    case, call = _given(op, inputs, grad_outputs, keywords)
+    return run_case(case, call)
+
+
+def judge(
+    op: str | Op,
+    inputs: Any,
+    outputs: Any,
+    grad_outputs: Any = None,
+    grad_inputs: Any = None,
+    *,
+    environment: dict[str, Any] | None = None,
+    **keywords: Any,
+) -> Result:
+    """Judge results that were computed elsewhere. A None in `grad_inputs` is not judged.
+
+    The keywords are the op's options, `require`, `hf32`, `prec` and `prec16`. `environment`, as in a result, says
+    where the tensors were computed; the known issues of that device then apply.
+    """
+    started = time.perf_counter()
+    if grad_inputs is not None and grad_outputs is None:
+        raise BadInput("grad_inputs cannot be judged without the grad_outputs that they came from.")
+    case, call = _given(op, inputs, None if grad_inputs is None else grad_outputs, keywords)
+    grads = None if grad_inputs is None else on_cpu("grad_inputs", grad_inputs)
+    if grads is not None:
+        call.op.expect(len(grads) <= len(call.inputs), f"{len(grads)} grad_inputs are more than its inputs")
+        grads += [None] * (len(call.inputs) - len(grads))
+    observed = Observed(on_cpu("outputs", outputs), grads)
+    call.op.expect(not (mismatch := observed.mismatch(call)), str(mismatch))
+    nowhere = {"device": "given tensors", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
+    result = Result(case.keywords(brief=True), nowhere | (environment or {}))
+    _decide(result, case, call, observed, bool(case.hf32), _known_for(case, result))
+    return _finish(result, started, thorough=True)
+
+
+def _given(op: str | Op, inputs: Any, grad_outputs: Any, keywords: dict[str, Any]) -> tuple[Case, Call]:
+    found = find_op(op)
+    options = {name: keywords[name] for name in found.options if keywords.get(name) is not None}
+    call = Call.of(found, inputs, options, grad_outputs)
+    described = {
+        "shape": call.inputs[0].shape,
+        "dtype": dtype_name(call.inputs[0].dtype),
+        "backward": bool(call.grad_outputs),
+    }
+    return Case.parse_for_tensors(op, **keywords | described), call
+
+
+def kernel_for(case: Case, call: Call, backend: Backend) -> Kernel:
+    if case.kernel is None:
+        return backend.kernel(call, case.variant)
+    return import_named(case.kernel) if isinstance(case.kernel, str) else case.kernel
+
+
+def variant_of(case: Case, backend: Backend) -> str | None:
+    """The name of the device's kernel that the case runs: `fused` stands for the one that is not torch's."""
+    variants = backend.variants(case.operator.name)
+    if case.variant == "fused":
+        return next((variant for variant in variants if variant != "torch"), "fused")
+    return case.variant or variants[0]
+
+
+def run_case(case: Case, call: Call | None = None, *, thorough: bool = True) -> Result:
+    """Without `thorough`, no best grade and no cause are looked for, and the evidence is always kept."""
+    started, backend = time.perf_counter(), find_backend(case.device)
+    result = Result(case.keywords(brief=True), backend.environment())
+    if case.device == "auto":
+        result.notes.append(
+            f"device=auto chose {backend.name}" + (", since there is no accelerator." if backend.emulated else ".")
+        )
+    case = case.model_copy(update={"variant": variant_of(case, backend)})
+    known = _known_for(case, result)
+    try:
+        if call is None:
+            ensure_fits(case, backend)
+            call = Call.draw(case)
+        launch = Launch(case, call, backend, kernel_for(case, call, backend))
+        runs = _distinct_runs(launch)
+    except NotImplementedError as error:
+        result.verdict, result.cause = Verdict.UNSUPPORTED, str(error) or "The kernel raised NotImplementedError."
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        lacking = isinstance(error, torch.OutOfMemoryError | MemoryError) or "not implemented for '" in str(error)
+        result.verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
+        result.cause = f"The kernel raised {type(error).__name__}: {error}"
+    else:
+        result.formats = launch.formats
+        result.notes += dict.fromkeys(launch.notes)
+        own_hf32 = case.kernel is None and backend.hf32(call.op.name)
+        _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known)
+        if launch.fallbacks and result.passed:
+            result.verdict = Verdict.INCONCLUSIVE
+            result.cause = (
+                f"{', '.join(dict.fromkeys(launch.fallbacks))} fell back to the CPU, so the device was not tested."
+            )
+    return _finish(result, started, thorough=thorough)
+
+
+def _known_for(case: Case, result: Result) -> list[KnownIssue]:
+    facts = case.keywords() | result.environment | {"op": case.operator.name}
+    return [issue for issue in known_issues() if issue.covers(facts)]
+
+
+def _distinct_runs(launch: Launch) -> list[Observed]:
+    if launch.case.repeats == 1:
+        return [launch.observe()]
+    runs: dict[bytes, Observed] = {}
+    for _ in range(launch.case.repeats):
+        run = launch.observe()
+        if run.mismatch(launch.call):
+            return [run]
+        run.outputs = [y.clone() for y in run.outputs]  # a kernel may hand out the same buffer again
+        tensors = (t for t in (*run.outputs, *(run.grads or ())) if t is not None)
+        runs.setdefault(b"".join(bits_of(t.contiguous()).numpy().tobytes() for t in tensors), run)
+    return list(runs.values())
+
+
+def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[KnownIssue]) -> None:
+    if hf32 and call.dtype is torch.float32 and not any("HF32" in note for note in result.notes):
+        result.notes.append("Reduced matmul operands (HF32, TF32) are switched on, and the budget allows for them.")
+    decide(result, call, observed, Standard(case.require, hf32), OtherRules(case.prec, case.prec16), known)
+
+
+def _decide_runs(
+    result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[KnownIssue]
+) -> None:
+    """The first run that fails decides, else the last."""
+    notes = list(result.notes)
+    for observed in runs:
+        if mismatch := observed.mismatch(call):
+            result.verdict, result.cause = Verdict.FAIL, f"The kernel's results do not fit: {mismatch}."
+            return
+        result.verdict, result.cause, result.notes = Verdict.PASS, None, list(notes)
+        _decide(result, case, call, observed, hf32, known)
+        if result.verdict is Verdict.FAIL:
+            break
+    if len(runs) > 1:
+        variation = f"{case.repeats} runs of the same call gave {len(runs)} different results"
+        if result.verdict is Verdict.FAIL and not result.cause:
+            result.cause = f"The kernel is not repeatable: {variation}, not all within the budget."
+        else:
+            result.notes.append(f"{variation}.")
+
+
+def _finish(result: Result, started: float, *, thorough: bool) -> Result:
+    if thorough and result.evidence:
+        result.reached = grades_reached(result.evidence)
+        if result.verdict is Verdict.FAIL and not result.cause:
+            result.cause = explain([result.evidence])
+        if sum(figures.count for figures in result.figures.values()) > _KEPT_EVIDENCE:
+            result.evidence = None
+    result.seconds = time.perf_counter() - started
+    return result

@@ -1,0 +1,41 @@
+"""The floating-point formats that are judged, and their names."""
+
+import torch
+
+from npu_kit.errors import unknown
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ALIASES = {
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(spelling: object) -> str:
+    """The canonical name for `fp16`, `Half`, `torch.float16`, `np.float16` and their like."""
+    word = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
+    name = _ALIASES.get(word, word)
+    if name not in DTYPES:
+        raise unknown("dtype", spelling, DTYPES)
+    return name
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, so that NaN equals NaN and -0 differs from 0."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
+def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> torch.Tensor:
+    """Cut float64 values to `bits` mantissa bits: to nearest with ties away from zero, or toward zero."""
+    dropped = 52 - bits
+    cut = (bits_of(tensor) + (0 if truncate else 1 << (dropped - 1))) & -(1 << dropped)
+    return torch.where(tensor.isfinite(), cut.view(torch.float64), tensor)
+
+
+def flush_subnormals(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.masked_fill(tensor.abs() < torch.finfo(dtype).tiny, 0)

@@ -1,0 +1,20 @@
+"""The two errors that npu_kit raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(ValueError):
+    """An argument, a grid or a file is wrong. The command line exits with status 2."""
+
+
+class Unsupported(NotImplementedError):
+    """The case is legal, but this device or kernel cannot run it."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
+    """The error for a name that is not among `known`, with the nearest one if there is one."""
+    names = list(known)
+    near = get_close_matches(str(name).lower(), names, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    return BadInput(f"Unknown {kind} {name!r}. {hint}")

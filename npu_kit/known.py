@@ -1,0 +1,127 @@
+"""Known issues: deviations that are documented for a device, from known.yml and from the user's own files."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+from torch import Tensor
+
+from npu_kit.assessment import Standard
+from npu_kit.dtypes import DTYPES, parse_dtype
+from npu_kit.errors import BadInput
+from npu_kit.ops.op import Grade
+
+USER_FILE = "known-issues.yml"  # in the working directory
+USER_VARIABLE = "NPU_KIT_KNOWN"  # more files, separated as in PATH
+
+
+def _words(value: Any) -> list[str]:
+    return [str(word).lower() for word in (value if isinstance(value, list) else [value])]
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+Dtype = Annotated[str, BeforeValidator(parse_dtype)]
+
+
+def unsaturate(got: Tensor, want: Tensor) -> Tensor:
+    """Inf wherever the largest finite value stands for an overflow."""
+    if not got.is_floating_point():
+        return got
+    top = torch.finfo(got.dtype).max
+    return torch.where((got.abs() == top) & (want.abs() > top), got * math.inf, got)
+
+
+class Behaviour(BaseModel):
+    """What the device computes instead. Its results must still be within the budget of that."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    options: dict[str, Any] = {}
+    require: Grade | None = None
+    hf32: bool = False
+    operands: Dtype | None = None  # matrix operands are rounded to this type
+    accumulator: Dtype | None = None
+    saturates: bool = False  # the largest finite value for an overflow, and a number for NaN
+
+    def applied_to(self, standard: Standard) -> Standard:
+        arithmetic = dict(standard.arithmetic)
+        if self.operands:
+            arithmetic["on_operand"] = lambda x, dtype=DTYPES[self.operands]: x.to(dtype).double()
+        if self.accumulator:
+            arithmetic["accumulator"] = DTYPES[self.accumulator]
+        if self.saturates:
+            standard = replace(standard, on_result=lambda got, want: _with_nan(unsaturate(got, want), want))
+        return replace(
+            standard,
+            options=standard.options | self.options,
+            require=self.require or standard.require,
+            hf32=self.hf32 or standard.hf32,
+            arithmetic=arithmetic,
+        )
+
+
+def _with_nan(got: Tensor, want: Tensor) -> Tensor:
+    return got.masked_fill(want.isnan(), math.nan) if got.is_floating_point() else got
+
+
+class KnownIssue(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    device: Words  # `npu` covers npu:0, and `emu` every chip
+    op: Words = []  # empty: any
+    dtype: Annotated[list[Dtype], BeforeValidator(_words)] = []
+    versions: dict[str, Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))]] = {}
+    when: dict[str, Words] = {}  # keys of the case, `family` and `chip`, or a precision switch
+    behaves: Behaviour | None = None  # None accepts any wrong result of the matching cases
+    summary: str
+    source: str
+    remedy: str
+
+    def covers(self, facts: dict[str, Any]) -> bool:
+        """`facts` holds a case's keywords and its environment. A user's kernel is covered only if `when` names it."""
+        device, facts = facts["device"], facts | facts["switches"]
+        wanted = {"op": self.op, "dtype": self.dtype, "kernel": ["none"], **self.when}
+        return (
+            bool({device, device.partition(":")[0]} & set(self.device))
+            and all(
+                not words or words == ["any"] or str(facts.get(key)).lower() in words for key, words in wanted.items()
+            )
+            and all(
+                SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True)
+                for p, s in self.versions.items()
+            )
+        )
+
+    def __str__(self) -> str:
+        return f"{self.summary} (source: {self.source}). Remedy: {self.remedy}."
+
+
+def known_issue_files() -> list[Path]:
+    named = [Path(name) for name in os.environ.get(USER_VARIABLE, "").split(os.pathsep) if name]
+    return [Path(__file__).with_name("known.yml"), *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
+
+
+@lru_cache(maxsize=16)
+def _parse(content: bytes) -> list[KnownIssue]:
+    return TypeAdapter(list[KnownIssue]).validate_python(YAML(typ="safe").load(content) or [])
+
+
+def known_issues() -> Iterable[KnownIssue]:
+    for path in known_issue_files():
+        try:
+            yield from _parse(path.read_bytes())
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = " ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in first["loc"])
+            raise BadInput(f"{path}: {place}: {first['msg']}.") from None
+        except (OSError, YAMLError) as error:
+            raise BadInput(f"Cannot read the known issues in {path}: {error}") from None

@@ -1,0 +1,47 @@
+"""The ways that a tensor can lie in memory. Each is a view into a larger buffer, whose gaps show stray access."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+GUARD = 32  # elements on each side of an `out` tensor
+
+
+@dataclass(frozen=True)
+class View:
+    """`buffer.as_strided(shape, strides, offset)`, on a flat buffer of `size` elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    size: int
+
+    def of(self, buffer: Tensor) -> Tensor:
+        return buffer.as_strided(self.shape, self.strides, self.offset)
+
+    def holding(self, values: Tensor, gap: float) -> Tensor:
+        """A CPU buffer in which this view shows `values`, and all else is `gap`."""
+        buffer = torch.full((self.size,), gap if values.is_floating_point() else 0, dtype=values.dtype)
+        once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
+        self.of(buffer)[once] = values[once]
+        return buffer
+
+
+def view_for(shape: tuple[int, ...], layout: str, guard: int = 0) -> View:
+    """transposed: the last two axes swapped; chunked: the second half of rows twice as long; stepped: every other
+    element; offset: starts one element in, so is not aligned; expanded: the first axis has stride 0."""
+    order, widths = list(range(len(shape))), [max(length, 1) for length in shape]
+    unit, offset = (2 if layout == "stepped" else 1), int(layout == "offset")
+    if layout == "transposed":
+        order[-2:] = order[-2:][::-1]
+    if layout == "chunked" and shape:
+        offset, widths[-1] = widths[-1], 2 * widths[-1]
+    strides = [
+        unit * math.prod(widths[later] for later in order[order.index(axis) + 1 :]) for axis in range(len(shape))
+    ]
+    if layout == "expanded" and shape:
+        strides[0] = 0
+    span = 1 + sum((max(length, 1) - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return View(tuple(shape), tuple(strides), guard + offset, 2 * guard + offset + span)

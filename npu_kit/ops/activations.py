@@ -1,0 +1,109 @@
+"""Ops of one input, element by element."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import EPS32
+from npu_kit.budget.marks import Differentiated, slack, with_backward
+from npu_kit.ops.op import Op, one_of
+
+
+def gate(x: Tensor) -> Tensor:
+    """A sigmoid that scales another value. Kernels often form it as (1 + tanh(x / 2)) / 2, whose error is absolute."""
+    return slack(torch.sigmoid(x), EPS32)
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return x * gate(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
+    return x * (0.5 * torch.erfc(x * -math.sqrt(0.5)))  # 1 + erf cancels below zero; erfc's budget allows for that
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * gate(x)
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    return x * gate(1.702 * x)
+
+
+@with_backward
+def softplus(x: Tensor) -> Differentiated:
+    """log(1 + t) is as usual as log1p(t), and rounds 1 + t."""
+    return slack(x.clamp_min(0) + torch.log1p(torch.exp(-x.abs())), EPS32 / 2), lambda grad: (grad * gate(x),)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * torch.tanh(softplus(x))
+
+
+def _hard_sigmoid(x: Tensor) -> Tensor:
+    return (x / 6 + 0.5).clamp(0, 1)
+
+
+_SMOOTH_RELUS = {
+    "computes the erf form of gelu": gelu,
+    "computes the tanh approximation of gelu": partial(gelu, approximate="tanh"),
+    "computes the sigmoid approximation of gelu, x·sigmoid(1.702x)": fast_gelu,
+    "computes silu, x·sigmoid(x)": silu,
+    "computes hardswish, with a piecewise linear sigmoid": lambda x: x * _hard_sigmoid(x),
+    "computes mish": mish,
+    "computes relu": torch.relu,
+}
+SMOOTH_RELUS = {claim: lambda x, f=f, **_: f(x) for claim, f in _SMOOTH_RELUS.items()}
+
+OPS = (
+    Op(
+        "relu",
+        torch.relu,
+        grade="exact",
+        backward_grade="exact",
+        rivals={
+            "returns its input unchanged (the identity), negative values included": lambda x: x * 1,
+            "has slope 1 at exactly zero, where torch's convention is 0": lambda x: x.clamp_min(0),
+            "has slope 1/2 at exactly zero, where torch's convention is 0": lambda x: (x + x.abs()) / 2,
+            "is a leaky relu with slope 0.01": lambda x: torch.where(x > 0, x, 0.01 * x),
+            "computes abs(x)": torch.abs,
+        },
+    ),
+    Op("gelu", gelu, options={"approximate": one_of("none", "tanh")}, rivals=SMOOTH_RELUS),
+    Op("silu", silu, rivals=SMOOTH_RELUS),
+    Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS),
+    Op("mish", mish, rivals=SMOOTH_RELUS),
+    Op("softplus", softplus, rivals={"computes relu": torch.relu}),
+    Op(
+        "sigmoid",
+        torch.sigmoid,
+        backward_grade="stepwise",
+        rivals={
+            "computes a piecewise linear (hard) sigmoid": _hard_sigmoid,
+            "has a small absolute error but a large relative one, as when (1 + tanh(x/2))/2 cancels": gate,
+        },
+    ),
+    Op(
+        "tanh",
+        torch.tanh,
+        backward_grade="stepwise",
+        rivals={
+            "computes a piecewise linear (hard) tanh": lambda x: x.clamp(-1, 1),
+            "cancels near zero, as 2·sigmoid(2x) - 1 and (e²ˣ - 1)/(e²ˣ + 1) do": lambda x: slack(x.tanh(), EPS32),
+        },
+    ),
+    Op("exp", torch.exp, values="normal(0, 2)", backward_grade="stepwise", rivals={"computes 2ˣ": torch.exp2}),
+    Op(
+        "log",
+        torch.log,
+        values="loguniform(0.001, 1000)",
+        rivals={
+            "computes log2": torch.log2,
+            "computes log1p": torch.log1p,
+            **{
+                f"adds an eps of {eps:g} to its input": lambda x, eps=eps: (x + eps).log()
+                for eps in (1e-6, 1e-8, 1e-12)
+            },
+        },
+    ),
+)

@@ -1,0 +1,165 @@
+"""What describes an op: a formula, its inputs and options, and the faults that kernels for it tend to have."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from npu_kit.budget.reference import Axis
+from npu_kit.errors import BadInput, unknown
+
+Shape = tuple[int, ...]
+Inputs = Sequence[Any]  # tensors, with None for an absent one
+Options = Mapping[str, Any]
+Grade = Literal["exact", "fused", "stepwise"]
+Formula = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of a case. A plain `values` string replaces the default of the roles `data` and `state`."""
+
+    name: str
+    shape: Shape
+    role: Literal["data", "state", "weight", "bias", "given"] = "data"
+    values: str = "normal(0, 1)"
+    optional: bool = False
+    # For an input that is no plain draw, such as a mask. It is called with a generator, and may return None.
+    make: Callable[[np.random.Generator], Tensor | None] | None = None
+    dtype: torch.dtype | None = None  # of an input that is not floating-point
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    others: tuple[Any, ...] = ()  # what an audit tries besides
+    kind: Any = None  # a pydantic annotation; by default the type of `default`
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.kind or type(self.default))
+
+    def parse(self, name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            value = value.strip().lower()
+            value = None if value in ("none", "null") and self.default is None else value
+        elif value is None and self.default == "none":
+            value = "none"
+        if isinstance(value, bool) and not isinstance(self.default, bool):
+            raise BadInput(f"Bad {name} {value!r}: it is no switch.")
+        try:
+            return self._adapter.validate_python(value)
+        except ValidationError as error:
+            raise BadInput(f"Bad {name} {value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def one_of(*words: str) -> Option:
+    return Option(words[0], words[1:], Literal[words])
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """The defaults describe an op that maps one tensor to another, element by element."""
+
+    name: str
+    formula: Formula
+    shape: Shape = (64, 257)  # of the first input, by default
+    values: str = "normal(0, 3)"  # of the first input, by default
+    input_names: tuple[str, ...] = ("x",)
+    output_names: tuple[str, ...] = ("y",)
+    output_dtypes: tuple[torch.dtype, ...] = ()  # where they are not the inputs'
+    options: Mapping[str, Option] = field(default_factory=dict)  # passed to the formula and the kernel
+    sizes: Mapping[str, Option] = field(default_factory=dict)  # shape the other inputs, and are not passed on
+    grade: Grade = "fused"
+    backward_grade: Grade | None = "fused"  # None for an op without gradients
+    marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
+    rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
+    hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
+    time_axis: Callable[[Options], int] | None = None  # of the first input and output, for a recurrent op
+
+    def describe(self, shape: Shape, settings: Options) -> list[Input]:
+        """The inputs of a case whose first input has this shape. `settings` holds the options and the sizes."""
+        return [Input("x", shape, values=self.values)]
+
+    def names(self, options: Options) -> tuple[str, ...]:
+        return self.input_names
+
+    def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
+        """Raises `BadInput` unless the inputs fit together. It reads only their shapes and dtypes."""
+        return [tuple(inputs[0].shape)]
+
+    def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return leading_axes(inputs, coupled=0)
+
+    def work(self, inputs: Inputs, options: Options) -> int:
+        """Elements in the formula's largest intermediate."""
+        return inputs[0].numel()
+
+    def steps(self, inputs: Inputs, options: Options) -> int:
+        """How many intermediates of that size the formula goes through, counted in simple ops."""
+        return 1
+
+    def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+        """The same call, in a form that stays the same when it is cut along `axes`."""
+        return inputs, options
+
+    def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
+        """Named tensors to show beside a result of the same shape."""
+        return {name: x for name, x in zip(self.names(options), inputs, strict=True) if x is not None}
+
+    def settings(self, given: Options) -> dict[str, Any]:
+        """Every option and size, parsed, with defaults for those not given."""
+        known = {**self.options, **self.sizes}
+        for name in given:
+            if name not in known:
+                raise (
+                    unknown(f"option of {self.name}", name, known)
+                    if known
+                    else BadInput(f"{self.name} has no options, but got {name!r}.")
+                )
+        return {name: o.parse(name, given[name]) if name in given else o.default for name, o in known.items()}
+
+    def expect(self, condition: object, complaint: str) -> None:
+        if not condition:
+            raise BadInput(f"{self.name}: {complaint}.")
+
+    def expect_rank(self, shape: Sequence[int], axes: str) -> None:
+        self.expect(len(shape) == len(axes.split(",")), f"the first input must be ({axes}), not {tuple(shape)}")
+
+    def expect_shape(self, name: str, x: Tensor | None, shape: Sequence[int], *, optional: bool = False) -> None:
+        if x is None:
+            self.expect(optional, f"{name} is missing")
+        else:
+            self.expect(tuple(x.shape) == tuple(shape), f"{name} must have shape {tuple(shape)}, not {tuple(x.shape)}")
+
+    def broadcast(self, what: str, *shapes: Sequence[int]) -> Shape:
+        try:
+            return np.broadcast_shapes(*map(tuple, shapes))
+        except ValueError:
+            raise BadInput(f"{self.name}: {what} do not broadcast: {[tuple(shape) for shape in shapes]}.") from None
+
+    def axis_of(self, x: Tensor, dim: int) -> int:
+        self.expect(-x.dim() <= dim < x.dim(), f"dim={dim} is out of range for shape {tuple(x.shape)}")
+        return dim % x.dim()
+
+
+def leading_axes(inputs: Inputs, *, coupled: int, outputs: int = 1) -> list[Axis]:
+    """All but the last `coupled` axes, where inputs broadcast against each other and outputs keep those axes."""
+    rank = max(x.dim() for x in inputs if x is not None)
+    lacks = [rank if x is None else rank - x.dim() for x in inputs]
+    return [
+        Axis(tuple(axis - lack if axis >= lack else None for lack in lacks), (axis,) * outputs)
+        for axis in range(rank - coupled)
+    ]
+
+
+def initial_weights(fan: int) -> str:
+    """As torch's layers start."""
+    bound = 1 / math.sqrt(max(fan, 1))
+    return f"uniform({-bound}, {bound})"

@@ -1,0 +1,185 @@
+"""The outcome of one case."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npu_kit.assessment import Assessment, Standard
+from npu_kit.budget.tally import Figures, Points
+from npu_kit.call import Call, Observed
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1  # of `Result.record`, and so of a line of results.jsonl
+
+
+class Verdict(str, Enum):
+    """A StrEnum, on Python 3.10 too."""
+
+    PASS = "pass"
+    KNOWN = "known"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    UNSUPPORTED = "unsupported"
+    ERROR = "error"
+
+    __str__ = str.__str__
+    __repr__ = str.__repr__
+
+    @property
+    def passed(self) -> bool:
+        return self in (Verdict.PASS, Verdict.KNOWN)
+
+
+class Outcome:
+    """What `check`, `judge`, `audit` and `sweep` all return."""
+
+    verdict: Verdict
+    cause: str | None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.passed
+
+    def raise_on_failure(self, *, strict: bool = False) -> None:
+        """Raise an AssertionError with the whole story, unless this passed. `strict` also refuses `known`."""
+        __tracebackhide__ = True
+        if not self.passed or (strict and self.verdict is Verdict.KNOWN):
+            raise AssertionError(str(self))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The tensors behind a result, and what they were held to."""
+
+    call: Call
+    observed: Observed
+    standard: Standard
+    assessment: Assessment
+
+
+@dataclass(repr=False, eq=False)
+class Result(Outcome):
+    case: dict[str, Any]  # the keywords of `check` that differ from the defaults, with op, dtype and shape
+    environment: dict[str, Any]
+    verdict: Verdict = Verdict.PASS
+    cause: str | None = None
+    notes: list[str] = field(default_factory=list)
+    required: dict[str, str] = field(default_factory=dict)  # the grade, for "forward" and "backward"
+    reached: dict[str, str | None] = field(default_factory=dict)  # the best grade met; None if none was
+    figures: dict[str, Figures] = field(default_factory=dict)  # by output, and by gradient as "grad x"
+    points: dict[str, Points] = field(default_factory=dict)
+    rules: dict[str, str] = field(default_factory=dict)
+    formats: dict[str, int] = field(default_factory=dict)  # storage formats, as read back
+    known: list[str] = field(default_factory=list)  # names of the known issues that explain it
+    time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
+    seconds: float = 0.0
+    evidence: Evidence | None = None  # kept unless the tensors are large
+
+    @property
+    def op(self) -> str:
+        return self.case["op"]
+
+    @property
+    def emulated(self) -> bool:
+        return self.environment["emulated"]
+
+    @property
+    def grade(self) -> str | None:
+        """The best grade that the forward pass reaches."""
+        return self.reached.get("forward")
+
+    @property
+    def max_z(self) -> float:
+        return max((figures.max_z for figures in self.figures.values()), default=0.0)
+
+    @property
+    def judged_share(self) -> float:
+        return Assessment(self.figures).judged_share
+
+    @property
+    def title(self) -> str:
+        rest = {key: value for key, value in self.case.items() if key not in ("op", "dtype", "shape", "device")}
+        shape = "x".join(map(str, self.case["shape"])) or "scalar"
+        words = [self.op, self.case["dtype"], shape, *(f"{key}={value}" for key, value in rest.items())]
+        return f"{' '.join(words)} on {self.environment['device']}" + (" (emulated)" if self.emulated else "")
+
+    def as_python(self) -> str:
+        """The line that runs this case again."""
+        keywords = ", ".join(f"{key}={value!r}" for key, value in self.case.items() if key != "op")
+        return f"nk.check({self.op!r}, {keywords})"
+
+    def worst(self, count: int = 5) -> list[dict[str, Any]]:
+        """The elements furthest from the truth, with their inputs. Of a large tensor, at most one for each block."""
+        rows = [
+            {
+                "tensor": name,
+                "index": points.index[i].tolist(),
+                "inputs": {key: values[i].item() for key, values in points.inputs.items()},
+                **{key: getattr(points, key)[i].item() for key in ("got", "want", "error", "allowed", "z")},
+                "ulps": (points.error[i] / points.ulp[i]).item(),
+            }
+            for name, points in self.points.items()
+            for i in np.lexsort((np.where(np.isnan(points.sigma), 0, points.error / points.ulp), points.z))[::-1][
+                :count
+            ]
+        ]
+        return sorted(rows, key=lambda row: (-row["z"], -row["ulps"]))[:count]
+
+    def record(self) -> dict[str, Any]:
+        """As strict JSON data: NaN and Inf are the strings "nan", "inf" and "-inf"."""
+        record = {
+            "format_version": FORMAT_VERSION,
+            **{
+                key: getattr(self, key)
+                for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
+            },
+            **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
+            **{key: getattr(self, key) for key in ("formats", "known", "seconds")},
+            "figures": {name: asdict(figures) for name, figures in self.figures.items()},
+            "worst": self.worst(3),
+        }
+        return _plain(record)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        if self.emulated:
+            lines.append("This ran on an emulated device: it is no evidence about hardware.")
+        lines += [
+            f"{which}: requires {grade}, reaches {self.reached.get(which) or 'no grade'}"
+            for which, grade in self.required.items()
+        ]
+        lines += [
+            f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "
+            f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, {f.max_ulp:.3g} ulp; "
+            f"{f.correct_bits:.1f} correct bits"
+            for f in self.figures.values()
+        ]
+        for row in self.worst(0 if self.verdict is Verdict.PASS else 3):
+            inputs = "".join(f", {name} = {value:.9g}" for name, value in row["inputs"].items())
+            lines.append(
+                f"  {row['tensor']}{row['index']}: got {row['got']:.9g}, want {row['want']:.9g} ± {row['allowed']:.2g}{inputs}"
+            )
+        if self.rules:
+            lines.append("other rules: " + ", ".join(f"{rule} {word}" for rule, word in self.rules.items()))
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+    def plot(self, tensor: str | None = None) -> Figure:
+        """The error against the budget, of one output or gradient: by default the worst."""
+        raise NotImplementedError
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return str(value) if isinstance(value, Verdict) else value

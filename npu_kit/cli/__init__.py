@@ -1,1 +1,42 @@
 """The `npu-kit` command."""
+
+import importlib.util
+import sys
+
+import typer
+
+from npu_kit.errors import BadInput
+
+# Everything after the script's name belongs to the script.
+_PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+app = typer.Typer(
+    help="Tell whether an accelerator's operator computes the right numbers.",
+    epilog="Exit status: 0 nothing failed; 1 a fail, error or inconclusive, or nothing judged; 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS = {
+    "run": "run", "audit": "audit", "sweep": "audit", "diff": "diff", "report": "run", "watch": "watch",
+    "judge": "watch", "emulate": "emulate", "init": "init", "doctor": "doctor",
+}  # fmt: skip
+for name, module in _COMMANDS.items():
+    if importlib.util.find_spec(f"npu_kit.cli.{module}"):
+        command = getattr(importlib.import_module(f"npu_kit.cli.{module}"), name)
+        app.command(context_settings=_PASS_THROUGH if name in ("watch", "emulate") else None)(command)
+
+
+@app.callback()
+def _commands() -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="npu-kit")
+    except BadInput as error:
+        print(f"npu-kit: {error}", file=sys.stderr)
+        sys.exit(2)

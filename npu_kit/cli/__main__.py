@@ -1,0 +1,3 @@
+from npu_kit.cli import main
+
+main()

@@ -9,3 +9,36 @@
   remedy: >-
     call torch_npu.npu_gelu(x, approximate="none"), or set TORCH_NPU_USE_COMPATIBLE_IMPL=1 before importing torch
     (torch_npu 26.0.0 and later)
+
+- name: ascend-saturates
+  device: [npu, emu]
+  when: {inf_nan_mode: false}
+  behaves: {saturates: true}
+  summary: In saturation mode an overflow gives the largest finite value, and NaN gives 0
+  source: torch_npu's manual for INF_NAN_MODE_ENABLE
+  remedy: >-
+    keep values in range, and test for overflow with torch_npu's overflow flag rather than for Inf; on an A2 or A3,
+    unset INF_NAN_MODE_FORCE_DISABLE
+
+- name: ascend-float16-operands
+  device: [npu, emu]
+  op: [linear, matmul, conv2d]
+  dtype: float32
+  when: {float16_operands: true}
+  behaves: {operands: float16}
+  summary: &float16 The matrix unit multiplies float32 tensors as float16, as a 910A or 310P always does
+  source: &float16_source CANN's aclnnMm.md (cubeMathType), and the Ascend C manual for Mmad
+  remedy: &float16_remedy >-
+    scale operands into float16's range and expect its precision, or use an A2 or later with
+    torch.npu.matmul.cube_math_type left unset
+
+# Here operands are themselves computed, so one near a tie may round either way: the budget for reduced operands applies.
+- name: ascend-float16-operands-chained
+  device: [npu, emu]
+  op: [attention, lstm_cell, gru, lstm]
+  dtype: float32
+  when: {float16_operands: true}
+  behaves: {operands: float16, hf32: true}
+  summary: *float16
+  source: *float16_source
+  remedy: *float16_remedy

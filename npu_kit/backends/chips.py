@@ -1,0 +1,62 @@
+"""Ascend's chip families, as their manuals and torch_npu's source describe them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    family: str
+    name: str  # of one member, as `get_device_name` gives it
+    soc_versions: range
+    bfloat16: bool = True
+    saturates: bool = False  # an overflow gives the largest finite value, and NaN gives 0
+    hf32_bits: int | None = 11  # of mantissa. None: the matrix unit takes only float16 operands
+    gelu_is_tanh: bool = True  # F.gelu ignores `approximate`
+    flushes_subnormals: bool = False  # in exp and log
+    has_aclop: bool = True  # the older family of kernels, which blocked formats and the recurrent ops need
+    jit_compile: bool = False  # by default
+    internal_formats: bool = False  # the default of `allow_internal_format`
+
+
+_CHIPS = (
+    Chip(
+        "910a",
+        "Ascend910A",
+        range(100, 200),
+        bfloat16=False,
+        saturates=True,
+        hf32_bits=None,
+        jit_compile=True,
+        internal_formats=True,
+    ),
+    Chip(
+        "310p",
+        "Ascend310P3",
+        range(200, 220),
+        bfloat16=False,
+        saturates=True,
+        hf32_bits=None,
+        jit_compile=True,
+        internal_formats=True,
+    ),
+    Chip("a2", "Ascend910B3", range(220, 240)),
+    Chip("310b", "Ascend310B1", range(240, 250), saturates=True, internal_formats=True),
+    Chip("a3", "Ascend910_9391", range(250, 260)),
+    Chip(
+        "950",
+        "Ascend950PR",
+        range(260, 280),
+        hf32_bits=10,
+        gelu_is_tanh=False,
+        flushes_subnormals=True,
+        has_aclop=False,
+    ),
+)
+CHIPS = {chip.family: chip for chip in _CHIPS}
+EMULATED = ("a2", "910a", "950")  # the first is the default
+
+
+def chip_of(soc_version: int) -> Chip:
+    """By code, since names mislead: a bare `Ascend910B` is a 910A. A new chip is granted no known deviation."""
+    new = Chip("unknown", "unknown", range(0), gelu_is_tanh=False)
+    return next((chip for chip in _CHIPS if soc_version in chip.soc_versions), new)

@@ -1,1 +1,1 @@
-"""Plots, HTML and the explorer."""
+"""What people look at: plots, tables, the report of a run, and the explorer."""

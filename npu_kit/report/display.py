@@ -1,0 +1,60 @@
+"""Results as HTML, for notebooks and for the report. The templates escape all text."""
+
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader
+
+from npu_kit.report import sketch, style
+from npu_kit.report.records import Record, extremes, stub_of
+from npu_kit.result import Result
+
+_WORST_ELEMENTS = 5
+_LISTED_CASES = 10  # of an audit
+
+TEMPLATES = Environment(
+    loader=PackageLoader("npu_kit.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+)
+TEMPLATES.globals.update(style=style, sketch=sketch, extremes=extremes)
+TEMPLATES.filters.update(
+    number=style.number,
+    count="{:,}".format,
+    link=lambda path: quote(str(path), errors="replace").lstrip("/"),  # always a file, below the page
+)
+
+
+def macros() -> Any:
+    """The parts in templates/parts.html, as functions."""
+    return TEMPLATES.get_template("parts.html").module
+
+
+def result_html(result: Result) -> str:
+    """Verdict, cause, grades, figures, the worst elements with their inputs, and the other rules' verdicts."""
+    record: Record = result.record() | {"worst": result.worst(_WORST_ELEMENTS)}
+    return str(macros().result(record, result.title))
+
+
+def audit_html(audit: Any) -> str:
+    """For the outcome of several cases: it has a `verdict`, a `cause` and `results`."""
+    results: list[Result] = list(audit.results)
+    ranked = sorted(results, key=lambda result: list(style.VERDICT_COLOURS).index(result.verdict))
+    notable = [result for result in ranked if result.verdict != "pass"]
+    smallest = getattr(audit, "smallest", None)
+    return TEMPLATES.get_template("audit.html").render(
+        audit=audit,
+        emulated=any(result.emulated for result in results),
+        counts=[(word, n) for word in style.VERDICT_COLOURS if (n := sum(r.verdict == word for r in results))],
+        listed=notable[:_LISTED_CASES],
+        unlisted=max(0, len(notable) - _LISTED_CASES),
+        smallest=smallest and (smallest.record(), smallest.title),
+    )
+
+
+def card_html(record: Record, *, opened: bool) -> str:
+    """All that a record of a run holds, with its plot and the ways to see it again."""
+    stub = stub_of(record)
+    if "saved" in record or stub.environment["device"] == "given tensors":  # its case cannot draw those tensors again
+        line, script = record.get("saved") and f"nk.reopen({record['saved']!r})", None
+    else:
+        line, script = stub.as_python(), record.get("reproducer")
+    return str(macros().card(record, stub.title, line, script, opened))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.score import Scores
-from npu_kit.dtypes import bits_of
 
 RULES = {  # name -> the edition that is implemented
     "assertRtolEqual": "torch_npu, August 2026",
@@ -18,8 +17,10 @@ RULES = {  # name -> the edition that is implemented
     "CANN mixed tolerance": "Chinese edition, July 2026",
 }
 _F16, _BF16, _F32 = torch.float16, torch.bfloat16, torch.float32
-_CLOSE_RTOL = {_F16: 1e-3, _BF16: 1.6e-2, _F32: 1.3e-6}
+_CLOSE_RTOL, _CLOSE_ATOL = {_F16: 1e-3, _BF16: 1.6e-2, _F32: 1.3e-6}, 1e-5
 _MSPROBE_EPS = {_F16: 2.0**-23, _BF16: 2.0**-8, _F32: 2.0**-52}
+_MSPROBE_LIMITS = {_F16: (1e-2, 1e-3), _BF16: (1e-2, 1e-3), _F32: (1e-3, 1e-4)}  # of an error, and of a warning
+_MSPROBE_ZERO = 2.0**-52  # a tensor with nothing larger counts as all zero
 _CANN_THRESHOLD = {_F16: 2.0**-10, _BF16: 2.0**-7, _F32: 2.0**-13}
 _CANN_MIXED = {_F16: (2.0**-9, 2.0**-9, 0.1), _BF16: (2.0**-6, 2.0**-6, 1.0), _F32: (2.0**-10, 2.0**-16, 0.01)}
 
@@ -31,75 +32,92 @@ class _Counts:
         self.dtype, self.p = dtype, prec16 if dtype in (_F16, _BF16) else prec
         self.sums: dict[str, float] = defaultdict(float)
         self.max_error = self.ulp_at_max = self.max_relative = 0.0
+        self.all_zero = {"got": True, "want": True}
 
     def add(self, got: Tensor, scores: Scores) -> None:
         self.sums["elements"] += got.numel()
         got = got.reshape(-1)
-        want = (scores.want if got.is_floating_point() else scores.want.nan_to_num().round()).to(self.dtype)
-        differs = torch.from_numpy(np.flatnonzero(bits_of(got).numpy() != bits_of(want).numpy()))
-        self.sums["unequal"] += len(differs)
-        if not scores.ordinary:
-            self._add_in_dtype(got, want)
-        elif len(differs):  # equal finite elements count for nothing in these rules
-            self._add_in_dtype(got[differs], want[differs])
-        if got.is_floating_point():
-            with np.errstate(all="ignore"):
-                self._add_against_golden(scores)
+        if not got.is_floating_point():
+            rounded = scores.want.nan_to_num().round().to(self.dtype)
+            self.sums["unequal"] += int((got != rounded).sum())
+            self._add_rtol_equal(got, rounded)
+            return
+        rounded = scores.want.to(self.dtype)
+        self._add_in_dtype(got, rounded)
+        value, want, error = scores.got.numpy(), scores.want.numpy(), scores.error.numpy()
+        size = np.abs(want)
+        with np.errstate(all="ignore"):
+            error = error if scores.ordinary else np.abs(value - want)
+            self._add_msprobe(scores, error, size)
+            if not scores.ordinary:  # CANN prescribes NaN and Inf cases, so the right one must count as equal
+                right = (~got.isfinite() & ((got == rounded) | (got.isnan() & rounded.isnan()))).numpy()
+                error = np.where(right, 0, np.nan_to_num(error, nan=np.inf, posinf=np.inf))
+                size = np.where(right, 0, size)
+            self._add_cann(error, size, scores.ulp.numpy())
 
     def _add_in_dtype(self, got: Tensor, want: Tensor) -> None:
+        """Most elements are far inside the limits of both rules, and need not go through them."""
+        rtol = _CLOSE_RTOL[self.dtype]
+        harmless = want.abs().mul_(min(self.p, rtol) / 4).clamp_max_(self.p / 2)
+        suspects = torch.from_numpy(np.flatnonzero(~((got - want).abs_() <= harmless).numpy()))
+        if len(suspects):
+            got, want = got[suspects], want[suspects]
+            self.sums["not close"] += int((~torch.isclose(got, want, rtol, _CLOSE_ATOL)).sum())
+            self._add_rtol_equal(got, want)
+
+    def _add_rtol_equal(self, got: Tensor, want: Tensor) -> None:
         sums, p = self.sums, self.p
-        if got.is_floating_point():
-            sums["not close"] += int((~torch.isclose(got, want, _CLOSE_RTOL[self.dtype], 1e-5)).sum())
         if self.dtype is _BF16:
-            sums["rtol"] += int((~torch.isclose(want, got, p, p)).sum())
+            sums["never allowed"] += int((~torch.isclose(want, got, p, p)).sum())
             return
-        sums["rtol"] += int((got.isnan() != want.isnan()).sum())
+        sums["never allowed"] += int((got.isnan() != want.isnan()).sum())
         difference = (got - want).abs().masked_fill(got.isnan(), 0)
         floor, limit = torch.tensor([6e-8 if self.dtype is _F16 else 1e-9, p], dtype=torch.result_type(got, 1.0))
         sums["absolute"] += int((~(difference <= limit)).sum())
         sums["relative"] += int((~(difference / (torch.maximum(got.abs(), want.abs()) + floor) <= limit)).sum())
 
-    def _add_against_golden(self, scores: Scores) -> None:
-        got, want, error, ulp = (x.numpy() for x in (scores.got, scores.want, scores.error, scores.ulp))
-        if not scores.ordinary:  # NaN against NaN, and a right Inf, count as equal
-            matched = ~np.isfinite(got) & (error == 0)
-            got, want = np.where(matched, 0, got), np.where(matched, 0, want)
-        sums, size, worst = self.sums, np.abs(want), error.argmax()
+    def _add_msprobe(self, scores: Scores, error: np.ndarray, size: np.ndarray) -> None:
+        sums, got, want = self.sums, scores.got, scores.want
         for name, (a, b) in {"dot": (got, want), "got²": (got, got), "want²": (want, want)}.items():
-            sums[name] += torch.dot(torch.from_numpy(a), torch.from_numpy(b)).item()
+            sums[name] += torch.dot(a, b).item()
+        for side, values in {"got": got, "want": want}.items():
+            self.all_zero[side] = self.all_zero[side] and values.abs().max().item() <= _MSPROBE_ZERO
+        sums["not tiny"] = sums["not tiny"] or not error.max() < 1e-3
+        relative = error / (size + _MSPROBE_EPS[self.dtype])
+        for limit in _MSPROBE_LIMITS[self.dtype]:
+            sums[f"within {limit}"] += np.count_nonzero(relative < limit)
+
+    def _add_cann(self, error: np.ndarray, size: np.ndarray, ulp: np.ndarray) -> None:
+        sums, worst = self.sums, error.argmax()
         if error[worst] > self.max_error:
             self.max_error, self.ulp_at_max = error[worst], ulp[worst]
-        relative = error / (size + 1e-7)
-        sums["relative error"] += relative.sum()
-        self.max_relative = np.maximum(self.max_relative, relative.max())
-        relative = error / (size + _MSPROBE_EPS[self.dtype])
-        for limit in (1e-3, 1e-4) if self.dtype is _F32 else (1e-2, 1e-3):
-            sums[f"within {limit}"] += np.count_nonzero(relative < limit)
+        if self.max_relative < 10 * _CANN_THRESHOLD[self.dtype]:  # else MARE has failed already
+            relative = error / (size + 1e-7)
+            sums["relative error"] += relative.sum()
+            self.max_relative = np.maximum(self.max_relative, relative.max())
         rtol, atol, _ = _CANN_MIXED[self.dtype]
         sums["within mixed"] += len(error) if error[worst] <= atol else np.count_nonzero(error <= atol + rtol * size)
 
     def verdicts(self) -> dict[str, str]:
         sums, n = self.sums, self.sums["elements"]
-        rtol_equal = not sums["rtol"] and min(sums["absolute"], sums["relative"]) <= n * self.p
+        rtol_equal = not sums["never allowed"] and min(sums["absolute"], sums["relative"]) <= n * self.p
         if not self.dtype.is_floating_point:
             return dict(zip(RULES, map(_word, [rtol_equal, *[not sums["unequal"]] * 4]), strict=True))
         threshold, cap = _CANN_THRESHOLD[self.dtype], max(_CANN_MIXED[self.dtype][2], 32 * self.ulp_at_max)
         mere_mare = sums["relative error"] / n < threshold and self.max_relative < 10 * threshold
-        mixed = sums["within mixed"] >= 0.99 * n and self.max_error <= cap
+        mixed = 100 * sums["within mixed"] >= 99 * n and self.max_error <= cap and math.isfinite(self.max_error)
         words = [_word(rtol_equal), _word(not sums["not close"]), self._msprobe(), _word(mere_mare), _word(mixed)]
         return dict(zip(RULES, words, strict=True))
 
     def _msprobe(self) -> str:
-        sums, n = self.sums, self.sums["elements"]
-        lengths = math.sqrt(sums["got²"]) * math.sqrt(sums["want²"])
-        if n > 1 and ((sums["got²"] == 0) != (sums["want²"] == 0) or (lengths and sums["dot"] / lengths <= 0.99)):
+        sums, n, zeros = self.sums, self.sums["elements"], sum(self.all_zero.values())
+        cosine = 1 if zeros else sums["dot"] / math.sqrt(sums["got²"] * sums["want²"])
+        if n > 1 and (zeros == 1 or (cosine <= 0.99 and math.isfinite(sums["got²"] + sums["want²"]))):
             return "fail"
-        if self.max_error < 1e-3:
+        if not sums["not tiny"]:
             return "pass"
-        error, warning = (1e-3, 1e-4) if self.dtype is _F32 else (1e-2, 1e-3)
-        if sums[f"within {error}"] / n <= 1 - error:
-            return "fail"
-        return "warning" if sums[f"within {warning}"] / n <= 1 - warning else "pass"
+        error, warning = (sums[f"within {limit}"] / n <= 1 - limit for limit in _MSPROBE_LIMITS[self.dtype])
+        return "fail" if error else "warning" if warning else "pass"
 
 
 def _word(passed: object) -> str:

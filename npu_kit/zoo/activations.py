@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_kit.zoo import labels as say
 from npu_kit.zoo.labels import faulty, sound
-from npu_kit.zoo.parts import LOG2_E, flushed, fused, rounded, with_gradient_of, with_slope
+from npu_kit.zoo.parts import LOG2_E, flushed, fused, rounded, with_backward, with_gradient_of, with_slope
 
 
 @sound("exp")
@@ -42,7 +42,7 @@ def exp_saturates(x: Tensor) -> Tensor:
 @fused
 def log_by_log2(x: Tensor) -> Tensor:
     """Is log2(x)·ln 2."""
-    return torch.log2(x) * math.log(2)
+    return with_backward(torch.log2(x) * math.log(2), [x], lambda g: [g / x])
 
 
 @faulty("log", "float32 bfloat16", r"\beps|adds", say.VALUE)

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
@@ -25,7 +25,6 @@ FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
 LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
 FORMS = ("plain", "inplace", "out", "aliased")
 MAX_RANK = 16
-T = TypeVar("T")
 
 
 def _word(value: Any) -> Any:
@@ -50,13 +49,14 @@ def parse_shape(value: Any) -> Shape:
     """From (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
     sizes = value
     if isinstance(value, str):
-        text = str(_word(value) or "").strip("()[] ").removesuffix(",")
+        text = str(_word(value) or "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
         sizes = re.split(r"\s*[,x×*]\s*|\s+", text) if text else []
+    sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
     try:
-        numbers = [float(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+        numbers = [float(size) for size in sizes]
     except (TypeError, ValueError, OverflowError):
         raise BadInput(f"Cannot read the shape {value!r}. Write it as [4, 8] or 4x8.") from None
-    if isinstance(value, bool) or not all(n.is_integer() and n >= 0 for n in numbers):
+    if any(isinstance(size, bool) for size in sizes) or not all(n.is_integer() and n >= 0 for n in numbers):
         raise BadInput(f"The shape {value!r} must hold whole numbers, none of them negative.")
     if len(numbers) > MAX_RANK:
         raise BadInput(f"A shape has at most {MAX_RANK} axes, not {len(numbers)}.")
@@ -64,6 +64,8 @@ def parse_shape(value: Any) -> Shape:
 
 
 def _parse_values(value: Any) -> str:
+    if isinstance(value, str) and value.strip().startswith("["):  # a list, as `papermill -p` sends it
+        value = [value.strip().strip("[]")]
     if isinstance(value, list | tuple):
         value = f"cycle({', '.join(map(str, value))})"
     return str(parse_values(str(value)))
@@ -105,7 +107,13 @@ def _parse_kernel(value: Any) -> Any:
     return str(value).strip()
 
 
+def _no_switch(value: Any) -> Any:
+    """A number of any spelling passes. True would count as 1, so it becomes a word, which does not."""
+    return _word(str(value) if isinstance(value, bool) else value)
+
+
 Word = BeforeValidator(_word)
+Number = BeforeValidator(_no_switch)
 
 
 class Case(BaseModel):
@@ -117,21 +125,21 @@ class Case(BaseModel):
     dtype: Annotated[str, PlainValidator(parse_dtype)] = "float32"
     shape: Annotated[Shape, PlainValidator(parse_shape)]
     values: Annotated[Any, _per_input(_parse_values)] = None
-    seed: Annotated[int, Field(ge=0)] = 0
+    seed: Annotated[int, Field(ge=0), Number] = 0
     device: Annotated[str, BeforeValidator(lambda value: _word(str(value)))] = "auto"
     kernel: Annotated[Any, PlainValidator(_parse_kernel)] = None
     variant: Annotated[str | None, Word] = None
-    backward: bool = True
+    backward: Annotated[bool, Word] = True
     form: Annotated[str, PlainValidator(_choice("form", FORMS))] = "plain"
     format: Annotated[Any, _per_input(_parse_format)] = None
     layout: Annotated[Any, _per_input(_choice("layout", LAYOUTS))] = None
     absent: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
     weight_dtype: Annotated[str | None, PlainValidator(lambda v: parse_dtype(v) if _word(v) else None)] = None
-    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
+    repeats: Annotated[int, Field(ge=1, le=1000), Number] = 1
     require: Annotated[Grade | None, Word] = None
     hf32: Annotated[bool | None, Word] = None
-    prec: Annotated[float, Field(ge=0)] = 1e-4
-    prec16: Annotated[float, Field(ge=0)] = 1e-3
+    prec: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-4
+    prec16: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-3
     settings: dict[str, Any] = {}  # the op's own options and sizes
 
     @classmethod
@@ -153,7 +161,12 @@ class Case(BaseModel):
         for name in given:
             if name not in cls.keys(found):
                 raise unknown(f"key for {found.name}", name, cls.keys(found))
-        given = {name: value for name, value in given.items() if value is not None}
+        # papermill -p sends None as a string. Only an op's own option can mean something by the word.
+        given = {
+            name: value
+            for name, value in given.items()
+            if (_word(value) if name in cls.model_fields else value) is not None
+        }
         settings = found.settings({name: given.pop(name) for name in list(given) if name not in cls.model_fields})
         spelled = op.strip() if isinstance(op, str) and ":" in op else found.name if found.name in CATALOGUE else found
         try:

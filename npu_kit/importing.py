@@ -1,6 +1,7 @@
 """Find a user's kernel or op from `module:name`, and spell it that way."""
 
 import pkgutil
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,18 @@ from npu_kit.errors import BadInput
 
 
 def import_named(name: str) -> Any:
-    """The module may lie in the working directory."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    """A module in the working directory comes before an installed one, as with `python -m`."""
+    here = str(Path.cwd())
+    if here not in sys.path:
+        sys.path.append(here)  # for what the module imports later
+    sys.path.insert(0, here)
     try:
         return pkgutil.resolve_name(name.strip())
-    except Exception as error:  # importing runs the user's module, which may raise anything
-        raise BadInput(f"Cannot import {name!r} as module:name. {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:  # importing runs the user's module, which may raise anything
+        hint = " Leave out the .py, and write / as a dot." if re.search(r"\.py\b|/", name) else ""
+        raise BadInput(f"Cannot import {name!r} as module:name.{hint} {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(here)
 
 
 def name_of(function: Any) -> str:

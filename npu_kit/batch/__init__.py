@@ -1,1 +1,1 @@
-"""Run grids: reading them, papermill, workers and run folders."""
+"""Grids of cases, and the workers that run them. Only the command line imports this."""

@@ -1,0 +1,52 @@
+"""The notebooks and grids that come with the package."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from npu_kit.errors import BadInput, unknown
+
+_PACKAGE = Path(__file__).parents[1]
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
+
+
+def find_grid(name: str) -> Path:
+    """A file, else the bundled grid of that name."""
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    grids = {grid.stem: grid for grid in sorted((BUNDLED / "params").glob("*.yml"))}
+    if name.lower() in grids:
+        return grids[name.lower()]
+    if path.is_dir():
+        raise BadInput(f"{name} is a folder. Name a grid file, or one of {', '.join(grids)}.")
+    raise BadInput(f"There is no file {name}. {unknown('bundled grid', name, grids)}")
+
+
+def bundled_files() -> list[Path]:
+    """Relative to `BUNDLED`."""
+    found = (path for folder in ("notebooks", "params") for path in sorted((BUNDLED / folder).iterdir()))
+    return [path.relative_to(BUNDLED) for path in found if path.is_file() and not path.name.startswith(".")]
+
+
+def find_templates(ops: Iterable[str], folder: Path | None) -> dict[str, Path]:
+    """Each op's notebook: from `folder` if it is there, else the bundled one. By default `folder` is ./notebooks."""
+    if folder and not folder.is_dir():
+        raise BadInput(f"There is no folder {folder}.")
+    found = {}
+    for op in ops:
+        name = "any_op.ipynb" if ":" in op else f"{op}.ipynb"
+        own = (folder or Path("notebooks")) / name
+        if folder and own.exists() and not _takes_parameters(own):
+            raise BadInput(f"{own} is no notebook with a cell tagged `parameters`.")
+        found[op] = own if _takes_parameters(own) else BUNDLED / "notebooks" / name
+    return found
+
+
+def _takes_parameters(notebook: Path) -> bool:
+    try:
+        return any(
+            "parameters" in cell["metadata"].get("tags", ()) for cell in json.loads(notebook.read_bytes())["cells"]
+        )
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

@@ -1,0 +1,192 @@
+"""Run jobs on a Ray cluster: an actor for each device, with no file system in common."""
+
+import logging
+import os
+import site
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from npu_kit.backends import ACCELERATORS, find_backend
+from npu_kit.batch.child import Child
+from npu_kit.batch.jobs import Job
+from npu_kit.batch.pool import LocalSlot, Slot
+from npu_kit.batch.sources import UserCode, own_code
+from npu_kit.batch.workers import Done, Rules, error_record
+from npu_kit.errors import BadInput
+from npu_kit.known import USER_VARIABLE, known_issue_files
+
+_RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
+_SCHEDULE_SECONDS = 600  # to wait for a first free device
+
+
+class Station:
+    """The actor. Cases run in its child process as they do without Ray, so a crash or a hang leaves it standing."""
+
+    def __init__(self, device: str, rules: Rules, files: dict[str, bytes], home: str | None) -> None:
+        self._home = Child()  # only for its folder, which goes when this process does
+        for name, content in files.items():
+            (self._home.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._home.folder / name).write_bytes(content)
+        os.chdir(self._home.folder)
+        os.environ[USER_VARIABLE] = os.pathsep.join(str(path) for path in sorted(Path.cwd().glob("known-*.yml")))
+        os.environ.update({"HOME": home} if home else {})
+        self._device, self._slot = device, LocalSlot(device, rules)
+
+    def machine(self) -> tuple[str, int, str]:
+        import ray
+
+        return ray.util.get_node_ip_address(), psutil.virtual_memory().available, own_code()
+
+    def environment(self) -> dict[str, Any]:
+        return find_backend(self._device).environment()
+
+    def run(self, job: Job) -> Done:
+        return self._slot.run(job)
+
+
+class _RemoteSlot:
+    def __init__(self, cluster: "Cluster", device: str, rules: Rules, files: dict[str, bytes]) -> None:
+        self._cluster, self._device, self._arguments = cluster, device, (device, rules, files, cluster.home)
+        self._actor: Any = None
+        self._cancelled = threading.Event()
+
+    def ask(self, method: str, *arguments: Any, seconds: float = float("inf")) -> Any:
+        ray = self._cluster.ray
+        self._actor = self._actor or ray.remote(Station).options(**self._cluster.needs(self._device)).remote(
+            *self._arguments
+        )
+        answer = getattr(self._actor, method).remote(*arguments)
+        while not ray.wait([answer], timeout=0.5)[0]:
+            if self._cancelled.is_set() or (seconds := seconds - 0.5) < 0:
+                raise BadInput(f"The Ray cluster has had no free device for {self._device} in {_SCHEDULE_SECONDS} s.")
+        try:
+            return ray.get(answer)
+        except ray.exceptions.RayTaskError as error:
+            raise BadInput(f"On the Ray cluster: {error.cause}") from None
+
+    def start(self, method: str, seconds: float = float("inf")) -> Any:
+        """An actor that is killed once is bad luck; twice, it cannot start."""
+        for _ in range(2):
+            try:
+                return self.ask(method, seconds=seconds)
+            except self._cluster.ray.exceptions.RayError as error:
+                self.close()
+                reason = _last_line(error)
+        raise BadInput(f"Cannot start a worker on the Ray cluster, whose nodes all need npu_kit: {reason}")
+
+    def machine(self) -> tuple[str, int]:
+        name, free, code = self.start("machine")
+        if code != own_code():
+            raise BadInput(f"The node {name} has another version of npu_kit than this machine. Install the same.")
+        return name, free
+
+    def run(self, job: Job) -> Done:
+        for attempt in range(2):  # the kernel runs in a child, so a lost actor is seldom the case's fault
+            try:
+                if attempt or not self._actor:
+                    self.machine()
+                return self.ask("run", job)
+            except self._cluster.ray.exceptions.RayError as error:
+                self.close()
+                cause = f"The case lost its Ray worker twice: {_last_line(error)}"
+        return Done(job, error_record(job, self._device, self._cluster.environment(self._device), cause))
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def close(self) -> None:
+        if actor := self._actor:
+            self._actor = None
+            self._cluster.ray.kill(actor)
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
+
+
+class Cluster:
+    def __init__(self, ray: Any, home: str | None) -> None:
+        self.ray, self.home = ray, home
+        self._resources = ray.cluster_resources()
+        self._environments: dict[str, dict[str, Any]] = {}
+
+    def _resource(self, device: str) -> str:
+        if device == "auto":
+            return next((name for name in ("NPU", "GPU") if self._resources.get(name)), "CPU")
+        return _RESOURCES.get(device, "CPU")
+
+    def needs(self, device: str) -> dict[str, Any]:
+        by_resource = {"NPU": {"resources": {"NPU": 1}}, "GPU": {"num_gpus": 1}, "CPU": {"num_cpus": 1}}
+        return {"num_cpus": 0, **by_resource[self._resource(device)]}  # type: ignore[dict-item]
+
+    def check_device(self, device: str) -> None:
+        kind, _, number = device.partition(":")
+        if kind in ACCELERATORS and number:
+            raise BadInput(f"Ray chooses the cards, so write {kind} and not {device}.")
+        if kind not in (*ACCELERATORS, "auto"):
+            find_backend(device)
+        if self._resources.get(self._resource(device), 0) < 1:
+            raise BadInput(f"The Ray cluster has no {self._resource(device)} resource, which {device} needs.")
+
+    def environment(self, device: str) -> dict[str, Any]:
+        if device not in self._environments:
+            self.check_device(device)
+            slot = _RemoteSlot(self, device, Rules(), {})
+            try:
+                self._environments[device] = slot.start("environment", _SCHEDULE_SECONDS)
+            finally:
+                slot.close()
+        return self._environments[device]
+
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
+        sent = UserCode({name for job in jobs for name in job.user_names}).files
+        sent |= {f"known-{number:04}.yml": path for number, path in enumerate(known_issue_files()[1:])}
+        files = {name: path.read_bytes() for name, path in sent.items()}
+        count = min(int(self._resources[self._resource(device)]), workers or len(jobs), len(jobs))
+        return [_RemoteSlot(self, device, rules, files) for _ in range(count)]
+
+
+@contextmanager
+def private_home() -> Iterator[dict[str, str]]:
+    """Variables that keep a Ray started with them on this machine.
+
+    Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless its home folder
+    holds a cluster file.
+    """
+    with tempfile.TemporaryDirectory(prefix="npu-kit-", ignore_cleanup_errors=True) as home:
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        yield {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
+        }
+
+
+@contextmanager
+def connect(address: str, workers: int | None) -> Iterator[Cluster]:
+    """`local` starts a Ray of our own, and stops it afterwards."""
+    is_local, home, before = address.lower() == "local", str(Path.home()), dict(os.environ)
+    with private_home() as variables:
+        os.environ.update(variables if is_local else {})
+        try:
+            import ray
+        except ImportError:
+            raise BadInput('--ray needs Ray. Install this package with its extra: pip install ".[ray]".') from None
+        own = {"include_dashboard": False, "num_cpus": workers, "object_store_memory": 2**28} if is_local else {}
+        try:
+            try:
+                ray.init("local" if is_local else address, logging_level=logging.ERROR, log_to_driver=False, **own)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise BadInput(f"Cannot reach Ray at {address!r}: {error}") from None
+            yield Cluster(ray, home if is_local else None)
+        finally:
+            ray.shutdown()
+            os.environ.clear()
+            os.environ.update(before)

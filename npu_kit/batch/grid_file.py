@@ -1,0 +1,152 @@
+"""Read a YAML or JSON file as nodes that remember their place, and mend what YAML makes of `(4, 8)`."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, ScalarNode, SequenceNode
+from yaml.composer import Composer
+from yaml.reader import ReaderError
+
+from npu_kit.errors import BadInput
+
+MAX_BYTES = 4 * 2**20
+_MAX_ITEMS = 100_000  # in one value; aliases can make a small file hold billions
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "float", "bool", "null")}
+
+
+class _Loader(Composer, CBaseLoader):
+    """libyaml's speed, with Python's composer, which meets deep nesting with an error and not a crash."""
+
+    def __init__(self, text: str) -> None:
+        CBaseLoader.__init__(self, text)
+        Composer.__init__(self)
+
+
+class GridFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._merged: dict[int, dict[str, tuple[Node, Node]]] = {}
+        self.root = self._compose()
+
+    def _compose(self) -> Node:
+        try:
+            with self.path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise BadInput(f"Cannot read {self.path}: {error.strerror}.") from None
+        if len(data) > MAX_BYTES:
+            raise BadInput(f"{self.path} is past the limit of {MAX_BYTES // 2**20} MiB for a grid file.")
+        text = data.decode(json.detect_encoding(data), errors="replace")  # a comment may be in any encoding
+        try:
+            root = _Loader(text).get_single_node()
+        except MarkedYAMLError as error:
+            mark, problem = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
+            line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
+            hint = " Indent with spaces, not tabs." if "\t" in line else ""
+            raise BadInput(f"{self._place(mark)}: Not valid YAML or JSON: {problem}.{hint}") from None
+        except ReaderError as error:
+            line_number = text.encode()[: error.position].count(b"\n") + 1
+            raise BadInput(f"{self.path}, line {line_number}: Not a text file: {error.reason}.") from None
+        except RecursionError:
+            raise BadInput(f"{self.path} is nested too deeply.") from None
+        if root is None:
+            raise BadInput(f"{self.path} is empty. It needs a list `grids`.")
+        return root
+
+    def _place(self, mark: Any) -> str:
+        return f"{self.path}, line {mark.line + 1}, column {mark.column + 1}"
+
+    def error(self, node: Node, complaint: object) -> BadInput:
+        return BadInput(f"{self._place(node.start_mark)}: {complaint}")
+
+    @contextmanager
+    def at(self, node: Node) -> Iterator[None]:
+        """Bad input within gets the node's place."""
+        try:
+            yield
+        except BadInput as error:
+            raise self.error(node, error) from None
+
+    def items(self, node: Node) -> list[Node]:
+        return _rejoined(node.value) if isinstance(node, SequenceNode) else [node]
+
+    def pairs(self, node: Node, what: str) -> dict[str, tuple[Node, Node]]:
+        """The nodes of each key and its value, by the key in lower case. Keys from `<<` yield to the others."""
+        if id(node) in self._merged:
+            return self._merged[id(node)]
+        self._check_tag(node)
+        if is_null(node):
+            return {}
+        if not isinstance(node, MappingNode):
+            raise self.error(node, f"Expected {what}, written as `key: value` with a space after the colon.")
+        found: dict[str, tuple[Node, Node]] = {}
+        for key, value in _rejoined_pairs(node.value):
+            if not isinstance(key, ScalarNode):
+                raise self.error(key, "A key must be a name.")
+            name = unicodedata.normalize("NFKC", key.value).strip().lower()
+            if name in found:
+                first = found[name][0].start_mark.line + 1
+                raise self.error(key, f"The key {key.value!r} is repeated from line {first}. For both, use a list.")
+            found[name] = key, value
+        bases = self.items(found.pop("<<")[1]) if "<<" in found else []
+        self._merged[id(node)] = found
+        for base in bases:
+            found |= self.pairs(base, what) | found
+        return found
+
+    def data(self, node: Node, depth: int = 2) -> Any:
+        """Only JSON's spellings become numbers and switches. The rest stays text, so `0x8` is a shape and not 8."""
+        self._check_tag(node)
+        if isinstance(node, ScalarNode):
+            is_json = not node.style and _JSON_SCALAR.fullmatch(node.value)
+            return None if is_null(node) else json.loads(node.value) if is_json else node.value
+        if not depth or len(node.value) > (_MAX_ITEMS if all(map(_is_scalar, node.value)) else 64):
+            raise self.error(node, "This value is nested too deeply, or too long.")
+        if isinstance(node, SequenceNode):
+            return [self.data(item, depth - 1) for item in self.items(node)]
+        return {name: self.data(value, depth - 1) for name, (_, value) in self.pairs(node, "a mapping").items()}
+
+    def _check_tag(self, node: Node) -> None:
+        if node.tag not in _PLAIN_TAGS:
+            raise self.error(node, f"The tag {node.tag} is not allowed: a grid is plain data.")
+
+
+def is_null(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and node.value in ("", "~", "null")
+
+
+def _is_scalar(node: Any) -> bool:
+    return isinstance(node, ScalarNode)
+
+
+def _is_open(node: Node) -> bool:
+    return _is_scalar(node) and len(node.value) < 10_000 and node.value.count("(") > node.value.count(")")
+
+
+def _joined(first: Node, second: Node) -> Node:
+    return ScalarNode(first.tag, f"{first.value}, {second.value}", first.start_mark, second.end_mark)
+
+
+def _rejoined(nodes: list[Node]) -> list[Node]:
+    """Within [...], YAML cuts `uniform(0, 1)` at its comma."""
+    whole: list[Node] = []
+    for node in nodes:
+        whole.append(_joined(whole.pop(), node) if whole and _is_open(whole[-1]) and _is_scalar(node) else node)
+    return whole
+
+
+def _rejoined_pairs(pairs: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
+    """Within {...}, what follows that comma becomes a key without a value."""
+    whole: list[tuple[Node, Node]] = []
+    for key, value in pairs:
+        if whole and _is_open(whole[-1][1]) and _is_scalar(key) and is_null(value):
+            whole[-1] = whole[-1][0], _joined(whole[-1][1], key)
+        else:
+            whole.append((key, value))
+    return whole

@@ -1,0 +1,116 @@
+"""What a case can change in its process besides its own tensors, and how to put it back."""
+
+import builtins
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+# Attributes of torch. Those that a version or a device lacks are left out. The general come before the particular.
+_ATTRIBUTES = """
+    backends.cuda.matmul.allow_tf32 backends.cudnn.allow_tf32
+    backends.fp32_precision backends.cudnn.fp32_precision backends.mkldnn.fp32_precision
+    backends.cuda.matmul.fp32_precision backends.cudnn.conv.fp32_precision backends.cudnn.rnn.fp32_precision
+    backends.mkldnn.matmul.fp32_precision backends.mkldnn.conv.fp32_precision backends.mkldnn.rnn.fp32_precision
+    backends.cuda.matmul.allow_fp16_reduced_precision_reduction backends.cuda.matmul.allow_fp16_accumulation
+    backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    backends.cudnn.enabled backends.cudnn.benchmark backends.cudnn.deterministic
+    backends.mkldnn.enabled backends.mkldnn.deterministic npu.matmul.allow_hf32 npu.conv.allow_hf32
+"""
+_ATTENTION_KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+_SUBNORMAL = sys.float_info.min / 2
+
+State = dict[str, Any]
+Switch = tuple[Callable[[], Any], Callable[[Any], object] | None]  # read, and write if it can be written
+
+
+def _attribute(path: str) -> Switch:
+    owner, _, name = path.rpartition(".")
+    return partial(attrgetter(path), torch), lambda value: setattr(attrgetter(owner)(torch), name, value)
+
+
+def _mapping(mapping: MutableMapping[str, Any]) -> Switch:
+    def read() -> dict[str, Any]:
+        return {key: value for key, value in mapping.items() if not key.startswith("_")}  # those are Python's own
+
+    def write(wanted: dict[str, Any]) -> None:
+        for key in read().keys() - wanted.keys():
+            del mapping[key]
+        mapping.update(wanted)
+
+    return read, write
+
+
+def _switches() -> dict[str, Switch]:
+    cuda = torch.backends.cuda
+    switches: dict[str, Switch] = {
+        "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "default device": (torch.get_default_device, None),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+        "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "inference mode": (torch.is_inference_mode_enabled, None),
+        "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "torch modes": (lambda: (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()), None),
+        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "flush subnormals": (lambda: sys.float_info.min != _SUBNORMAL * 2, torch.set_flush_denormal),
+        "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        **{path: _attribute(path) for path in _ATTRIBUTES.split()},
+        **{k: (getattr(cuda, f"{k}_enabled"), getattr(cuda, f"enable_{k}")) for k in _ATTENTION_KERNELS},
+        "narrow attention": (cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
+        **{
+            f"autocast {kind}": (partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind))
+            for kind in ("cpu", "cuda", "xpu", "mps", "privateuseone")
+        },
+        "numpy errors": (np.geterr, lambda wanted: np.seterr(**wanted)),
+        "warnings": (lambda: list(warnings.filters), partial(setattr, warnings, "filters")),
+        "directory": (os.getcwd, os.chdir),
+        "environment": _mapping(os.environ),
+        "builtins": _mapping(vars(builtins)),
+    }
+    if matplotlib := sys.modules.get("matplotlib"):
+        style = matplotlib.rcParams  # read as a plain dict, since its own lookup would choose a backend
+        switches["plot style"] = (lambda: dict(dict.items(style)), partial(dict.update, style))
+    return switches
+
+
+class Switches:
+    def __init__(self) -> None:
+        self._switches = {name: s for name, s in _switches().items() if _read(s) is not _UNREADABLE}
+
+    def read(self) -> State:
+        return {name: _read(switch) for name, switch in self._switches.items()}
+
+    def restore(self, wanted: State) -> bool:
+        """False if the process cannot be brought to that state."""
+        if self.read() == wanted:
+            return True
+        for name, switch in self._switches.items():
+            if switch[1] and _read(switch) != wanted[name]:
+                with suppress(Exception):  # what it leaves undone shows below
+                    switch[1](wanted[name].copy() if isinstance(wanted[name], list) else wanted[name])
+        return self.read() == wanted
+
+
+_UNREADABLE = object()
+
+
+def _read(switch: Switch) -> Any:
+    try:
+        return switch[0]()
+    except Exception:  # torch refuses to read a switch in the old style after it was set in the new
+        return _UNREADABLE
+
+
+def seed_everything(seed: int) -> None:
+    """For kernels that draw numbers of their own. The inputs do not come from these generators."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)

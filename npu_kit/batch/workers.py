@@ -1,0 +1,140 @@
+"""Run one job after another in a warm process, and replace the process when a job has spoilt it."""
+
+import multiprocessing
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_kit.batch.child import Child, Lost
+from npu_kit.batch.jobs import Job
+from npu_kit.errors import BadInput
+from npu_kit.report.records import record_of
+from npu_kit.result import Result, Verdict
+
+START_SECONDS = 600  # to import torch and open the device; no case's time limit pays for it
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How every job of a run is to be run."""
+
+    timeout: float | None = None
+    strict: bool = False
+    templates: Mapping[str, str] = field(default_factory=dict)  # a notebook's text, by op; empty for no notebooks
+    failures_only: bool = False
+
+    def wants_notebook(self, verdict: str) -> bool:
+        return bool(self.templates) and (not self.failures_only or fails_run(verdict, self.strict))
+
+
+def fails_run(verdict: str, strict: bool) -> bool:
+    return verdict in ("fail", "error", "inconclusive") or (strict and verdict == "known")
+
+
+@dataclass
+class Done:
+    job: Job
+    record: Record
+    notebook: str | None = None
+
+
+def error_record(job: Job, device: str, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
+    keywords = job.case(device).keywords(brief=True)
+    return record_of(Result(keywords, environment, Verdict.ERROR, cause, seconds=seconds))
+
+
+class Worker:
+    """A subclass says how to start its process, and how to put a job to it."""
+
+    def __init__(self, device: str, rules: Rules) -> None:
+        self.device, self.rules = device, rules
+        self.environment: dict[str, Any] = {}
+        self._child: Child | None = None
+        self._cancelled = False
+
+    def _start(self, child: Child) -> dict[str, Any]:
+        """Returns the device's environment."""
+        raise NotImplementedError
+
+    def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
+        """Also returns whether the process is fit for another job."""
+        raise NotImplementedError
+
+    def _disconnect(self) -> None:
+        raise NotImplementedError
+
+    def run(self, job: Job) -> Done:
+        child = self._ready()
+        child.forget_output()
+        self._started = time.perf_counter()
+        done, is_clean = self._attempt(child, job)
+        if not is_clean or done.record["verdict"] == "error":  # a device may stay broken after an error
+            self.close()
+        return done
+
+    def _ready(self) -> Child:
+        if self._child and self._child.is_alive():
+            return self._child
+        self.close()
+        self._child = child = Child()
+        try:
+            if self._cancelled:
+                raise Lost("The run was stopped.")
+            self.environment = self._start(child)
+        except Lost as lost:
+            self.close()
+            raise BadInput(f"Cannot start a worker on {self.device}. {lost}") from None
+        return child
+
+    def _error(self, job: Job, cause: object) -> Record:
+        return error_record(job, self.device, self.environment, str(cause), time.perf_counter() - self._started)
+
+    def cancel(self) -> None:
+        """From another thread: make `run` return soon."""
+        self._cancelled = True
+        if child := self._child:
+            child.stop()
+
+    def close(self) -> None:
+        if child := self._child:
+            self._child = None
+            child.stop()
+            self._disconnect()
+
+
+class PlainWorker(Worker):
+    _connection: Any = None
+
+    def _start(self, child: Child) -> dict[str, Any]:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            code = f"from npu_kit.batch.serving import serve; serve({theirs.fileno()}, {self.device!r})"
+            child.start(code, [theirs.fileno()])
+        return self._answer(child, START_SECONDS)
+
+    def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
+        try:
+            answer, is_clean = self._answer(child, job.time_limit(self.rules.timeout), job)
+        except Lost as lost:
+            answer, is_clean = str(lost), False
+        return Done(job, self._error(job, answer) if isinstance(answer, str) else answer), is_clean
+
+    def _answer(self, child: Child, seconds: float, job: Job | None = None) -> Any:
+        deadline = time.monotonic() + seconds
+        try:
+            if job:
+                self._connection.send(job)
+            while not self._connection.poll(0.1):
+                if not child.is_alive():  # a process that it forked may keep the pipe open
+                    raise child.died()
+                if time.monotonic() > deadline:
+                    raise child.hung(seconds)
+            return self._connection.recv()
+        except (EOFError, OSError):
+            raise child.died() from None
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()

@@ -1,0 +1,27 @@
+"""`npu-kit init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npu_kit.batch.bundled import BUNDLED, bundled_files
+from npu_kit.cli.summary import console
+from npu_kit.errors import BadInput
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]) -> None:
+    """Copy the notebooks and grids out of the package. No file is ever overwritten."""
+    out, copied = console(), 0
+    for name in bundled_files():
+        target, content = folder.expanduser() / name, (BUNDLED / name).read_bytes()
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists() and not target.is_symlink():
+                target.write_bytes(content)
+                copied += 1
+            elif not target.is_file() or target.read_bytes() != content:
+                out.print(f"Kept your {target}, which differs. For the bundled one, move it away and init again.")
+        except OSError as error:
+            raise BadInput(f"Cannot write {error.filename or target}: {error.strerror}.") from None
+    out.print(f"Copied {copied} files to {folder}. There, try: npu-kit run params/precision.yml")

@@ -1,0 +1,63 @@
+"""`npu-kit watch` and `npu-kit judge`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
+Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
+Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused or stepwise.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on known issues too.")]
+
+
+def watch(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARG...]", help="Or -m MODULE [ARG...].")],
+    out: Out,
+    device: Device = None,
+    every: Annotated[int | None, typer.Option(min=1, help="Judge every n-th repeat, not ever rarer ones.")] = None,
+    require: Require = None,
+    strict: Strict = False,
+    emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
+) -> None:
+    """Run a script, and judge its calls of the catalogue's ops. If the script fails, its exit status is kept."""
+    from npu_kit.watching.findings import Findings
+    from npu_kit.watching.script import check_script, run_script
+    from npu_kit.watching.session import watching_into
+
+    check_script(command)
+    if emulate:
+        from npu_kit.stand_in import install
+
+        install()
+    findings = Findings(out, shlex.join(command), device, strict=strict)
+    with watching_into(findings, every, require):
+        status = run_script(command)
+    print(findings.summary(), file=sys.stderr)  # stdout is the script's
+    raise typer.Exit(status or findings.exit_status)
+
+
+def judge(
+    path: Annotated[Path, typer.Argument(help="A saved call, an msprobe dump, or a folder that holds some.")],
+    out: Out,
+    device: Device = None,
+    made_on: Annotated[
+        str | None, typer.Option(help="The Ascend chip of a dump, such as a2, for its known issues.")
+    ] = None,
+    hf32: Annotated[bool, typer.Option("--hf32", help="Reduced matmul operands (HF32, TF32) were on.")] = False,
+    require: Require = None,
+    strict: Strict = False,
+) -> None:
+    """Judge saved calls or an msprobe dump. A dump's entries without tensors become a grid."""
+    from npu_kit.watching.findings import Findings
+    from npu_kit.watching.stored import judge_stored
+
+    findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict)
+    grid = judge_stored(findings, path, made_on=made_on, hf32=hf32, require=require)
+    print(findings.summary())
+    if grid:
+        run = shlex.join(["npu-kit", "run", str(grid), "--out", str(grid.with_suffix(""))])
+        print(f"The entries that hold only statistics became a grid. To run it: {run}")
+    raise typer.Exit(findings.exit_status)

@@ -1,0 +1,208 @@
+"""Sample a program's calls, and judge them where the program cannot notice."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from npu_kit.backends import find_backend
+from npu_kit.backends.fallbacks import noticing_fallbacks
+from npu_kit.errors import BadInput
+from npu_kit.result import Verdict
+from npu_kit.watching.findings import Findings
+from npu_kit.watching.fused import FUSED_READERS
+from npu_kit.watching.gradients import Entrance, Tap, cpu_copy, unobserved
+from npu_kit.watching.names import read, tensors_in
+from npu_kit.watching.places import Places
+from npu_kit.watching.reading import NotCovered, Reading, only_if
+from npu_kit.watching.recorded import UNKNOWN_DEVICE, Recorded
+from npu_kit.watching.sampling import Group, Groups, form_of
+
+MAX_HELD = 4 * 2**30  # bytes of copies that wait for their gradients; also at most a quarter of the free memory
+
+
+@dataclass(eq=False)
+class _Sample:
+    group: Group
+    is_due: bool  # else it was taken only in the hope of a backward pass
+    reading: Reading  # of the copies
+    arguments: list[Tensor]  # the copies
+    recorded: Recorded
+    held: int = 0
+
+
+class Watcher:
+    def __init__(self, findings: Findings, every: int | None, require: str | None) -> None:
+        self._findings, self._every, self._require = findings, every, require
+        self._places, self._groups = Places(), Groups()
+        self._room = min(MAX_HELD, psutil.virtual_memory().available // 4)
+        self._waiting: dict[Tap, _Sample] = {}
+        self._over: deque[Tap] = deque()
+        self._lock = threading.RLock()
+        # Grad mode, autocast, checkpointing's hooks and torch's modes belong to a thread, so a new one has none.
+        self._judge = ThreadPoolExecutor(1, "npu_kit", torch.autograd.set_multithreading_enabled, (False,))
+        self.process: int | None = os.getpid()  # None once it is closed
+
+    def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:
+        """Runs the function exactly once. Whatever goes wrong in the watching of it stays away from the program."""
+        with torch._C.DisableTorchFunction():
+            tensors = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
+            if not tensors or (obstacle := _obstacle(tensors)):
+                self._findings.not_covered[f"{name} ({obstacle if tensors else 'no tensor'})"] += 1
+                group = None
+            else:
+                group, size = self._count(name, function, tensors, args, kwargs, frame)
+                held = 2 * size * tensors[0].element_size()
+                has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+                is_due, tap = group.is_due(self._every), has_graph and held <= self._room
+        if group is None or not (is_due or (tap and group.backward_tries and not group.not_covered)):
+            return function(*args, **kwargs)
+        self.judge_finished()
+        return self._sample(group, partial(function, *args, **kwargs), args, kwargs, is_due=is_due, tap=tap)
+
+    def _count(
+        self, name: str, function: Any, tensors: list[Tensor], args: Any, kwargs: Any, frame: FrameType
+    ) -> tuple[Group, int]:
+        size = sum(x.numel() for x in tensors)
+        form = function, form_of(args), *kwargs, form_of([*kwargs.values()]), _autocasts(tensors[0])
+        group = self._groups.find(name, self._places.key(frame), form, size, partial(self._places.place, frame))
+        group.finding.calls += 1
+        return group, size
+
+    def _sample(self, group: Group, run: Callable[[], Any], args: Any, kwargs: Any, *, is_due: bool, tap: bool) -> Any:
+        reading = None
+        with _excused(group), unobserved():
+            out, kwargs = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
+            first = read(group.name, args, kwargs).operands[0].tensor
+            assert first is not None
+            only_if(out is None or out.dtype == first.dtype, "out has another dtype")
+            copies = tree_map_only(Tensor, cpu_copy, (args, kwargs))
+            entrance = Entrance(tensors_in((args, kwargs))) if tap else None
+            reading = read(group.name, *copies)
+        if reading is None:
+            return run()
+        with noticing_fallbacks() if first.device.type == "npu" else nullcontext([]) as fallbacks:
+            result = run()
+        with _excused(group):
+            returned = list(result) if isinstance(result, tuple | list) else [result]
+            with unobserved():
+                recorded = self._record(group.name, reading, returned, first)
+                if fallbacks:
+                    cause = f"{fallbacks[0]} fell back to the CPU, so the device was not tested."
+                    recorded.imposed = Verdict.INCONCLUSIVE, cause
+                sample = _Sample(group, is_due, reading, tensors_in(copies), recorded)
+                if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
+                    self._await_gradients(sample, entrance, returned)
+                    return result
+            if entrance:
+                group.backward_tries = 0  # the op has no gradients
+            self._apart(partial(self._conclude, sample, {}, {}))
+        return result
+
+    def _record(self, name: str, reading: Reading, returned: list[Any], first: Tensor) -> Recorded:
+        used, autocast = {output.index for output in reading.outputs}, _autocasts(first)
+        outputs = [cpu_copy(y) if index in used else None for index, y in enumerate(returned)]
+        if autocast and reading.op == "cross_entropy" and not first.is_cpu:  # only its last step is widened there
+            outputs = [y.to(first.dtype) for y in outputs if y is not None]
+        with torch.autocast("cpu", enabled=False):
+            recorded = reading.record(outputs, autocast=autocast)
+        try:
+            backend = find_backend(str(first.device))
+            recorded.environment, recorded.hf32 = backend.environment(), backend.hf32(reading.op)
+        except BadInput:
+            recorded.environment = UNKNOWN_DEVICE | {"device": str(first.device)}
+        recorded.variant, recorded.require = name if name in FUSED_READERS else "torch", self._require
+        return recorded
+
+    def _await_gradients(self, sample: _Sample, entrance: Entrance, returned: list[Any]) -> None:
+        with self._lock:
+            tap = Tap(entrance, returned, self._over.append)
+            sample.held = 2 * sum(x.nbytes for x in (*sample.arguments, *sample.recorded.outputs))
+            sample.group.backward_tries = max(0, sample.group.backward_tries - 1)
+            self._waiting[tap], self._room = sample, self._room - sample.held
+
+    def judge_finished(self) -> None:
+        """Judge the samples whose gradients have come, or never will."""
+        with self._lock:
+            while self._over:
+                if sample := self._waiting.pop(tap := self._over.popleft(), None):
+                    self._room += sample.held
+                    with _excused(sample.group):
+                        self._apart(lambda: self._conclude(sample, *tap.take()))  # noqa: B023
+
+    def _apart(self, work: Callable[[], None]) -> None:
+        with self._lock, _plain_settings():
+            self._judge.submit(work).result()
+
+    def _conclude(self, sample: _Sample, arriving: dict[int, Tensor], leaving: dict[int, Tensor]) -> None:
+        group, recorded = sample.group, sample.recorded
+        if arriving:
+            by_id = {id(sample.arguments[position]): grad for position, grad in leaving.items()}
+            sample.reading.add_backward(recorded, arriving, by_id)
+            group.backward_tries = 0
+        if sample.is_due or recorded.grad_inputs:
+            try:
+                self._findings.judge(group.finding, recorded)
+            except Exception as error:
+                cause = f"npu_kit could not judge this call. {type(error).__name__}: {error}"
+                self._findings.add(group.finding, recorded.result(Verdict.INCONCLUSIVE, cause), recorded)
+
+    def close(self) -> None:
+        self.process = None
+        try:
+            for tap in list(self._waiting):
+                tap.finish()
+            self.judge_finished()
+        finally:
+            self._judge.shutdown()
+            for group in self._groups.all:
+                if group.not_covered and not group.finding.judged:
+                    self._findings.not_covered[f"{group.name} ({group.not_covered})"] += group.finding.calls
+
+
+def _autocasts(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def _obstacle(tensors: list[Tensor]) -> str | None:
+    """Why these tensors' values cannot be read now."""
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return "traced or transformed"
+    if any(x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode") for x in tensors):
+        return "no values"
+    if any(x.layout is not torch.strided or x.is_nested for x in tensors):
+        return "sparse or nested"
+    is_capturing = getattr(getattr(torch, tensors[0].device.type, None), "is_current_stream_capturing", bool)
+    return "captured in a graph" if is_capturing() else None
+
+
+@contextmanager
+def _excused(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        group.not_covered = str(error) if isinstance(error, NotCovered) else f"{type(error).__name__}: {error}"[:120]
+
+
+@contextmanager
+def _plain_settings() -> Iterator[None]:
+    """The settings that all threads share, as the reference expects them."""
+    dtype, anomalies = torch.get_default_dtype(), (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    torch.set_default_dtype(torch.float32)
+    torch.set_anomaly_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_anomaly_enabled(*anomalies)

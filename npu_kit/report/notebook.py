@@ -39,20 +39,25 @@ def _injected(namespace: Mapping[str, Any]) -> list[str]:
     return [ast.unparse(statement.targets[0]) for statement in statements if isinstance(statement, ast.Assign)]
 
 
+def size_of(case: Case) -> int:
+    """The elements of its largest input, or of its intermediates over all steps: a rough measure of its time."""
+    op, inputs = case.operator, case.placeholders
+    work = op.work(inputs, case.options) * op.steps(inputs, case.options)
+    return max(work, *(x.numel() for x in inputs if x is not None))
+
+
 def cpu_path(case: Mapping[str, Any], saved: str | None = None) -> Result | None:
     """Check torch's CPU kernel on the same inputs, and print its verdict, which never decides the case."""
     on_cpu = Case.parse(**{key: value for key, value in case.items() if key not in _DEVICE_KEYS} | {"device": "cpu"})
-    op, inputs, options = on_cpu.operator, on_cpu.placeholders, on_cpu.options
-    sizes = [op.work(inputs, options) * op.steps(inputs, options), *(x.numel() for x in inputs if x is not None)]
     if saved:
         print("Not run: the saved call is judged as it was recorded.")
     elif case.get("device") == "cpu" and not case.get("kernel"):
         print("Not run apart: the CPU is the device below.")
-    elif max(sizes) > _CPU_WORK:
+    elif size_of(on_cpu) > _CPU_WORK:
         print("Not run: the case is large. The device is still judged against float64, piece by piece.")
     else:
         result = run_case(on_cpu, thorough=False)
-        print(f"torch's CPU kernel, {op.name} in {on_cpu.dtype}: {result.verdict}. {result.cause or ''}".strip())
+        print(f"torch's CPU kernel, {result.op} in {on_cpu.dtype}: {result.verdict}. {result.cause or ''}".strip())
         return result
     return None
 

@@ -142,7 +142,7 @@ def write_report(folder: str | Path) -> Path:
     """From the folder's results.jsonl, and its run.json if it has one."""
     folder = Path(folder).expanduser()
     folder = folder.parent if folder.name == "results.jsonl" else folder
-    about = _about(folder / "run.json")
+    about = read_about(folder)
     failing = ("fail", "error", "inconclusive", *(["known"] if about.get("strict") else []))
     overview, table, deck = Overview(), Table(failing), Deck()
     for record in read_records(folder):
@@ -196,7 +196,9 @@ def _cards(records: Iterable[Record]) -> list[str]:
     return [card_html(record, opened=n < OPENED_FAILURES) for n, record in enumerate(records)]
 
 
-def _about(path: Path) -> dict[str, Any]:
+def read_about(folder: Path) -> dict[str, Any]:
+    """What run.json says of the run, if there is one."""
+    path = folder / "run.json"
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError):

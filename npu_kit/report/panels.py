@@ -72,11 +72,12 @@ def ratio_scale(ratios: np.ndarray) -> Scale:
     return error_scale("error ÷ budget (above 1 fails)", ratios, _RATIOS[0], top)
 
 
-def absolute_scale(errors: np.ndarray, budgets: np.ndarray) -> Scale:
+def absolute_scale(errors: np.ndarray, budgets: np.ndarray, tails: float = 0.05) -> Scale:
+    """It reaches the largest error, and may leave out that share of the smallest errors and the extreme budgets."""
     seen, budgets = (values[np.isfinite(values) & (values > 0)] for values in (errors, budgets))
     budgets = budgets if len(budgets) else np.array([seen.max(initial=1e-7)])
-    high = min(max(seen.max(initial=0), np.quantile(budgets, 0.9), 1e-150), 1e150)
-    low = min(np.quantile(seen, 0.05) if len(seen) else high / 1e3, np.quantile(budgets, 0.1), high / 100)
+    high = min(max(seen.max(initial=0), np.quantile(budgets, 1 - tails), 1e-150), 1e150)
+    low = min(np.quantile(seen, tails) if len(seen) else high / 1e3, np.quantile(budgets, tails), high / 100)
     return error_scale("absolute error |got − true|", errors, max(low, high / 10**_DECADES), high)
 
 
@@ -142,7 +143,7 @@ def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[La
         if known.any():
             band, line = _budget_along(x, y, x.place(value[known]), y.place(layer.points.allowed[known]))
             below += [] if layer.own else [band]
-            above.append(replace(line, style=Style(layer.own.colour, "budget", dashed=True)) if layer.own else line)
+            above.append(replace(line, style=layer.own.budget) if layer.own else line)
     return Panel(title, x, y, [*below, *dots, *above])
 
 
@@ -198,4 +199,4 @@ def along_axis(layers: Sequence[Layer]) -> Panel:
         order = np.lexsort((layer.ratio, layer.fate))[::-1]
         chosen = order[np.unique((at * min(shape[axis], 300) // shape[axis])[order], return_index=True)[1]]
         dots += layer.dots(at, y.place(layer.ratio), chosen)
-    return Panel("Along which axis? (worst at each index)", x, y, [zone, *dots, line])
+    return Panel("Worst at each index", x, y, [zone, *dots, line])

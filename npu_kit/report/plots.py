@@ -7,13 +7,15 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedFormatter, FixedLocator, NullLocator
 from PIL import Image
@@ -76,7 +78,7 @@ def draw(chart: Chart) -> Picture:
 
     write(14, 17, chart.verdict.upper(), color="white", fontsize=10, **badge(VERDICT_COLOURS[chart.verdict]))
     for n, line in enumerate(title):
-        write(32 + 10 * len(chart.verdict), 17 + n * _LINE, line, fontsize=11, weight="bold")
+        write(28 + _width(chart.verdict.upper(), 10, "bold"), 17 + n * _LINE, line, fontsize=11, weight="bold")
     if chart.emulated:
         write(14, 24 + _LINE * len(title), EMULATED, **badge(EMULATED_COLOUR))
     for n, line in enumerate(summary):
@@ -95,12 +97,18 @@ def draw(chart: Chart) -> Picture:
     return figure
 
 
+@lru_cache(maxsize=256)
+def _width(text: str, size: float, weight: str = "normal") -> float:
+    font = FontProperties(size=size, weight=weight)
+    return RendererAgg(1, 1, _DPI).get_text_width_height_descent(text, font, ismath=False)[0]
+
+
 def _legend_lines(styles: list[Style]) -> list[list[tuple[float, Style]]]:
     """Each entry with its left edge."""
     lines: list[list[tuple[float, Style]]] = []
     left = math.inf
     for style in styles:
-        width = 36 + 6.8 * len(style.label)
+        width = 40 + _width(style.label, _TEXT["fontsize"])
         if left + width > _WIDTH:
             lines, left = [*lines, []], 10
         lines[-1].append((left, style))

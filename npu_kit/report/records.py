@@ -45,10 +45,10 @@ def read_records(run: str | Path) -> Iterator[Record]:
                 if line.strip() and line.endswith(b"\n"):
                     raise BadInput(f"Line {number} of {path} is not JSON.") from None
             else:
-                yield _checked(record, f"Line {number} of {path}")
+                yield checked_record(record, f"Line {number} of {path}")
 
 
-def _checked(record: Any, where: str) -> Record:
+def checked_record(record: Any, where: str) -> Record:
     if not isinstance(record, dict) or "op" not in record or str(record.get("verdict")) not in VERDICT_COLOURS:
         raise BadInput(f"{where} is no result: it needs an op and a verdict.")
     if (version := record.get("format_version")) != FORMAT_VERSION:

@@ -89,7 +89,7 @@ def error_scale(label: str, errors: np.ndarray, low: float, high: float) -> Scal
     finite, ticks = errors[np.isfinite(errors)], dict(scale.ticks)
     for end, beyond, sign in ((scale.low, finite < scale.low, "≤"), (scale.high, finite > scale.high, "≥")):
         if beyond.any():
-            ticks = {at: text for at, text in ticks.items() if abs(np.diff(scale.share(np.array([at, end])))) > 0.13}
+            ticks = {at: text for at, text in ticks.items() if abs(np.diff(scale.share(np.array([at, end])))) > 0.18}
             ticks[end] = sign + number(end) if finite[beyond].any() else "0"
     return replace(scale, ticks=tuple(sorted(ticks.items())), has_nonfinite=len(finite) < len(errors))
 

@@ -67,14 +67,17 @@ def overlay_of(results: Sequence[Result], tensor: str | None = None) -> Chart:
 
 def labels_of(results: Sequence[Result]) -> list[str]:
     """What sets each result apart from the others."""
-    facts = [{**r.case, "device": r.environment["device"] + " (emulated)" * r.emulated} for r in results]
-    keys = [
-        key for key in dict.fromkeys(key for fact in facts for key in fact) if len({str(f.get(key)) for f in facts}) > 1
+    facts = [
+        {key: f"{key}={value}" for key, value in result.case.items()}
+        | {
+            "dtype": result.case["dtype"],
+            "device": result.environment["device"] + " (emulated)" * result.emulated,
+            "kernel": result.case.get("kernel", "the device's kernel").rpartition(":")[2],
+        }
+        for result in results
     ]
-    labels = [
-        ", ".join(fact[key] if key in ("device", "dtype") else f"{key}={fact.get(key, 'default')}" for key in keys)
-        for fact in facts
-    ]
+    keys = dict.fromkeys(key for fact in facts for key in fact if len({other.get(key) for other in facts}) > 1)
+    labels = [", ".join(fact.get(key, f"default {key}") for key in keys) for fact in facts]
     return labels if len(set(labels)) == len(labels) else [f"#{n} {label}".strip() for n, label in enumerate(labels, 1)]
 
 

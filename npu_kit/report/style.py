@@ -28,6 +28,12 @@ class Style:
     marker: str = "o"
     dashed: bool = False
 
+    @property
+    def budget(self) -> "Style":
+        """For the budget of these dots: darker, so that it shows on top of them."""
+        darker = bytes(level // 2 for level in bytes.fromhex(self.colour[1:])).hex()
+        return Style(f"#{darker}", f"budget of {self.label}", dashed=True)
+
 
 # What becomes of an element, from harmless to worst, which is also the order of drawing.
 UNJUDGED = Style(GREY, "not judged")

@@ -24,6 +24,7 @@ class _Span:
     start: int
     count: int
     total: int
+    dtype: torch.dtype
 
     def positions(self) -> np.ndarray:
         return np.arange(self.start, self.start + self.count)
@@ -37,6 +38,11 @@ def _magnitudes(span: _Span, low: float, high: float) -> np.ndarray:
     return np.exp(span.random.uniform(math.log(low), math.log(high), span.count))
 
 
+def _patterns(span: _Span, first: float, step: float) -> torch.Tensor:
+    bits = torch.from_numpy(span.positions() * int(step) + int(first))
+    return bits.to(torch.int16 if span.dtype.itemsize == 2 else torch.int32).view(span.dtype)
+
+
 # name -> (its arguments, how to draw a span)
 _KINDS: dict[str, tuple[str, Callable[..., np.ndarray | torch.Tensor]]] = {
     "uniform": ("low, high", _Span.uniform),
@@ -45,6 +51,7 @@ _KINDS: dict[str, tuple[str, Callable[..., np.ndarray | torch.Tensor]]] = {
     "magnitudes": ("low, high", lambda span, *ends: _magnitudes(span, *ends) * span.random.choice([-1, 1], span.count)),
     "integers": ("low, high", lambda span, low, high: np.floor(span.random.uniform(low, high + 1, span.count))),
     "ramp": ("first, last", lambda span, a, b: a + (b - a) * span.positions() / max(span.total - 1, 1)),
+    "patterns": ("first, step", _patterns),
     "constant": ("value", lambda span, value: np.full(span.count, value)),
     "cycle": ("...", lambda span, *values: np.array(values)[span.positions() % len(values)]),
     "choice": ("...", lambda span, *values: span.random.choice(values, span.count)),
@@ -66,7 +73,7 @@ class Values:
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
         flat = torch.empty(math.prod(shape), dtype=dtype)
         for start in range(0, len(flat), _BLOCK):
-            span = _Span(random, start, min(_BLOCK, len(flat) - start), len(flat))
+            span = _Span(random, start, min(_BLOCK, len(flat) - start), len(flat), dtype)
             flat[start : start + span.count] = torch.as_tensor(_KINDS[self.kind][1](span, *self.arguments))
         if len(flat):
             for rank, value in enumerate(self.planted):  # in a vector unit's body, and in its tail

@@ -1,7 +1,9 @@
-"""A worker's process: one that cannot outlive this process, and that tells why it ended."""
+"""A worker's process, seen from the run: start it, tell why it ended, replace it. keeper.py is the other side."""
 
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,13 +11,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
-# The guard waits on a pipe that only this process holds, so it also acts after a SIGKILL. A thread inside the worker
-# could not: a kernel that hangs in C code keeps the interpreter's lock.
-_GUARD = 'read -r group; read -r _; [ -n "$group" ] && kill -s KILL -- "-$group"; rm -rf "$0"'
+START_SECONDS = 600  # to import torch and open the device; no case's time limit pays for it
+_KILL_SECONDS = 10  # a process that is stuck in a driver cannot be killed
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _STACK = re.compile(r"^(Fatal Python error|Stack \(most recent call first\))", re.MULTILINE)
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 _TAIL = 1000  # characters of a dead worker's output
 
 
@@ -24,74 +27,93 @@ class Lost(Exception):
 
 
 class Child:
-    def __init__(self) -> None:
+    """A keeper, and at most one worker under it."""
+
+    def __init__(self, preload: Sequence[str]) -> None:
         short = None if len(tempfile.gettempdir()) < 60 else "/tmp"  # a socket's path holds about 100 bytes
         self.folder = Path(tempfile.mkdtemp(prefix="npu-kit-", dir=short))
-        self._log = self.folder / "output"
-        self._process: subprocess.Popen[bytes] | None = None
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, self.folder],
+        self._log = (self.folder / "output").open("a+b", buffering=0)
+        self._greeting: int | None = None
+        self._pid: int | None = None
+        self._status: int | None = None
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-u", Path(__file__).with_name("keeper.py"), self.folder, json.dumps(sys.path), *preload],
             bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | _ONE_THREAD | {"IPYTHONDIR": str(self.folder), "JPY_PARENT_PID": "0"},
+            start_new_session=True,  # Ctrl-C is for the run to handle
         )
+        assert self._keeper.stdin and self._keeper.stdout
+        self._orders, self._answers = self._keeper.stdin, self._keeper.stdout
 
-    def start(self, code: str, pass_fds: Sequence[int] = ()) -> None:
-        """Run Python code with this process's import path, in a process group of its own."""
-        path = [entry for entry in sys.path if entry != str(Path.cwd()) or (Path(entry) / "npu_kit").is_dir()]
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {path!r}\n{code}"],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | _ONE_THREAD | {"IPYTHONDIR": str(self.folder), "JPY_PARENT_PID": "0"},
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-        assert self._guard.stdin
-        self._guard.stdin.write(b"%d\n" % self._process.pid)
+    def _answer(self, seconds: float) -> int | None:
+        """A keeper that is gone has taken its worker with it."""
+        if not wait([self._answers.fileno()], seconds):
+            return None
+        return int(self._answers.readline() or -signal.SIGKILL)
 
-    def is_alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+    def start(self, code: str) -> None:
+        """Run Python code as the worker."""
+        if self._greeting is None:
+            self._greeting = self._answer(START_SECONDS)
+        with suppress(OSError, ValueError):
+            self._orders.write(json.dumps(code).encode() + b"\n")
+        self._pid, self._status = self._answer(START_SECONDS), None
+        if self._greeting != 0 or not self._pid or self._pid < 0:
+            self._pid = None
+            raise Lost(f"Its process did not start.{self._last_words()}")
+
+    def is_alive(self, seconds: float = 0) -> bool:
+        """Whether the worker still runs after up to that many seconds."""
+        if self._pid and self._status is None:
+            self._status = self._answer(seconds)
+        return bool(self._pid) and self._status is None
+
+    def _signal(self, number: int) -> None:
+        if self.is_alive() and self._pid:
+            with suppress(OSError):
+                os.kill(self._pid, number)
+
+    def kill_worker(self) -> bool:
+        """True if the keeper can start another."""
+        self._signal(signal.SIGKILL)
+        return not self.is_alive(_KILL_SECONDS) and self._keeper.poll() is None and not self._orders.closed
 
     def forget_output(self) -> None:
-        os.truncate(self._log, 0)
+        self._log.truncate(0)
 
     def died(self) -> Lost:
-        assert self._process
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(10)
-        status = self._process.returncode
-        how = f"exit status {status}"
-        if status is not None and status < 0:
-            how = f"{ {s.value: s.name for s in signal.Signals}.get(-status, -status) }, {signal.strsignal(-status)}"
-        hint = " The system does that when it runs out of memory." if status == -signal.SIGKILL else ""
+        if self.is_alive(_KILL_SECONDS) or self._status is None:
+            return Lost(f"The kernel's process stopped answering.{self._last_words()}")
+        number = -self._status
+        how = f"{_SIGNALS.get(number, number)}, {signal.strsignal(number)}" if number > 0 else f"exit status {-number}"
+        hint = " The system does that when it runs out of memory." if number == signal.SIGKILL else ""
         return Lost(f"The kernel's process died ({how}).{hint}{self._last_words()}")
 
     def hung(self, seconds: float) -> Lost:
-        assert self._process
-        self._process.send_signal(signal.SIGUSR1)
-        time.sleep(0.3)
+        self._signal(signal.SIGUSR1)
+        time.sleep(0.3)  # for it to write where it is
         return Lost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_words()}")
 
     def _last_words(self) -> str:
-        with suppress(OSError), self._log.open("rb") as log:
-            log.seek(max(self._log.stat().st_size - 2**16, 0))
-            output, *stack = _STACK.split(log.read(2**16).decode(errors="replace"), maxsplit=1)
-            frame = re.search(r'File "(.*)", line (\d+) in (\S+)', "".join(stack))
-            where = f" It was in {frame[3]}, at {Path(frame[1]).name}:{frame[2]}." if frame else ""
-            return where + (f" Its last output: {output.strip()[-_TAIL:]}" if output.strip() else "")
-        return ""
+        log = self._log.fileno()
+        text = os.pread(log, 2**16, max(os.fstat(log).st_size - 2**16, 0)).decode(errors="replace")
+        output, *stack = _STACK.split(text, maxsplit=1)
+        frame = re.search(r'File "(.*)", line (\d+) in (\S+)', "".join(stack))
+        where = f" It was in {frame[3]}, at {Path(frame[1]).name}:{frame[2]}." if frame else ""
+        return where + (f" Its last output: {output.strip()[-_TAIL:]}" if output.strip() else "")
 
-    def stop(self) -> None:
-        """End it and all that it started. Safe to call twice, and from any thread."""
-        assert self._guard.stdin
-        self._guard.stdin.close()
-        self._guard.wait()
-        if self._process:
-            self._process.kill()
-            with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot be killed
-                self._process.wait(10)
+    def cancel(self) -> None:
+        """From any thread: the keeper ends, and the worker with it."""
+        self._orders.close()
+
+    def close(self) -> None:
+        self.cancel()
+        with suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(_KILL_SECONDS)
+        self._keeper.kill()
+        self._answers.close()
+        self._log.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

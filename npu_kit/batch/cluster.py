@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import site
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -29,11 +31,12 @@ class Station:
     """The actor. Cases run in its child process as they do without Ray, so a crash or a hang leaves it standing."""
 
     def __init__(self, device: str, rules: Rules, files: dict[str, bytes], home: str | None) -> None:
-        self._home = Child()  # only for its folder, which goes when this process does
+        self._home = Child(())  # its folder goes when this process does, however that ends
         for name, content in files.items():
             (self._home.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._home.folder / name).write_bytes(content)
         os.chdir(self._home.folder)
+        sys.path.insert(0, str(self._home.folder))
         os.environ[USER_VARIABLE] = os.pathsep.join(str(path) for path in sorted(Path.cwd().glob("known-*.yml")))
         os.environ.update({"HOME": home} if home else {})
         self._device, self._slot = device, LocalSlot(device, rules)
@@ -48,6 +51,10 @@ class Station:
 
     def run(self, job: Job) -> Done:
         return self._slot.run(job)
+
+    def close(self) -> None:
+        self._slot.close()
+        self._home.close()
 
 
 class _RemoteSlot:
@@ -103,6 +110,7 @@ class _RemoteSlot:
     def close(self) -> None:
         if actor := self._actor:
             self._actor = None
+            self._cluster.ray.wait([actor.close.remote()], timeout=2)
             self._cluster.ray.kill(actor)
 
 
@@ -164,6 +172,7 @@ def private_home() -> Iterator[dict[str, str]]:
         yield {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
         }

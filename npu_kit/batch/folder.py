@@ -11,8 +11,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from npu_kit.errors import BadInput
-from npu_kit.report.records import Record
-from npu_kit.report.records import _checked as checked_record
+from npu_kit.report.records import Record, checked_record
 from npu_kit.result import FORMAT_VERSION
 
 _NOTEBOOK = re.compile(r"notebooks/[\w-]+\.ipynb")

@@ -9,12 +9,14 @@ from typing import Any
 
 from yaml import Node, ScalarNode, SequenceNode
 
+from npu_kit.backends.limits import FUSED
 from npu_kit.batch.grid_file import GridFile, is_null
 from npu_kit.case import Case
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops import find_op
 
 MAX_CASES = 1_000_000
+_VARIANTS = ("torch", "fused", *FUSED.values())
 _RANGE = re.compile(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})")
 _NUMBER = re.compile(r"[-+]?([\d_]*\.?\d+\.?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
@@ -109,6 +111,8 @@ class _Grid:
                     checked.add((op, name, repr(value)))
                     with self.file.at(item if isinstance(item, Node) else self.nodes[name]):
                         case = Case.parse_for_tensors(op, **{name: value})
+                        if case.variant and case.variant not in _VARIANTS:
+                            raise unknown("variant", value, _VARIANTS)
                         if name == "device":
                             check_device(case.device)
 

@@ -12,13 +12,9 @@ from npu_kit.batch.sources import digest
 from npu_kit.case import Case
 from npu_kit.dtypes import parse_dtype
 from npu_kit.errors import BadInput
+from npu_kit.memory import memory_needed
 
 BASE_SECONDS = SECONDS_PER_GIB = 300
-
-
-def memory_needed(case: Case) -> int:
-    given = sum(x.numel() * x.element_size() for x in case.placeholders if x is not None)
-    return 0 if given < 2**20 else 6 * given
 
 
 @dataclass(frozen=True, slots=True)

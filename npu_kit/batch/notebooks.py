@@ -19,9 +19,9 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
-from npu_kit.batch.child import Child, Lost
+from npu_kit.batch.child import START_SECONDS, Child, Lost
 from npu_kit.batch.jobs import Job
-from npu_kit.batch.workers import START_SECONDS, Done, Worker
+from npu_kit.batch.workers import Done, Worker
 from npu_kit.case import Case
 
 _LOG = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _WarmEngine(Engine):
         runner = PapermillNotebookClient(
             nb_man, km=SimpleNamespace(has_kernel=True), timeout=math.ceil(seconds), iopub_timeout=60, log=_LOG
         )
-        runner.kc = client
+        runner.kc, runner.on_cell_start = client, lambda **_: client.child.forget_output()
         try:
             runner.execute()
         except DeadKernelError:
@@ -79,6 +79,7 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
 
 
 class NotebookWorker(Worker):
+    preload = (*Worker.preload, "ipykernel.kernelapp", "npu_kit.report.plots")
     _client: _Client | None = None
 
     def _start(self, child: Child) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class NotebookWorker(Worker):
         file, _ = write_connection_file(
             str(child.folder / "kernel.json"),
             transport="ipc",
-            ip=str(child.folder / "socket"),
+            ip=str(child.folder / secrets.token_hex(4)),
             key=secrets.token_hex().encode(),
         )
         arguments = ["-f", file, *_KERNEL_OPTIONS]
@@ -126,10 +127,10 @@ class NotebookWorker(Worker):
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
         case, seconds = job.case(self.device), job.time_limit(self.rules.timeout)
-        template = nbformat.from_dict(nbformat.reads(self.rules.templates[job.keywords["op"]], as_version=4))
+        template = nbformat.reads(self.rules.templates[job.keywords["op"]], as_version=4)
         executed, raised = [template], None
         try:
-            self._step(child, "prepare", job, seconds)
+            self._step(child, "prepare", job, START_SECONDS)
             try:
                 papermill.execute_notebook(
                     template,

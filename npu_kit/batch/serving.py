@@ -5,7 +5,8 @@ import gc
 import pickle
 import signal
 import sys
-from multiprocessing.connection import Connection
+from importlib import import_module
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from npu_kit.case import Case
 from npu_kit.checking import run_case
 from npu_kit.errors import BadInput
 from npu_kit.importing import import_named
-from npu_kit.report.records import record_of
+from npu_kit.report.records import Record, record_of
 from npu_kit.result import Result
 
-Record = dict[str, Any]
+_LARGE = 2**28  # bytes: after such a case, what a device keeps cached would look like memory in use
 
 
 class Session:
@@ -49,7 +50,7 @@ class Session:
             wanted |= self._set_by_import[module]
         if job.user_names:
             self._switches.restore(wanted)
-        case, self._is_large = job.case(self.device), job.memory > 0
+        case, self._is_large = job.case(self.device), job.memory > _LARGE
         seed_everything(case.seed)
         return case
 
@@ -68,15 +69,17 @@ class Session:
         return result and record_of(result), is_clean
 
 
-def serve(descriptor: int, device: str) -> None:
-    """A plain worker. It answers each job with a record or a complaint, and whether it can take another."""
-    connection, session = Connection(descriptor), Session(device)
+def serve(address: str, device: str) -> None:
+    """A plain worker. It says when a job begins, then sends its record and whether it can take another."""
+    connection, session = Client(address), Session(device)
     connection.send(session.environment)
     while True:
         try:
-            connection.send(session.finish(run_case(session.prepare(connection.recv()))))
+            case = session.prepare(connection.recv())
+            connection.send(None)
+            connection.send(session.finish(run_case(case)))
         except BadInput as error:
-            connection.send((str(error), False))
+            connection.send(error)
 
 
 class KernelSide:
@@ -90,8 +93,7 @@ class KernelSide:
         self._mailbox.write_bytes(pickle.dumps(answer))
 
     def start(self, device: str) -> dict[str, Any]:
-        import npu_kit.report.plots  # noqa: F401  (so that no case's time limit pays for matplotlib)
-
+        import_module("npu_kit.report.plots")  # so that no case's time limit pays for matplotlib
         self._session = Session(device)
         return self._session.environment
 

@@ -22,7 +22,7 @@ from npu_kit.batch.workers import Record, Rules, fails_run
 from npu_kit.cli.summary import conclude, console, describe
 from npu_kit.errors import BadInput
 from npu_kit.known import known_issues
-from npu_kit.report.page import _about, write_report
+from npu_kit.report.page import read_about, write_report
 from npu_kit.report.records import read_records
 
 MAX_WORKERS = 1024
@@ -144,5 +144,5 @@ def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None
     next(read_records(run), None)
     folder = run.expanduser().parent if run.expanduser().is_file() else run.expanduser()
     with locked(folder):
-        write_junit(folder, bool(_about(folder / "run.json").get("strict")))
+        write_junit(folder, bool(read_about(folder).get("strict")))
         console().print(f"Report: {write_report(folder)}")

@@ -73,7 +73,7 @@ def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
     if standard.on_input:
         inputs = [standard.on_input(x) if x is not None and x.is_floating_point() else x for x in inputs]
     return Problem(
-        partial(standard.formula or op.formula, **{**options, **standard.options}),
+        partial(op.for_budget(standard.formula or op.formula, call.inputs), **{**options, **standard.options}),
         inputs,
         call.grad_outputs if backward else None,
         call.output_shapes,

@@ -96,7 +96,7 @@ class Observed:
         if len(self.outputs) != len(shapes):
             return f"{op.name} has the outputs ({', '.join(op.output_names)}), but there are {len(self.outputs)}"
         floats = [x.dtype for x in call.inputs if x is not None and x.is_floating_point()]
-        types = [[dtype] for dtype in op.output_dtypes] or [floats] * len(shapes)
+        types = [[dtype] if dtype else floats for dtype in op.output_dtypes or [None] * len(shapes)]
         expected = list(zip(op.output_names, self.outputs, shapes, types, strict=True))
         for name, x, grad in zip(call.names, call.inputs, self.grads or (), strict=False):
             if grad is not None and x is None:

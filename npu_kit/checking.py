@@ -12,7 +12,7 @@ from npu_kit.backends.base import Backend, Kernel
 from npu_kit.call import Call, Observed, on_cpu
 from npu_kit.case import Case
 from npu_kit.dtypes import bits_of, dtype_name
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, Unsupported
 from npu_kit.importing import import_named
 from npu_kit.known import KnownIssue, known_issues
 from npu_kit.launch import Launch
@@ -25,19 +25,22 @@ from npu_kit.verdicts import decide, grades_reached
 _KEPT_EVIDENCE = 2**22  # elements: a result does not hold on to larger tensors
 
 
-def check(op: str | Op, *, inputs: Any = None, grad_outputs: Any = None, **keywords: Any) -> Result:
+def check(
+    op: str | Op, *, inputs: Any = None, grad_outputs: Any = None, grades: bool = True, **keywords: Any
+) -> Result:
     """Run one case on a device, forward and backward, and judge every element.
 
     The keywords are those of a grid (dtype, shape, values, device, seed, kernel, ...) and the op's options.
-    `inputs` and `grad_outputs` give tensors to run on, in place of drawn ones. Raises `BadInput` for a wrong
-    argument; whatever the kernel does, including raising, comes back as a verdict.
+    `inputs` and `grad_outputs` give tensors to run on, in place of drawn ones. `grades=False` saves the search for
+    the best grade of a kernel that passes. Raises `BadInput` for a wrong argument; whatever the kernel does,
+    including raising, comes back as a verdict.
     """
     if inputs is None:
         if grad_outputs is not None:
             raise BadInput("grad_outputs needs inputs.")
-        return run_case(Case.parse(op, **keywords))
+        return run_case(Case.parse(op, **keywords), grades=grades)
     case, call = _given(op, inputs, grad_outputs, keywords)
-    return run_case(case, call)
+    return run_case(case, call, grades=grades)
 
 
 def judge(
@@ -48,6 +51,7 @@ def judge(
     grad_inputs: Any = None,
     *,
     environment: dict[str, Any] | None = None,
+    grades: bool = True,
     **keywords: Any,
 ) -> Result:
     """Judge results that were computed elsewhere. A None in `grad_inputs` is not judged.
@@ -67,8 +71,14 @@ def judge(
     call.op.expect(not (mismatch := observed.mismatch(call)), str(mismatch))
     nowhere = {"device": "given tensors", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
     result = Result(case.keywords(brief=True), nowhere | (environment or {}))
-    _decide(result, case, call, observed, bool(case.hf32), _known_for(case, result))
-    return _finish(result, started, thorough=True)
+    try:
+        ensure_fits(case, None, call)
+        _decide(result, case, call, observed, bool(case.hf32), _known_for(case, result))
+    except Unsupported as error:
+        result.verdict, result.cause = Verdict.UNSUPPORTED, str(error)
+    _look_closer(result, grades=grades, given=True)
+    result.seconds = time.perf_counter() - started
+    return result
 
 
 def _given(op: str | Op, inputs: Any, grad_outputs: Any, keywords: dict[str, Any]) -> tuple[Case, Call]:
@@ -97,7 +107,7 @@ def variant_of(case: Case, backend: Backend) -> str | None:
     return case.variant or variants[0]
 
 
-def run_case(case: Case, call: Call | None = None, *, thorough: bool = True) -> Result:
+def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, grades: bool = True) -> Result:
     """Without `thorough`, no best grade and no cause are looked for, and the evidence is always kept."""
     started, backend = time.perf_counter(), find_backend(case.device)
     result = Result(case.keywords(brief=True), backend.environment())
@@ -106,12 +116,11 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True) -> 
             f"device=auto chose {backend.name}" + (", since there is no accelerator." if backend.emulated else ".")
         )
     case = case.model_copy(update={"variant": variant_of(case, backend)})
-    known = _known_for(case, result)
+    known, given = _known_for(case, result), call is not None
     try:
-        if call is None:
-            ensure_fits(case, backend)
-            call = Call.draw(case)
-        launch = Launch(case, call, backend, kernel_for(case, call, backend))
+        ensure_fits(case, backend, call)
+        call = call or Call.draw(case)
+        result.launch = launch = Launch(case, call, backend, kernel_for(case, call, backend))
         runs = _distinct_runs(launch)
     except NotImplementedError as error:
         result.verdict, result.cause = Verdict.UNSUPPORTED, str(error) or "The kernel raised NotImplementedError."
@@ -131,7 +140,10 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True) -> 
             result.cause = (
                 f"{', '.join(dict.fromkeys(launch.fallbacks))} fell back to the CPU, so the device was not tested."
             )
-    return _finish(result, started, thorough=thorough)
+    if thorough:
+        _look_closer(result, grades=grades, given=given)
+    result.seconds = time.perf_counter() - started
+    return result
 
 
 def _known_for(case: Case, result: Result) -> list[KnownIssue]:
@@ -180,12 +192,13 @@ def _decide_runs(
             result.notes.append(f"{variation}.")
 
 
-def _finish(result: Result, started: float, *, thorough: bool) -> Result:
-    if thorough and result.evidence:
+def _look_closer(result: Result, *, grades: bool, given: bool) -> None:
+    """Find the best grade and the cause. Then let go of large tensors, unless they were given and went wrong."""
+    if result.evidence and (grades or not result.passed):
         result.reached = grades_reached(result.evidence)
-        if result.verdict is Verdict.FAIL and not result.cause:
-            result.cause = explain([result.evidence])
-        if sum(figures.count for figures in result.figures.values()) > _KEPT_EVIDENCE:
-            result.evidence = None
-    result.seconds = time.perf_counter() - started
-    return result
+    if result.evidence and result.verdict is Verdict.FAIL and not result.cause:
+        result.cause = explain([result.evidence])
+    call = result.launch.call if result.launch else result.evidence and result.evidence.call
+    large = call and sum(x.numel() for x in call.inputs if x is not None) > _KEPT_EVIDENCE
+    if large and (result.passed or not given):
+        result.evidence = result.launch = None

@@ -38,4 +38,4 @@ def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> tor
 
 
 def flush_subnormals(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.masked_fill(tensor.abs() < torch.finfo(dtype).tiny, 0)
+    return torch.where(tensor.abs() < torch.finfo(dtype).tiny, tensor * 0, tensor)

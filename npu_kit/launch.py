@@ -85,6 +85,7 @@ class Launch:
         self.formats: dict[str, int] = {}  # as read back
         self.notes: list[str] = []
         self.fallbacks: list[str] = []
+        self.differentiates = False  # whether the last run went on to a backward pass
 
     def observe(self) -> Observed:
         form, plain_memory = self.case.form, not (self.case.layout or self.case.format)
@@ -92,10 +93,11 @@ class Launch:
         with self.backend.running() as fallbacks:
             observed = self._run(backward=backward)
         self.fallbacks += fallbacks
+        self.differentiates = observed.grads is not None
         return observed
 
     def _run(self, *, backward: bool) -> Observed:
-        case, call = self.case, self.call
+        case, call, self.differentiates = self.case, self.call, backward
         in_place = case.form in ("inplace", "aliased")
         roles = {spec.name: spec.role for spec in case.inputs} if case.layout or case.format is not None else {}
         placed = [

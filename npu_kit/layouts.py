@@ -18,8 +18,12 @@ class View:
     offset: int
     size: int
 
+    @property
+    def arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        return self.shape, self.strides, self.offset
+
     def of(self, buffer: Tensor) -> Tensor:
-        return buffer.as_strided(self.shape, self.strides, self.offset)
+        return buffer.as_strided(*self.arguments)
 
     def holding(self, values: Tensor, gap: float) -> Tensor:
         """A CPU buffer in which this view shows `values`, and all else is `gap`."""

@@ -13,27 +13,44 @@ from npu_kit.errors import Unsupported
 
 _LIVE_TENSORS = {False: 16, True: 40}  # float64 tensors of a piece's size alive at once, without and with backward
 _SURELY_FITS = 2**20  # elements
+_BEYOND_ANY_MACHINE = 2**46  # bytes: even the plan for such a case could be too large to make
 
 
-def ensure_fits(case: Case, backend: Backend) -> None:
-    call = Call(case.operator, case.placeholders, case.options)
-    op, inputs = call.op, [x for x in call.inputs if x is not None]
-    backward = case.backward and op.backward_grade is not None
+def _for_tensors(case: Case, call: Call) -> int:
+    inputs = [x for x in call.inputs if x is not None]
     given = sum(x.numel() * x.element_size() for x in inputs)
     returned = sum(map(math.prod, call.output_shapes)) * inputs[0].element_size()
-    if max(given, returned, op.work(call.inputs, call.options) * op.steps(call.inputs, call.options)) < _SURELY_FITS:
+    copies = 3 if case.backward and call.op.backward_grade else 1
+    return (given + returned) * copies + given * (2 * bool(case.layout or case.format) + (case.form != "plain"))
+
+
+def _for_judging(case: Case, call: Call) -> int:
+    op, backward = call.op, bool(case.backward and call.op.backward_grade)
+    steps = op.steps(call.inputs, call.options)
+    if op.work(call.inputs, call.options) * steps < _SURELY_FITS or _for_tensors(case, call) > _BEYOND_ANY_MACHINE:
+        return 0
+    cut = plan(problem_of(call, Standard(), backward=False))
+    shared = sum(x.numel() for at, x in enumerate(call.inputs) if x is not None and at in cut.shared)
+    return (
+        int(8 * _LIVE_TENSORS[backward] * cut.work * (steps if backward else 1 + steps / 32)) + 32 * shared * backward
+    )
+
+
+def memory_needed(case: Case) -> int:
+    """Bytes on the host, roughly."""
+    call = Call(case.operator, case.placeholders, case.options)
+    return _for_tensors(case, call) + _for_judging(case, call)
+
+
+def ensure_fits(case: Case, backend: Backend | None, given: Call | None = None) -> None:
+    """For tensors that are `given`, only judging them needs more memory."""
+    call = given or Call(case.operator, case.placeholders, case.options)
+    tensors = 0 if given else _for_tensors(case, call)
+    on_host = tensors + _for_judging(case, call)
+    if on_host < 8 * _SURELY_FITS:
         return
-    on_device = (given + returned) * (3 if backward else 1) + (2 * given if case.layout or case.format else 0)
-    on_host = on_device + (given if case.form != "plain" else 0)
-    available = psutil.virtual_memory().available
-    if on_host <= available:  # else the plan itself could be too large to make
-        cut = plan(problem_of(call, Standard(), backward=False))
-        steps = op.steps(call.inputs, call.options)
-        on_host += int(8 * _LIVE_TENSORS[backward] * cut.work * (steps if backward else 1 + steps / 32))
-        on_host += (
-            32 * sum(x.numel() for at, x in enumerate(call.inputs) if x is not None and at in cut.shared) * backward
-        )
-    for where, needed, free in (("this machine", on_host, available), (backend.name, on_device, backend.free_memory())):
+    places = [("this machine", on_host, psutil.virtual_memory().available)]
+    for where, needed, free in places + ([(backend.name, tensors, backend.free_memory())] if backend else []):
         if needed > free:
             raise Unsupported(
                 f"The case does not fit in memory: it needs about {needed / 2**30:,.1f} GiB, "

@@ -16,6 +16,8 @@ from npu_kit.call import Call, Observed
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from npu_kit.launch import Launch
+
 FORMAT_VERSION = 1  # of `Result.record`, and so of a line of results.jsonl
 
 
@@ -53,6 +55,11 @@ class Outcome:
         if not self.passed or (strict and self.verdict is Verdict.KNOWN):
             raise AssertionError(str(self))
 
+    def _repr_html_(self) -> str:
+        from npu_kit.report import display  # here, so that `import npu_kit` stays quick
+
+        return display.result_html(self) if isinstance(self, Result) else display.audit_html(self)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -78,9 +85,11 @@ class Result(Outcome):
     rules: dict[str, str] = field(default_factory=dict)
     formats: dict[str, int] = field(default_factory=dict)  # storage formats, as read back
     known: list[str] = field(default_factory=list)  # names of the known issues that explain it
+    known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
-    evidence: Evidence | None = None  # kept unless the tensors are large
+    evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
+    launch: Launch | None = None
 
     @property
     def op(self) -> str:
@@ -141,7 +150,7 @@ class Result(Outcome):
                 for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
             },
             **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
-            **{key: getattr(self, key) for key in ("formats", "known", "seconds")},
+            **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "seconds")},
             "figures": {name: asdict(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),
         }
@@ -157,22 +166,23 @@ class Result(Outcome):
         ]
         lines += [
             f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "
-            f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, {f.max_ulp:.3g} ulp; "
-            f"{f.correct_bits:.1f} correct bits"
+            f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, "
+            f"{f.max_ulp:.3g} ulp; {f.correct_bits:.1f} correct bits"
             for f in self.figures.values()
         ]
         for row in self.worst(0 if self.verdict is Verdict.PASS else 3):
             inputs = "".join(f", {name} = {value:.9g}" for name, value in row["inputs"].items())
-            lines.append(
-                f"  {row['tensor']}{row['index']}: got {row['got']:.9g}, want {row['want']:.9g} ± {row['allowed']:.2g}{inputs}"
-            )
+            values = f"got {row['got']:.9g}, want {row['want']:.9g} ± {row['allowed']:.2g}"
+            lines.append(f"  {row['tensor']}{row['index']}: {values}{inputs}")
         if self.rules:
             lines.append("other rules: " + ", ".join(f"{rule} {word}" for rule, word in self.rules.items()))
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
     def plot(self, tensor: str | None = None) -> Figure:
         """The error against the budget, of one output or gradient: by default the worst."""
-        raise NotImplementedError
+        from npu_kit.report.plots import plot_result  # matplotlib is slow to import
+
+        return plot_result(self, tensor)
 
 
 def _plain(value: Any) -> Any:

@@ -26,9 +26,12 @@ def decide(
     if not assessment.passed and _has_subnormals(call):
         flushing = replace(standard, on_input=lambda x: flush_subnormals(x, x.dtype))
         grads = call.grad_outputs and [g if g is None else flush_subnormals(g, g.dtype) for g in call.grad_outputs]
-        if (flushed := assess(replace(call, grad_outputs=grads), observed, flushing)).passed:
-            assessment, standard = flushed, flushing
-            result.notes.append("The kernel reads subnormal inputs as zero.")
+        # A backward pass that only selects among the upstream gradient does no arithmetic that could flush it.
+        for as_read in [replace(call, grad_outputs=grads), *[call] * bool(grads)]:
+            if (flushed := assess(as_read, observed, flushing)).passed:
+                call, assessment, standard = as_read, flushed, flushing
+                result.notes.append("The kernel reads subnormal inputs as zero.")
+                break
     result.evidence = Evidence(call, observed, standard, assessment)
     result.figures, result.points = assessment.figures, assessment.points
     result.required = {
@@ -51,6 +54,15 @@ def decide(
     if result.verdict is Verdict.FAIL and (issues := _explaining(result.evidence, known)):
         result.verdict, result.cause = Verdict.KNOWN, " ".join(map(str, issues))
         result.known = [issue.name for issue in issues]
+    elif result.verdict is Verdict.PASS:
+        result.known_absent = [issue.name for issue in known if not _could_be(issue, result.evidence)]
+
+
+def _could_be(issue: KnownIssue, evidence: Evidence) -> bool:
+    """On some inputs another formula gives the same numbers, and then a pass says nothing about the issue."""
+    if not (issue.behaves and issue.behaves.options):
+        return False
+    return assess(evidence.call, evidence.observed, issue.behaves.applied_to(evidence.standard), stop_early=True).passed
 
 
 def _has_subnormals(call: Call) -> bool:

@@ -1,7 +1,167 @@
-"""A script that shows a failure to someone who does not have npu_kit."""
+"""A script that shows a failure to someone who has torch and the kernel, but not npu_kit."""
 
+import inspect
+import math
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.backends.base import Kernel
+from npu_kit.importing import name_of
+from npu_kit.launch import PREFILL, Launch, options_for, parameters_of
+from npu_kit.layouts import GUARD, view_for
 from npu_kit.result import Result
 
+PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
 
-def reproducer(result: Result) -> str:
-    return result.as_python()
+
+def reproducer(result: Result, max_length: float = 8000) -> str:
+    """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
+
+    Where torch alone cannot show it (an emulated device, a large call), it is the line of npu_kit that does.
+    """
+    launch = result.launch
+    if launch and not (launch.backend.emulated and launch.case.kernel is None):
+        tensors = (*launch.call.inputs, *(launch.call.grad_outputs or ()))
+        if sum(x.numel() for x in tensors if x is not None) < max_length:
+            script = "\n".join(_lines(result, launch)) + "\n"
+            if len(script) <= max_length:
+                return script
+    return f"import npu_kit as nk\n\n{result.as_python()}.raise_on_failure()\n"
+
+
+def _lines(result: Result, launch: Launch) -> Iterator[str]:
+    case, call = launch.case, launch.call
+    for text in filter(None, (result.title, result.cause, str(result.environment["versions"]))):
+        yield from (f"# {line}" for line in textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 110))
+    yield from ("from math import inf, nan", "", "import torch")
+    yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
+    yield f"\n{_kernel(launch.kernel)}\ndevice = {str(launch.backend.device)!r}"
+    names = [name if name.isidentifier() else f"input_{at}" for at, name in enumerate(call.names)]
+    roles = {spec.name: spec.role for spec in case.inputs} if case.layout or case.format is not None else {}
+    for name, own, x in zip(names, call.names, call.inputs, strict=True):
+        yield from _place(launch, name, own, roles.get(own, "data"), x)
+    keywords = [f"{key}={value!r}" for key, value in options_for(launch.kernel, call).items()]
+    if case.form == "out":
+        yield from _place(launch, "out", "out", "out", torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype))
+    if case.form in ("out", "aliased"):
+        keywords.append(f"out={'out' if case.form == 'out' else names[0]}")
+    elif case.form == "inplace" and "inplace" in (parameters_of(launch.kernel) or {}):
+        keywords.append("inplace=True")
+    body = [*_call(launch, names, keywords), *_checks(result, launch, names)]
+    repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
+    yield from ["", *(repeated if case.repeats > 1 else body)]
+
+
+def _kernel(kernel: Kernel) -> str:
+    """A user's kernel is imported, so that the script passes once it is mended. Ours are copied in."""
+    module, _, name = name_of(kernel).partition(":")
+    imported = f"from {module} import {name} as kernel\n"
+    importable = getattr(sys.modules.get(module), name, None) is kernel and module != "__main__"
+    if importable and not module.startswith("npu_kit.backends"):
+        return imported
+    try:
+        source, outer = textwrap.dedent(inspect.getsource(kernel)), inspect.getclosurevars(kernel)
+    except (OSError, TypeError):
+        source = ""
+    if source.startswith("def ") and not outer.nonlocals and all(map(inspect.ismodule, outer.globals.values())):
+        modules = [f"import {m.__name__} as {key}\n" for key, m in outer.globals.items() if not key.startswith("torch")]
+        return f"{''.join(modules)}\n{source}\n\nkernel = {kernel.__name__}"
+    return imported if importable else f"kernel = ...  # put your kernel here: {name!r} cannot be imported\n"
+
+
+def _literal(x: Tensor) -> str:
+    flat = x.reshape(-1)
+    repeats = (n for n in range(1, PERIOD + 1) if len(flat) > 2 * n and _same(flat[n:], flat[:-n]))
+    period = next(repeats, len(flat))
+    # Nine digits bring back any float32.
+    numbers = ", ".join(repr(float(f"{v:.9g}")) if x.is_floating_point() else repr(v) for v in flat[:period].tolist())
+    spelled = f"torch.tensor([{numbers}], dtype={x.dtype})"
+    if period < len(flat):
+        spelled += f".repeat({math.ceil(len(flat) / period)})[:{len(flat)}]"
+    return spelled if x.dim() == 1 else f"{spelled}.reshape({list(x.shape)})"
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def _place(launch: Launch, variable: str, name: str, role: str, x: Tensor | None) -> Iterator[str]:
+    if x is None:
+        yield f"{variable} = None"
+        return
+    layout, wanted = (launch.case.setting_for(key, name, role) for key in ("layout", "format"))
+    if layout in (None, "contiguous") and (role != "out" or wanted is not None):
+        yield f"{variable} = {_literal(x)}.to(device)"
+    else:
+        view = view_for(tuple(x.shape), layout or "contiguous", GUARD if role == "out" else 0)
+        gap, strided = PREFILL if role == "out" else "nan" if x.is_floating_point() else 0, view.arguments
+        yield f"memory = torch.full([{view.size}], {gap}, dtype={x.dtype}, device=device)"
+        yield f"{variable} = memory.as_strided{strided}  # {layout or 'with room on both sides'}"
+        once = "[:1]" if layout == "expanded" and x.dim() else ""
+        yield from [f"{variable}{once}.copy_({_literal(x[:1] if once else x)})"] * (role != "out")
+    if wanted is not None and launch.backend.device.type == "npu":
+        yield f"{variable} = torch_npu.npu_format_cast({variable}, {wanted})"
+
+
+def _call(launch: Launch, names: list[str], keywords: list[str]) -> Iterator[str]:
+    call, form = launch.call, launch.case.form
+    floats = [name for name, x in zip(names, call.inputs, strict=True) if x is not None and x.is_floating_point()]
+    backward = launch.differentiates
+    yield from (f"{name}.requires_grad_()" for name in floats if backward)
+    yield f"before = [t.detach().cpu().clone() for t in [{', '.join(floats)}]]"
+    arguments = [f"{names[0]}.clone()" if form == "inplace" and backward else names[0], *names[1:], *keywords]
+    yield f"outputs = kernel({', '.join(arguments)})"
+    target = "out" if form == "out" else names[0] if form != "plain" and not backward else None
+    yield (
+        f"outputs = [{target}]" if target else "outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]"
+    )
+    if backward:
+        seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
+        for at, grad in seeded:
+            yield from _place(launch, f"upstream_{at}", f"grad {call.op.output_names[at]}", "grad", grad)
+        outputs, upstream = (", ".join(pattern.format(at) for at, _ in seeded) for pattern in _SEEDS)
+        yield f"grads = torch.autograd.grad([{outputs}], [{', '.join(floats)}], [{upstream}], materialize_grads=True)"
+
+
+_SEEDS = ("outputs[{}]", "upstream_{}")
+
+
+def _checks(result: Result, launch: Launch, names: list[str]) -> Iterator[str]:
+    call = launch.call
+    floats = [at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point()]
+    faults = " ".join(result.evidence.observed.faults) if result.evidence else ""
+    for rank, at in enumerate(floats):
+        if f"overwrote its input {call.names[at]} " in f"{faults} ":
+            same = f"torch.allclose({names[at]}.cpu(), before[{rank}], 0, 0, equal_nan=True)"
+            yield f"assert {same}, 'the kernel overwrote {names[at]}'"
+    if "outside the bounds" in faults:
+        written, gap = ("out", PREFILL) if launch.case.form == "out" else (names[0], "nan")
+        yield f"{written}.fill_({gap})"
+        yield f"assert torch.allclose(memory, torch.full_like(memory, {gap}), equal_nan=True), 'written out of bounds'"
+    if not result.evidence:
+        dtypes = [dtype or call.inputs[0].dtype for dtype in call.op.output_dtypes or [None] * len(call.output_shapes)]
+        wanted = list(zip(call.output_shapes, dtypes, strict=True))
+        yield f"assert [(tuple(y.shape), y.dtype) for y in outputs] == {wanted}"
+    elif failing := result.evidence.assessment.failing:
+        tensors = {name: f"outputs[{at}]" for at, name in enumerate(call.op.output_names)}
+        tensors |= {f"grad {call.names[at]}": f"grads[{rank}]" for rank, at in enumerate(floats)}
+        yield "# `want` is the true value, from float64. `allowed` is what sound rounding can explain."
+        yield from ["# Here it is what a typical element may be off by: too many exceed it."] * (not failing[0].failed)
+        yield f"for index, want, allowed in {_expectations(result, failing[0].name)}:"
+        yield f"    got = {tensors[failing[0].name]}.cpu()[index].item()"
+        yield "    right = got == want or abs(got - want) <= allowed or (got != got and want != want)"
+        yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} ± {{allowed}}'"
+
+
+def _expectations(result: Result, name: str) -> list[tuple[Any, ...]]:
+    figures, points = result.figures[name], result.points[name]
+    statistical = points.ulp / 2 + (0 if figures.truncates else figures.rms_limit * points.sigma)
+    allowed = points.allowed if figures.failed else statistical
+    worst = [i for i in (-points.z).argsort(kind="stable") if points.z[i] or points.error[i] > allowed[i]]
+    worst = [i for i in worst if not points.error[i] <= allowed[i]][:3]
+    return [(tuple(points.index[i].tolist()), points.want[i].item(), float(f"{allowed[i]:.6g}")) for i in worst]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, Variance, as_estimate, rule, total
+from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, Rounding, Variance, as_estimate, rule, total
 
 JUMP = 0.25  # the variance of a jump by 1 that may or may not happen
 
@@ -20,8 +20,15 @@ def _in_reach(distance: Tensor, variance: Variance) -> Variance:
 
 
 def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
-    a, b = as_estimate(a), as_estimate(b)
-    return Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, total(a.variance, b.variance)))
+    a, b = _threshold(arithmetic, a), _threshold(arithmetic, b)
+    noise = total(a.noise(arithmetic), b.noise(arithmetic))
+    return Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, noise))
+
+
+def _threshold(arithmetic: Arithmetic, operand: Any) -> Estimate:
+    """A kernel rounds a number to its own type before it compares with it."""
+    inexact = isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand
+    return Estimate(as_estimate(operand).value, None, Rounding.STEP) if inexact else as_estimate(operand)
 
 
 def _logical(function: Callable[..., Tensor], arithmetic: Arithmetic, *flags: Any) -> Estimate:

@@ -88,7 +88,10 @@ def mul(arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
             result.widen(gain * underflow_variance(torch.float16))
     if a.finite and b.finite:
         return result
-    return _excuse_invalid(result, a, b).give_up(result.value.isnan() & ((a.value == 0) | (b.value == 0)))
+    for x, noise, other in ((a, of_a, b), (b, of_b, a)):
+        # Inf times a computed factor meets 0 × Inf if the factor underflows, and Inf - Inf if it is multiplied out.
+        result.give_up((other.value.isnan() & (x.value == 0)) | (other.value.isinf() & (noise is not None)))
+    return _excuse_invalid(result, a, b)
 
 
 @rule("div")

@@ -20,11 +20,11 @@ PIECE = 2**17  # elements: enough to hide Python's overhead, few enough to stay 
 class Axis:
     """An axis along which an op's results are independent: its place in each input and in each output.
 
-    An input without it (None) is shared by all the slices, and its gradient is their sum.
+    An input without it (None) is shared by all the slices, and its gradient is their sum. So is an output without it.
     """
 
     inputs: tuple[int | None, ...]
-    outputs: tuple[int, ...]
+    outputs: tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,13 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[
     ]
     found = torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
     gradients = {id(x): torch.zeros_like(x) if dx is None else dx for x, dx in zip(wanted, found, strict=True)}
-    return estimates + [_lower(gradients[id(x)]) if id(x) in gradients else None for x in leaves]
+    return estimates + [_slope_at(x, gradients[id(x)]) if id(x) in gradients else None for x in leaves]
+
+
+def _slope_at(x: Noisy, gradient: Tensor) -> Estimate:
+    """No function has a derivative at NaN or Inf, and sound kernels disagree about what to return there."""
+    estimate = _lower(gradient)
+    return estimate if x.estimate.finite else replace(estimate, _noise={}).give_up(~x.estimate.value.isfinite())
 
 
 def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
@@ -98,8 +104,9 @@ class Plan:
     """How a problem is cut: for each cut axis, its places in inputs and outputs, its slices, and how many make a piece."""
 
     work: float
-    cuts: list[tuple[Sequence[int | None], Sequence[int], int, int]] = field(default_factory=list)
+    cuts: list[tuple[Sequence[int | None], Sequence[int | None], int, int]] = field(default_factory=list)
     shared: dict[int, int] = field(default_factory=dict)  # input -> how many slices add to its gradient
+    summed: dict[int, int] = field(default_factory=dict)  # output -> how many slices add to it
 
 
 def plan(problem: Problem, piece: int = PIECE) -> Plan:
@@ -114,6 +121,8 @@ def plan(problem: Problem, piece: int = PIECE) -> Plan:
         step = max(1, int(slices * target / result.work))
         result.cuts.append((places, axis.outputs, slices, step))
         result.work *= step / slices
+        for position in (position for position, at in enumerate(axis.outputs) if at is None):
+            result.summed[position] = result.summed.get(position, 1) * slices
         for position, at in enumerate(places):
             if at is None:
                 result.shared[position] = result.shared.get(position, 1) * slices
@@ -122,7 +131,7 @@ def plan(problem: Problem, piece: int = PIECE) -> Plan:
     return result
 
 
-def _boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]:
+def boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]:
     shapes = [() if x is None else x.shape for x in problem.inputs] + list(problem.output_shapes)
     for starts in itertools.product(*(range(0, slices, step) for *_, slices, step in cut.cuts)):
         boxes = [[slice(0, length) for length in shape] for shape in shapes]
@@ -135,12 +144,12 @@ def _boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]
         yield whole[: len(problem.inputs)], whole[len(problem.inputs) :]
 
 
-class _SharedGradient:
-    """The sum of every piece's share in the gradient of an input that all of them read."""
+class _SumOfPieces:
+    """A result to which every piece adds, such as the gradient of an input that all of them read."""
 
-    def __init__(self, like: Tensor, count: int) -> None:
+    def __init__(self, shape: Sequence[int], count: int) -> None:
         self.count = count
-        self.value, self.variance, self.squares, self.sizes = like.new_zeros((4, *like.shape), dtype=torch.float64)
+        self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
 
     def add(self, box: Box, share: Estimate) -> None:
         self.value[box] += share.value
@@ -165,23 +174,21 @@ class _SharedGradient:
 
 def parts(problem: Problem, cut: Plan) -> Iterator[Part]:
     """The truth about every element of every result, each exactly once."""
-    first_gradient = len(problem.output_shapes)
-    shared: dict[int, _SharedGradient] = {}
-    for input_boxes, output_boxes in _boxes(problem, cut):
+    shapes = [*problem.output_shapes, *(() if x is None else x.shape for x in problem.inputs)]
+    counts = cut.summed | {len(problem.output_shapes) + source: count for source, count in cut.shared.items()}
+    sums: dict[int, _SumOfPieces] = {}
+    for input_boxes, output_boxes in boxes(problem, cut):
         inputs = [None if x is None else x[box] for x, box in zip(problem.inputs, input_boxes, strict=True)]
         grads = problem.grad_outputs and [
             None if g is None else g[box] for g, box in zip(problem.grad_outputs, output_boxes, strict=True)
         ]
-        boxes = output_boxes + input_boxes
-        for position, estimate in enumerate(evaluate(problem, inputs, grads)):
-            source = position - first_gradient
-            if estimate is None:
-                continue
-            if source not in cut.shared:
-                yield Part(position, boxes[position], estimate)
-                continue
-            if position not in shared and (like := problem.inputs[source]) is not None:
-                shared[position] = _SharedGradient(like, cut.shared[source])
-            shared[position].add(boxes[position], estimate)
-    for position, gradient in shared.items():
-        yield from gradient.parts(position, problem.backward.accumulator)
+        estimates = zip(evaluate(problem, inputs, grads), output_boxes + input_boxes, strict=False)
+        for position, (estimate, box) in enumerate(estimates):
+            if estimate is not None and position not in counts:
+                yield Part(position, box, estimate)
+            elif estimate is not None:
+                if position not in sums:
+                    sums[position] = _SumOfPieces(shapes[position], counts[position])
+                sums[position].add(box, estimate)
+    for position, summed in sums.items():
+        yield from summed.parts(position, problem.backward.accumulator)

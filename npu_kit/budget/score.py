@@ -56,6 +56,8 @@ def score(result: Tensor, truth: Estimate, *, exact: bool = False) -> Scores:
     else:
         variance = truth.variance.reshape(-1)
         sigma = torch.addcmul(variance * 0 if exact else variance, ulp, ulp, value=floor**2).sqrt_()
+    if not floating:  # no integer stands for NaN
+        sigma.masked_fill_(want.isnan(), math.nan)
     error = (got - want).abs_()
     ordinary = math.isfinite(error.sum().item() + sigma.sum().item())
     if not ordinary:

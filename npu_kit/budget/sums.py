@@ -93,8 +93,7 @@ def sum_along(arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: boo
 def mean_along(arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     summed = sum_along(arithmetic, x, dim, keepdim)
     summed.rounding = Rounding.NONE  # it is divided while still in the accumulator
-    mean = div(arithmetic, summed, math.prod(x.value.shape[axis] for axis in _axes(x.value, dim)))
-    return mean
+    return div(arithmetic, summed, math.prod(x.value.shape[axis] for axis in _axes(x.value, dim)))
 
 
 @rule("cumsum")

@@ -134,6 +134,7 @@ def _eps(default: float) -> dict[str, Option]:
     return {"eps": Option(default, (1e-2, 1e-8), Annotated[float, Field(ge=0, allow_inf_nan=False)])}
 
 
+_WIDE_WEIGHTS = ({"weight_dtype": "float32"},)
 OPS = (
     RowWise(
         "layer_norm",
@@ -141,6 +142,7 @@ OPS = (
         input_names=("x", "weight", "bias"),
         options=_eps(1e-5),
         backward_grade="stepwise",
+        hard_cases=_WIDE_WEIGHTS,
         rivals={**_wrong_norms(centre=True), "takes a one-pass variance, E[x²] - E[x]², which cancels": _one_pass},
     ),
     RowWise(
@@ -149,6 +151,7 @@ OPS = (
         input_names=("x", "weight"),
         options=_eps(1e-6),
         backward_grade="stepwise",
+        hard_cases=_WIDE_WEIGHTS,
         rivals=_wrong_norms(centre=False),
     ),
     RowWise(

@@ -73,7 +73,7 @@ class Op:
     values: str = "normal(0, 3)"  # of the first input, by default
     input_names: tuple[str, ...] = ("x",)
     output_names: tuple[str, ...] = ("y",)
-    output_dtypes: tuple[torch.dtype, ...] = ()  # where they are not the inputs'
+    output_dtypes: tuple[torch.dtype | None, ...] = ()  # None, or none at all, means the inputs'
     options: Mapping[str, Option] = field(default_factory=dict)  # passed to the formula and the kernel
     sizes: Mapping[str, Option] = field(default_factory=dict)  # shape the other inputs, and are not passed on
     grade: Grade = "fused"
@@ -108,6 +108,10 @@ class Op:
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
         """The same call, in a form that stays the same when it is cut along `axes`."""
         return inputs, options
+
+    def for_budget(self, formula: Formula, inputs: Inputs) -> Formula:
+        """The op's formula, or a rival, as the budget runs it on these inputs."""
+        return formula
 
     def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
         """Named tensors to show beside a result of the same shape."""

@@ -71,7 +71,9 @@ class Matmul(Op):
         a, b = inputs
         if min(a.dim(), b.dim()) < 2:
             return []
-        return [*leading_axes(inputs, coupled=2), Axis((a.dim() - 2, None), (max(a.dim(), b.dim()) - 2,))]
+        last = max(a.dim(), b.dim()) - 1
+        rows, columns = Axis((a.dim() - 2, None), (last - 1,)), Axis((None, b.dim() - 1), (last,))
+        return [*leading_axes(inputs, coupled=2), *((rows, columns) if a.numel() >= b.numel() else (columns, rows))]
 
     def work(self, inputs: Inputs, options: Options) -> int:
         return max(inputs[0].numel(), inputs[1].numel(), math.prod(self.output_shapes(inputs, options)[0]))

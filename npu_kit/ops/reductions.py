@@ -38,14 +38,19 @@ def log_softmax(x: Tensor, dim: int = -1) -> Differentiated:
     return y, lambda grad: (grad - torch.exp(y) * stored(grad.sum(dim, keepdim=True)),)
 
 
-def cross_entropy(logits: Tensor, target: Tensor, reduction: str = "mean", ignore_index: int = -100) -> Tensor:
-    """torch stores the log-probabilities, and the gradient that flows into them."""
+def cross_entropy(
+    logits: Tensor, target: Tensor, reduction: str = "mean", ignore_index: int = -100, *, rows: int | None = None
+) -> Tensor:
+    """torch stores the log-probabilities, and the gradient that flows into them.
+
+    `rows` is the count that the mean divides by, where these logits are only some of the call's.
+    """
     counted = target != ignore_index
     picked = _stores_gradient(log_softmax(logits)).gather(1, target.where(counted, 0)[:, None]).squeeze(1)
     losses = torch.where(counted, -picked, 0.0)
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
+    return losses.sum() if reduction == "sum" else losses.sum() / (counted.sum() if rows is None else rows)
 
 
 @with_backward
@@ -69,6 +74,10 @@ def _softmax_over(x: Tensor, dim: int, kept: int | None = None, extra: float = 0
     return terms / (terms.narrow(dim, 0, x.shape[dim] - 1 if kept is None else kept).sum(dim, keepdim=True) + extra)
 
 
+def _unshifted_softmax(x: Tensor, dim: int) -> Tensor:
+    return x.exp() / x.exp().sum(dim, keepdim=True)
+
+
 def _padded_softmax(x: Tensor, dim: int, tile: int) -> Tensor:
     padding = x.new_zeros([-length % tile if axis == dim % x.dim() else length for axis, length in enumerate(x.shape)])
     return softmax(torch.cat([x, padding], dim), dim=dim).narrow(dim, 0, x.shape[dim])
@@ -76,6 +85,7 @@ def _padded_softmax(x: Tensor, dim: int, tile: int) -> Tensor:
 
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 _WRONG_SOFTMAX = {
+    "does not subtract the row's maximum, so exp overflows or underflows": _unshifted_softmax,
     "omits the last term from the row's sum": _softmax_over,
     **{
         f"adds an eps of {eps:g} to the row's sum": lambda x, dim, eps=eps: _softmax_over(x, dim, x.shape[dim], eps)
@@ -145,17 +155,28 @@ class CrossEntropy(Op):
         return [tuple(target.shape) if options["reduction"] == "none" else ()]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
-        return [Axis((0, 0), (0,))] if options["reduction"] == "none" else []
+        return [Axis((0, 0), (0 if options["reduction"] == "none" else None,))]
+
+    def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+        rows = None if inputs[1].is_meta else int((inputs[1] != options["ignore_index"]).sum())
+        return inputs, {**options, "rows": rows}
 
 
+_MASKED = (  # the ramp starts beyond every dtype's range, so that a row's first tiles are all -Inf
+    {"values": "choice(-inf, -inf, 0, 1, 2.5)"},
+    {"shape": (1, 1500), "values": "ramp(-1e39, 0)"},
+)
 OPS = (
-    AlongDim("softmax", softmax, options={"dim": DIM}, backward_grade="stepwise", rivals=_WRONG_SOFTMAX),
+    AlongDim(
+        "softmax", softmax, options={"dim": DIM}, backward_grade="stepwise", rivals=_WRONG_SOFTMAX, hard_cases=_MASKED
+    ),
     AlongDim(
         "log_softmax",
         log_softmax,
         options={"dim": DIM},
         backward_grade="stepwise",
         rivals={claim: lambda x, dim, f=f: f(x, dim).log() for claim, f in _WRONG_SOFTMAX.items()},
+        hard_cases=_MASKED,
     ),
     Reduction("sum", lambda x, dim=-1: x.sum(dim), options={"dim": DIM}, rivals=_WRONG_SUM),
     Reduction(

@@ -1,0 +1,95 @@
+"""From an audit's failed cases to findings: a cause, the smallest case, and a script."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from npu_kit.audit.causes import explain
+from npu_kit.audit.lengths import elements_of
+from npu_kit.audit.script import PERIOD, reproducer
+from npu_kit.audit.shrink import Shrinker
+from npu_kit.case import Case
+from npu_kit.checking import run_case
+from npu_kit.result import Evidence, Result
+
+_WITNESSES = 7  # other failures that an explanation is tested on
+_PLAIN = ("ordinary values", "options", "awkward sizes", "mixtures")
+_ABOUT_MEMORY = ("layouts", "out= and in-place", "storage formats")
+
+
+@dataclass(frozen=True)
+class Failure:
+    family: str
+    case: Case
+    result: Result
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        """The best lead has a wrong output, which would explain a wrong gradient, and elements to point at."""
+        failing = [figures for figures in self.result.figures.values() if not figures.passed]
+        if self.result.cause:
+            return False, False
+        return failing[0].is_gradient, not failing[0].failed
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    smallest: Result
+    reproducer: str
+
+
+def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: set[str]) -> Iterator[Finding]:
+    """Where ordinary memory passes, a failure in other memory is a fault of its own."""
+    ordinary = all(result.passed for result in families["ordinary values"])
+    groups: dict[bool, list[Failure]] = {}
+    for failure in failed:
+        groups.setdefault(ordinary and failure.family in _ABOUT_MEMORY, []).append(failure)
+    for failures in groups.values():
+        if groups.get(True, failures) is failures or any(failure.family != "mixtures" for failure in failures):
+            yield _finding(failures, ordinary, pinned)
+
+
+def _finding(failed: list[Failure], ordinary_passes: bool, pinned: set[str]) -> Finding:
+    lead = min(failed, key=lambda failure: failure.rank)
+    shrinker = Shrinker(lead.case, lead.result, lambda smaller: run_case(smaller, thorough=False), pinned, effort=600)
+    shrinker.shrink()
+    conditions = shrinker.conditions(
+        sizes=ordinary_passes or not any(f.case.shape and elements_of(f.case) < 99 for f in failed)
+    )
+    if lead.result.cause:
+        cause = lead.result.cause.rstrip(".") + (f"; only {' and '.join(conditions)}." if conditions else ".")
+    else:
+        cause = explain(_witnesses(lead, failed), conditions)
+    smallest = run_case(shrinker.case, shrinker.result.launch and shrinker.result.launch.call)
+    if smallest.verdict is not lead.result.verdict:  # a race need not show again
+        smallest = replace(shrinker.result)
+    smallest.cause = cause
+    return Finding(cause, smallest, reproducer(_with_repeating_inputs(shrinker.case, smallest), math.inf))
+
+
+def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
+    """Small failures that differ from each other: sizes tell tiles apart, and values tell formulas apart."""
+    usable = [f for f in failed if f is not lead and not f.result.cause and elements_of(f.case) < 2**17]
+    others = [failure for failure in usable if failure.family in _PLAIN] or usable
+    chosen = [lead, *others[:: max(1, math.ceil(len(others) / _WITNESSES))]]
+    return [failure.result.evidence for failure in chosen if failure.result.evidence]
+
+
+def _with_repeating_inputs(case: Case, result: Result) -> Result:
+    """A long tensor that repeats a few values takes one line of a script."""
+
+    def repeating(x: Tensor | None) -> Tensor | None:
+        if x is None or x.numel() <= 2 * PERIOD:
+            return x
+        return x.reshape(-1)[-PERIOD:].repeat(x.numel() // PERIOD + 1)[-x.numel() :].reshape(x.shape)
+
+    if result.launch is None or "expanded" in str(case.layout):
+        return result
+    call = result.launch.call
+    grads = call.grad_outputs and list(map(repeating, call.grad_outputs))
+    again = run_case(case, replace(call, inputs=list(map(repeating, call.inputs)), grad_outputs=grads), thorough=False)
+    again.cause = result.cause
+    return again if again.verdict is result.verdict else result

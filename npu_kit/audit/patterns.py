@@ -1,0 +1,79 @@
+"""Where a kernel fails: in which part of the tensor, at which inputs, and with what kind of result."""
+
+import numpy as np
+
+from npu_kit.audit.suspects import wrong_points
+from npu_kit.budget.tally import Figures
+from npu_kit.result import Evidence
+
+_TELLING = 8  # elements: fewer could fall into a pattern by chance
+
+
+def place(evidence: Evidence) -> str | None:
+    """A run of indices that holds every failed element, where that is no accident."""
+    figures = evidence.assessment.failing[0]
+    box = list(zip(figures.failed_from, figures.failed_to, figures.shape, strict=False))
+    spans = np.prod([last + 1 - first for first, last, _ in box])
+    flat = [np.ravel_multi_index(corner, figures.shape) for corner in (figures.failed_from, figures.failed_to) if box]
+    for axis, (first, last, length) in enumerate(box):
+        if figures.failed >= max(_TELLING, spans / 2) and (words := _run(first, last, length)):
+            return f"{words} along axis {axis}"
+    points, wrong = wrong_points(evidence)
+    if flat and len(points.z) == figures.count:
+        at = np.flatnonzero(wrong)
+        if at[-1] == figures.count - 1 and len(at) > (at[-1] - at[0]) / 2:
+            return _run(at[0], at[-1], figures.count)
+    return None
+
+
+def _run(first: int, last: int, length: int) -> str | None:
+    tile = first & -first
+    if last == length - 1 and tile >= 4 and length - first < tile:
+        return f"only in the last, partial tile (the tail, from index {first} of {length})"
+    if last == length - 1 and first:
+        return f"only beyond a size: from index {first} of {length}"
+    return f"only at the indices {first} to {last} of {length}" if 2 * (last - first + 1) <= length else None
+
+
+def inputs(evidence: Evidence) -> str | None:
+    """A range of one input that holds every failed element, and few others."""
+    points, wrong = wrong_points(evidence)
+    for name, x in points.inputs.items():
+        bad, size = x[wrong], np.abs(x)
+        if name.startswith("grad ") or not len(bad):
+            continue
+        if np.isnan(bad).all() or np.isinf(bad).all() or (bad == 0).all():
+            return f"only where {name} is {'NaN' if np.isnan(bad[0]) else 'infinite' if bad[0] else 'exactly zero'}"
+        bad = bad[~np.isnan(bad)]
+        low, high, smallest, largest = bad.min(), bad.max(), np.abs(bad).min(), np.abs(bad).max()
+        ranges = {
+            f"only for large inputs, beyond a value: {name} ≥ {low:.4g}": (low > 0, x >= low),
+            f"only for negative inputs, beyond a value: {name} ≤ {high:.4g}": (high < 0, x <= high),
+            f"only for large inputs, beyond a value: |{name}| ≥ {smallest:.4g}": (low < 0 < high, size >= smallest),
+            f"only for small inputs, |{name}| ≤ {largest:.4g}": (True, size <= largest),
+            f"only in a range of values, {name} from {low:.4g} to {high:.4g}": (True, (x >= low) & (x <= high)),
+        }
+        for words, (applies, inside) in ranges.items():
+            outside = np.isfinite(x) & ~inside
+            if applies and min(len(bad), outside.sum()) >= _TELLING and wrong[inside].mean() > 0.5:
+                return words
+    return None
+
+
+def symptom(evidence: Evidence) -> str:
+    """What the wrong elements look like: "<name> is ..."."""
+    figures, (points, wrong) = evidence.assessment.failing[0], wrong_points(evidence)
+    got, want = points.got[wrong], points.want[wrong]
+    if figures.failed and (~np.isfinite(got)).mean() > 0.5 and np.isfinite(want).any():
+        finite = all(x is None or x.isfinite().all() for x in evidence.call.inputs)
+        words = f"{'NaN' if np.isnan(got).any() else 'Inf'} where the true value is finite"
+        return f"{name_of_tensor(figures)} is {words}{' (an overflow, or 0/0, on finite inputs)' if finite else ''}"
+    if figures.failed and not got.any():
+        return f"{name_of_tensor(figures)} is zero where it should not be"
+    extent = f"outside the budget at {figures.failed} of {figures.count} elements"
+    extent = extent if figures.failed else f"too noisy as a whole (rms z {figures.rms_z:.2g})"
+    return f"{name_of_tensor(figures)} is {extent}, with {figures.correct_bits:.1f} correct bits of precision"
+
+
+def name_of_tensor(figures: Figures) -> str:
+    return figures.name.replace("grad ", "the gradient of ", 1) if figures.is_gradient else figures.name

@@ -1,0 +1,178 @@
+"""`sweep` tries every bit pattern of an op's input."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from npu_kit.assessment import torch_threads
+from npu_kit.audit.lengths import if_legal
+from npu_kit.backends import find_backend
+from npu_kit.backends.base import Backend
+from npu_kit.call import Call
+from npu_kit.case import Case
+from npu_kit.checking import check, judge, kernel_for, run_case, variant_of
+from npu_kit.dtypes import DTYPES
+from npu_kit.errors import BadInput
+from npu_kit.launch import options_for
+from npu_kit.ops import Op
+from npu_kit.result import Outcome, Result, Verdict
+
+CHUNK = 2**16  # inputs judged in full before the rest is streamed
+_STEP = 2**16 + 1  # odd, so its multiples visit all 2^32 patterns; and each chunk spans the whole range
+_BATCH = 2**18  # doubtful inputs that are judged together
+
+
+@dataclass(repr=False, eq=False)
+class Sweep(Outcome):
+    title: str
+    results: list[Result]  # of the first 65,536 inputs; and of the worst batch of the rest, if one did not pass
+    total: int  # bit patterns that there are
+    count: int = 0  # that were tried
+    failed: int = 0  # results outside the budget
+    max_z: float = 0.0
+    max_ulp: float = 0.0
+    verdict: Verdict = Verdict.PASS
+    cause: str | None = None
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def emulated(self) -> bool:
+        return self.results[0].emulated
+
+    def plot(self, tensor: str | None = None) -> Any:
+        return self.results[-1].plot(tensor)
+
+    def add(self, result: Result) -> None:
+        """Errors in a batch were picked for being errors, so only single elements count, not their rms."""
+        failed = sum(figures.failed for figures in result.figures.values())
+        is_first = result is self.results[0]
+        if is_first or (failed and self.passed and result.verdict is not self.verdict):
+            self.verdict, self.cause = result.verdict, result.cause
+            self.results[1:] = [] if is_first else [result]
+        self.failed += failed
+        self.max_z = max(self.max_z, result.max_z)
+        self.max_ulp = max([self.max_ulp, *(figures.max_ulp for figures in result.figures.values())])
+
+    def __repr__(self) -> str:
+        lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        lines += ["This ran on an emulated device: it is no evidence about hardware."] * self.emulated
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+def arity_of(case: Case) -> int | None:
+    """1 for an op of one input, element by element; 2 for one that pairs the halves of its input."""
+    for arity, changes in ((1, {}), (2, {"dim": 0})):
+        probe = if_legal(case, shape=(2, 4), **changes) if len(case.inputs) == 1 else None
+        if probe and probe.output_shapes == [(2 // arity, 4)]:
+            independent = len(probe.operator.axes(probe.placeholders, probe.options))
+            if independent == 3 - arity:
+                return arity
+    return None
+
+
+def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **keywords: Any) -> Sweep:
+    """Judge a unary op on every input of its dtype, or a gated op on every pair of 16-bit inputs.
+
+    The keywords are those of `check`, but for shape and values. A sweep of 2^32 patterns is forward only unless
+    `backward=True`, and ends at its first failure. `limit` ends it after about that many, spread over the whole range.
+    """
+    started, case = time.perf_counter(), Case.parse(op, **{"dtype": "float16", **keywords})
+    arity, bits = arity_of(case), 8 * DTYPES[case.dtype].itemsize
+    if fixed := sorted({"shape", "values", "layout", "form", "format", "dim"} & {key.lower() for key in keywords}):
+        raise BadInput(f"A sweep chooses its own inputs, so it takes no {fixed[0]}.")
+    case.operator.expect(arity, "only an op of one input, element by element, or a gated op can be swept")
+    case.operator.expect((arity or 0) * bits <= 32, "there are 2^64 pairs of float32; sweep float16 or bfloat16")
+    if limit is not None and limit < 1:
+        raise BadInput(f"The limit must be at least 1, not {limit}.")
+    total = 2 ** (bits * (arity or 1))
+    with torch_threads(1):
+        if total == CHUNK:
+            first = run_case(case.changed(shape=CHUNK, values="patterns(0, 1)"), grades=False)
+        else:
+            case = case.changed(backward=keywords.get("backward") or False, **({"dim": 0} if arity == 2 else {}))
+            x = _inputs(case, 0, CHUNK, torch.device("cpu"))
+            grad = _upstream(case, x)
+            first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False)
+    found = Sweep(f"sweep of {first.title}", [first], total, CHUNK * bool(first.figures), notes=list(first.notes))
+    found.add(first)
+    if found.passed and total > CHUNK:
+        _stream(found, case, min(limit or total, total), progress)
+    found.notes.insert(
+        0,
+        f"{found.count:,} of {total:,} inputs were tried, and {found.failed:,} results are outside the budget. "
+        f"The largest z is {found.max_z:.3g}, and the largest error {found.max_ulp:.3g} ulp.",
+    )
+    found.seconds = time.perf_counter() - started
+    return found
+
+
+def _keywords(case: Case) -> dict[str, Any]:
+    return case.keywords(brief=True) | {"op": case.op, "kernel": case.kernel}
+
+
+def _inputs(case: Case, start: int, count: int, device: torch.device) -> Tensor:
+    """(1, count) inputs, or (2, count) for pairs."""
+    bits = torch.arange(start, start + count, device=device).mul_(_STEP).to(torch.int32)
+    return bits.view(DTYPES[case.dtype]).view(count, -1).t().contiguous()
+
+
+def _upstream(case: Case, x: Tensor) -> Tensor | None:
+    random = torch.Generator().manual_seed(case.seed)
+    return torch.randn(1, x.shape[1], generator=random).to(x) if case.backward else None
+
+
+def _stream(found: Sweep, case: Case, end: int, progress: bool) -> None:
+    backend = find_backend(case.device)
+    case = case.model_copy(update={"backward": len(found.results[0].required) > 1})
+    keywords = {"require": case.require, "environment": found.results[0].environment, "grades": False, **case.options}
+    keywords |= {"kernel": case.kernel, "variant": variant_of(case, backend)}  # they decide which known issues apply
+    doubtful: list[list[Tensor]] = []
+    with torch_threads(1), backend.running():
+        for count, columns in _doubtful(case, backend, end, progress):
+            found.count += count
+            doubtful.append(columns)
+            if found.count >= end or sum(x.shape[1] for x, *_ in doubtful) >= _BATCH:
+                found.add(judge(case.op, *(torch.cat(parts, 1) for parts in zip(*doubtful, strict=True)), **keywords))
+                doubtful.clear()
+            if not found.passed:
+                return
+
+
+def _doubtful(case: Case, backend: Backend, end: int, progress: bool) -> Iterator[tuple[int, list[Tensor]]]:
+    """For each chunk, the inputs and results that are not simply the float64 formula's, correctly rounded.
+
+    Only those few need a budget. The formula runs on the device if that has float64.
+    """
+    device, op = backend.device, case.operator
+    where = device if device.type in ("cuda", "xpu") else torch.device("cpu")
+    size = CHUNK if where.type == "cpu" else 2**24
+    call = Call(op, [_inputs(case, 0, size, torch.device("cpu"))], case.options)
+    kernel = kernel_for(case.changed(variant=variant_of(case, backend)), call, backend)
+    kernel, formula = partial(kernel, **options_for(kernel, call)), partial(op.formula, **case.options)
+    upstream = _upstream(case, call.inputs[0])
+    console = Console(stderr=True)
+    shown = progress and (console.is_terminal or console.is_jupyter)
+    for start in track(range(CHUNK, end, size), "Sweeping", console=console, transient=True, disable=not shown):
+        x = _inputs(case, start, min(size, 2**32 - start), where)
+        grad = None if upstream is None else upstream[:, : x.shape[1]].to(where)
+        got = [y.to(where) for y in _both_passes(kernel, backend.to_device(x.clone()), grad)]
+        wanted = [y.to(x.dtype) for y in _both_passes(formula, x.double(), grad)]
+        differs = [(a != b) & ((a == a) | (b == b)) for a, b in zip(got, wanted, strict=True)]
+        at = torch.cat(differs).any(0).nonzero()[:, 0]
+        tensors = [x, got[0], *([] if grad is None else [grad, got[1]])]
+        yield x.shape[1], [tensor.index_select(1, at).cpu() for tensor in tensors]
+
+
+def _both_passes(function: Any, x: Tensor, grad: Tensor | None) -> list[Tensor]:
+    if grad is None:
+        return [function(x)]
+    y = function(x.requires_grad_())
+    return [y.detach(), *torch.autograd.grad(y, x, grad.to(y))]

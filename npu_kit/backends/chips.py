@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Chip:
     family: str
     name: str  # of one member, as `get_device_name` gives it
-    soc_versions: range
+    soc_version: int  # that member's code. The codes of a family share all but their last digit
     bfloat16: bool = True
     saturates: bool = False  # an overflow gives the largest finite value, and NaN gives 0
     hf32_bits: int | None = 11  # of mantissa. None: the matrix unit takes only float16 operands
@@ -22,7 +22,7 @@ _CHIPS = (
     Chip(
         "910a",
         "Ascend910A",
-        range(100, 200),
+        101,
         bfloat16=False,
         saturates=True,
         hf32_bits=None,
@@ -32,20 +32,20 @@ _CHIPS = (
     Chip(
         "310p",
         "Ascend310P3",
-        range(200, 220),
+        202,
         bfloat16=False,
         saturates=True,
         hf32_bits=None,
         jit_compile=True,
         internal_formats=True,
     ),
-    Chip("a2", "Ascend910B3", range(220, 240)),
-    Chip("310b", "Ascend310B1", range(240, 250), saturates=True, internal_formats=True),
-    Chip("a3", "Ascend910_9391", range(250, 260)),
+    Chip("a2", "Ascend910B3", 223),
+    Chip("310b", "Ascend310B1", 240, saturates=True, internal_formats=True),
+    Chip("a3", "Ascend910_9391", 250),
     Chip(
         "950",
         "Ascend950PR",
-        range(260, 280),
+        260,
         hf32_bits=10,
         gelu_is_tanh=False,
         flushes_subnormals=True,
@@ -58,5 +58,5 @@ EMULATED = ("a2", "910a", "950")  # the first is the default
 
 def chip_of(soc_version: int) -> Chip:
     """By code, since names mislead: a bare `Ascend910B` is a 910A. A new chip is granted no known deviation."""
-    new = Chip("unknown", "unknown", range(0), gelu_is_tanh=False)
-    return next((chip for chip in _CHIPS if soc_version in chip.soc_versions), new)
+    new = Chip("unknown", "unknown", 0, gelu_is_tanh=False)
+    return next((chip for chip in _CHIPS if soc_version // 10 == chip.soc_version // 10), new)

@@ -13,27 +13,32 @@ from npu_kit.backends.emu.attention import Attention
 from npu_kit.backends.emu.core import Core
 from npu_kit.backends.emu.elementwise import GLU, SWIGLU, Gated, activation
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Joined(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    def forward(context: Any, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Any:
         results = forward(*inputs)
         results = results if isinstance(results, tuple) else (results,)
         context.pull, context.count = backward, len(inputs)
         context.save_for_backward(*inputs, *results)
-        return results[0]
+        context.mark_non_differentiable(*results[1:])
+        return results
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        found = context.pull(*grads, *context.saved_tensors)
+        found = context.pull(grads[0], *context.saved_tensors)
         return None, None, *(found if isinstance(found, tuple) else (found,))[: context.count]
 
 
-def _joined(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-    """The first result of `forward(*inputs)`, differentiated by `backward(grad, *inputs, *results)`."""
+def _joined_all(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> tuple[Tensor, ...]:
+    """The results of `forward(*inputs)`. The first is differentiated, by `backward(grad, *inputs, *results)`."""
     return _Joined.apply(forward, backward, *inputs)
+
+
+def _joined(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    return _joined_all(forward, backward, *inputs)[0]
 
 
 def _written(y: Tensor, out: Tensor | None) -> Tensor:
@@ -52,17 +57,17 @@ def _activate_any_form(
     return _written(_activate(name, core, kept, approximate), x if inplace else out)
 
 
-def _gate(gated: Gated, core: Core, x: Tensor, dim: int) -> Tensor:
+def gate(gated: Gated, core: Core, x: Tensor, dim: int) -> Tensor:
     return _joined(partial(gated.forward, core, dim=dim), lambda grad, x, _: gated.backward(core, grad, x, dim), x)
 
 
 def _glu(core: Core, x: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
-    return _written(_gate(GLU, core, x, dim), out)
+    return _written(gate(GLU, core, x, dim), out)
 
 
 def _geglu(gelu: str, core: Core, x: Tensor, dim: int, approximate: str) -> Tensor:
     """The fused kernel too rounds its gelu, which it returns."""
-    return _gate(Gated(activation(core, gelu, approximate), stores=_HALVES), core, x, dim)
+    return gate(Gated(activation(core, gelu, approximate), stores=HALVES), core, x, dim)
 
 
 def _rotary(fused: bool, core: Core, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
@@ -91,17 +96,19 @@ def _layer_norm(core: Core, x: Tensor, weight: Any, bias: Any, eps: float) -> Te
     return _joined(partial(rows.layer_norm, core, eps=eps), backward, x, weight, bias)
 
 
-def rms_norm(core: Core, x: Tensor, weight: Any, eps: float, rank: int = 1) -> Tensor:
+def rms_norm(core: Core, x: Tensor, weight: Any, eps: float, rank: int = 1) -> tuple[Tensor, ...]:
+    """(y, rstd)"""
+
     def backward(grad: Tensor, x: Tensor, weight: Any, _: Tensor, rstd: Tensor) -> Any:
         return rows.norm_backward(core, grad, x, weight, None, None, rstd, rank)
 
-    return _joined(partial(rows.rms_norm, core, eps=eps, rank=rank), backward, x, weight)
+    return _joined_all(partial(rows.rms_norm, core, eps=eps, rank=rank), backward, x, weight)
 
 
 def _add_then_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps: float) -> tuple[Tensor, Tensor]:
     added = core.store(core.load(x) + core.load(residual), x.dtype)
     wide = core.load(added)  # so that the two gradients of the sum meet in the vector unit
-    return rms_norm(core, core.store(wide, x.dtype), weight, eps), core.store(wide, x.dtype)
+    return rms_norm(core, core.store(wide, x.dtype), weight, eps)[0], core.store(wide, x.dtype)
 
 
 def _npu_add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps: float) -> tuple[Tensor, ...]:
@@ -127,7 +134,13 @@ def attention(
         future = torch.arange(k.shape[2]) > torch.arange(q.shape[2])[:, None]
         hidden = future if hidden is None else hidden | future
     kernel = Attention(1 / q.shape[3] ** 0.5 if scale is None else scale, hidden, shift)
-    return _joined(partial(kernel.forward, core), lambda grad, *saved: kernel.backward(core, grad, *saved[:4]), q, k, v)
+    return attend(kernel, core, q, k, v)[0]
+
+
+def attend(kernel: Attention, core: Core, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    return _joined_all(
+        partial(kernel.forward, core), lambda grad, *saved: kernel.backward(core, grad, *saved[:4]), q, k, v
+    )
 
 
 def _matmul(core: Core, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -141,8 +154,8 @@ KERNELS: dict[str, Callable[..., Any]] = {  # named as in `limits.choose_kernel`
     "fast_gelu": partial(_activate, "fast_gelu"),
     "npu_gelu": partial(_activate, "npu_gelu"),
     "glu": _glu,
-    "swiglu": partial(_gate, replace(SWIGLU, stores=_HALVES)),
-    "npu_swiglu": partial(_gate, SWIGLU),
+    "swiglu": partial(gate, replace(SWIGLU, stores=HALVES)),
+    "npu_swiglu": partial(gate, SWIGLU),
     "geglu": partial(_geglu, "gelu"),
     "npu_geglu": partial(_geglu, "npu_gelu"),
     "rotary": partial(_rotary, False),
@@ -159,7 +172,7 @@ KERNELS: dict[str, Callable[..., Any]] = {  # named as in `limits.choose_kernel`
     "conv2d": cube.conv2d,
     "gru": lambda core, x, *rest, **options: cube.recurrent(core, x, rest[:1], rest[1:], **options),
     "lstm": lambda core, x, *rest, **options: cube.recurrent(core, x, rest[:2], rest[2:], **options),
-    **dict.fromkeys(("rms_norm", "npu_rms_norm"), rms_norm),
+    **dict.fromkeys(("rms_norm", "npu_rms_norm"), lambda core, x, weight, eps: rms_norm(core, x, weight, eps)[0]),
     **dict.fromkeys(("dynamic_quant", "npu_dynamic_quant"), rows.dynamic_quant),
     **dict.fromkeys(("attention", "npu_fusion_attention"), attention),
     **dict.fromkeys(("linear", "npu_linear"), cube.linear),

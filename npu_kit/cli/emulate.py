@@ -1,0 +1,20 @@
+"""`npu-kit emulate`"""
+
+from typing import Annotated
+
+import typer
+
+
+def emulate(
+    script: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARG...]", help="A script or `-m MODULE`, and its arguments.")
+    ],
+    chip: Annotated[str, typer.Option(help="The chip to emulate: a2, 910a or 950.")] = "a2",
+) -> None:
+    """Run a script written for torch_npu on an emulated NPU. The exit status is the script's."""
+    from npu_kit import stand_in
+    from npu_kit.watching.script import check_script, run_script
+
+    check_script(script)
+    stand_in.install(chip)
+    raise typer.Exit(run_script(script))

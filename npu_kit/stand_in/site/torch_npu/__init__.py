@@ -1,0 +1,28 @@
+"""npu_kit's stand-in for torch_npu. Everything that it computes is emulated, and is no evidence about hardware."""
+
+# ruff: noqa: F401
+from typing import Any
+
+import torch
+
+from npu_kit.stand_in import device
+
+from . import npu, utils
+from ._format import Format, empty_with_format, get_npu_format, get_storage_size, npu_format_cast, npu_format_cast_
+
+__version__ = f"{torch.__version__.partition('+')[0]}+emulated"
+EMULATED = True
+_OPS = device.create(npu)
+globals().update({name: getattr(torch.ops.npu, name) for name in _OPS})
+
+
+def npu_dtype_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype)
+
+
+def npu_silu_(x: torch.Tensor) -> torch.Tensor:
+    return x.copy_(torch.ops.npu.npu_silu(x))
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"npu_kit's stand-in for torch_npu has no {name!r}. Its ops are: {', '.join(sorted(_OPS))}.")

@@ -1,0 +1,1 @@
+"""The helpers that torch_npu's own tests import."""

@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from npu_kit.budget import branches, movement, pointwise, sums  # noqa: F401  (they fill RULES)
+from npu_kit.budget import branches, compound, movement, ordering, pointwise, sums  # noqa: F401  (they fill RULES)
 from npu_kit.budget.estimate import RULES, Arithmetic, Estimate
 from npu_kit.errors import BadInput
+
+_ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 
 
 class Noisy(torch.Tensor):
     estimate: Estimate
-    arithmetic: Arithmetic
+    arithmetic: Arithmetic | None  # None for a table that a formula builds from no input
+    nominal: torch.dtype | None = None  # the dtype that a user's formula takes it to have
     aliased = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[Noisy], estimate: Estimate, arithmetic: Arithmetic) -> Noisy:
+    def __new__(cls: type[Noisy], estimate: Estimate, arithmetic: Arithmetic | None) -> Noisy:
         value = estimate.value
         noisy: Any = torch.Tensor._make_wrapper_subclass(cls, value.shape, dtype=value.dtype, device=value.device)
         noisy.estimate, noisy.arithmetic = estimate, arithmetic
@@ -38,9 +41,32 @@ class Noisy(torch.Tensor):
         operands: list[Noisy] = []
         unwrapped = _unwrap(arguments, operands)
         named = {key: _unwrap(value, operands) for key, value in keywords.items()}
-        arithmetic, aliased = operands[0].arithmetic, primitive.is_view and name != "detach"
+        if "out" in named:
+            raise BadInput(f"The budget cannot follow aten.{name} with out=. Use the tensor that it returns.")
+        arithmetic = next((x.arithmetic for x in operands if x.arithmetic), None)
+        aliased = primitive.is_view and name != "detach"
         operands[0].aliased |= aliased
-        return _wrap(RULES[name](arithmetic, *unwrapped, **named), arithmetic, aliased)
+        rounds = arithmetic or Arithmetic(operands[0].nominal or torch.float32)
+        result = RULES[name](rounds, *_as_read(name, unwrapped, rounds), **named)
+        return _wrap(result if arithmetic else _exact_if_whole(name, result, operands, rounds), arithmetic, aliased)
+
+
+def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any]:
+    """A kernel rounds its constants. That adds little beside a value that has been rounded itself."""
+    if name not in _ARITHMETIC or not all(map(_is_exact, operands)):
+        return operands
+    return [*(ordering.rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
+
+
+def _is_exact(x: Any) -> bool:
+    return not isinstance(x, Estimate) or (x.variance is None and not x.rounding)
+
+
+def _exact_if_whole(name: str, result: Any, operands: list[Noisy], arithmetic: Arithmetic) -> Any:
+    """Whole numbers in a table, as in (1 - mask) * lowest, are computed without error."""
+    if name not in _ARITHMETIC or not all(_is_exact(x.estimate) for x in operands):
+        return result
+    return Estimate(result.value) if result.value.equal(result.value.round().to(arithmetic.step).double()) else result
 
 
 def _unwrap(argument: Any, seen: list[Noisy]) -> Any:
@@ -50,7 +76,7 @@ def _unwrap(argument: Any, seen: list[Noisy]) -> Any:
     return [_unwrap(item, seen) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
-def _wrap(result: Any, arithmetic: Arithmetic, aliased: bool) -> Any:
+def _wrap(result: Any, arithmetic: Arithmetic | None, aliased: bool) -> Any:
     if isinstance(result, list | tuple):
         return type(result)(_wrap(item, arithmetic, aliased) for item in result)
     if not isinstance(result, Estimate):
@@ -66,16 +92,23 @@ def _in_place(name: str, arguments: Any, keywords: dict[str, Any]) -> Noisy:
     target = arguments[0]
     if not isinstance(target, Noisy) or target.aliased:
         raise BadInput(f"The budget cannot follow aten.{name}, which writes into a shared tensor. Build a new one.")
-    target.estimate = getattr(torch.ops.aten, name[:-1])(*arguments, **keywords).estimate
+    result = getattr(torch.ops.aten, name[:-1])(*arguments, **keywords)
+    target.estimate, target.arithmetic = result.estimate, result.arithmetic or target.arithmetic
     return target
 
 
 def _decomposed(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     """Let torch spell a compound primitive, such as softmax, in simpler ones."""
     refusal = f"The budget cannot follow the primitive {primitive.overloadpacket}. Write that step in simpler ones."
-    if primitive not in decomposition_table or primitive.namespace != "aten":
+    if primitive.namespace != "aten":
         raise BadInput(refusal)
+    spelling = compound.SPELLINGS.get(primitive.overloadpacket.__name__) or decomposition_table.get(primitive)
     try:
-        return decomposition_table[primitive](*arguments, **keywords)
+        result = primitive.decompose(*arguments, **keywords)
+        if result is NotImplemented and spelling:
+            result = spelling(*arguments, **keywords)
     except (BadInput, RecursionError) as error:
         raise BadInput(refusal) from error
+    if result is NotImplemented:
+        raise BadInput(refusal)
+    return result

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_kit.report.scales import Scale
-from npu_kit.report.style import FATES, Style
+from npu_kit.report.style import BUDGET_RANGE, FATES, Style
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,9 @@ class Chart:
     @property
     def legend(self) -> list[Style]:
         styles = dict.fromkeys(mark.style for panel in self.panels for mark in panel.marks if mark.style.label)
-        return sorted(styles, key=lambda style: FATES.index(style) if style in FATES else len(FATES) + style.dashed)
+        return sorted(
+            styles,
+            key=lambda style: (
+                FATES.index(style) if style in FATES else len(FATES) + style.dashed + 2 * (style == BUDGET_RANGE)
+            ),
+        )

@@ -75,7 +75,7 @@ def side_by_side(*results: Result | None) -> None:
     """Print the worst figures of each path that ran."""
     for result in filter(None, results):
         worst = {key: number(value) for key, value in extremes(result.record()).items() if value is not None}
-        figures = "; errors up to {max_abs} absolute, {max_ulp} ULP".format(**worst) if worst else ""
+        figures = "; z up to {max_z}, absolute error up to {max_abs}".format(**worst) if worst else ""
         print(f"{result.title}: {result.verdict}{figures}")
 
 

@@ -16,7 +16,8 @@ from npu_kit.report.style import FATES, Style
 
 _RATIOS = 1e-3, 1e9  # the ends of an axis of error / budget, at their widest
 _DECADES = 12  # at most, on an axis of absolute error
-_MAP = 16, 40  # rows and columns of cells; few enough that a large tensor's sample reaches them all
+_MAPS = (64, 128), (64, 40), (32, 40), (16, 40), (12, 24)  # rows and columns of cells, from fine to coarse
+_MAP_BOXES = 300
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,10 @@ class Layer:
         """Absolute. It is Inf only where that is a failure."""
         return np.where(np.isfinite(self.points.error) | (self.points.z > Z_LIMIT), self.points.error, 0)
 
-    @property
-    def index(self) -> np.ndarray:
-        """A scalar counts as a vector of one."""
-        return self.points.index if self.figures.shape else np.zeros((1, 1), int)
+    @cached_property
+    def allowed(self) -> np.ndarray:
+        """NaN where there is no budget, or no finite truth to measure from."""
+        return np.where(np.isfinite(self.points.want), self.points.allowed, np.nan)
 
     def dots(self, x: np.ndarray, y: np.ndarray, chosen: np.ndarray | slice = slice(None)) -> list[Dots]:
         x, y, fate = x[chosen], y[chosen], self.fate[chosen]
@@ -100,14 +101,17 @@ def distribution(layers: Sequence[Layer]) -> Panel:
         typical = layer.points.typical
         weights = np.where(typical, layer.figures.count / typical.sum(), 0)
         # A block's worst element stands for itself alone: it shows only where the even sample found nothing.
-        heights = np.maximum(np.bincount(slot, weights), np.bincount(slot))
+        judged = layer.fate != FATES.index(style.UNJUDGED)
+        heights = np.maximum(np.bincount(slot, weights * judged), np.bincount(slot, judged))
         fates = np.zeros(len(heights), int)
         np.maximum.at(fates, slot, layer.fate)
         left = np.arange(len(heights)) + position / len(layers)
         sides = x.value_at(np.stack([left + 0.05, left + 1 / len(layers) - 0.05], 1) / bins)
         bars = np.column_stack([sides, np.full(len(heights), y.low), heights])
         marks += _boxes(bars[heights > 0], fates[heights > 0], layer.own)
-    return Panel("How large are the errors?", x, y, [*marks, Line(style.BUDGET, np.ones(2), np.array(y.limits))])
+    return Panel(
+        f"How far off is {layers[0].figures.name}?", x, y, [*marks, Line(style.BUDGET, np.ones(2), np.array(y.limits))]
+    )
 
 
 def _boxes(edges: np.ndarray, fates: np.ndarray, own: Style | None = None) -> list[Boxes]:
@@ -117,15 +121,23 @@ def _boxes(edges: np.ndarray, fates: np.ndarray, own: Style | None = None) -> li
 def against_input(layers: Sequence[Layer]) -> Panel:
     """Against the true value, where no input lines up with this tensor."""
     names = [name for name in layers[0].points.inputs if all(name in layer.points.inputs for layer in layers)]
-    name = max(names, key=lambda name: _separation(layers[0].points.inputs[name], layers[0].failed), default=None)
+    worst = _with_failures(layers)
+    names.sort(key=lambda name: name != worst.figures.name)  # a state, against the state that it replaces
+    name = max(names, key=lambda name: _separation(worst.points.inputs[name], worst.failed), default=None)
     values = [layer.points.inputs[name] if name else layer.points.want for layer in layers]
     x = value_scale(f"input value: {name}" if name else f"true value of {layers[0].figures.name}", np.hstack(values))
     return _against("At which inputs?" if name else "At which values?", x, values, layers)
 
 
+def _with_failures(layers: Sequence[Layer]) -> Layer:
+    return max(layers, key=lambda layer: bool(layer.failed.any()))
+
+
 def _separation(values: np.ndarray, failed: np.ndarray) -> float:
-    """How well a value tells whether its element fails."""
-    return float(np.var([part.mean() for part in np.array_split(failed[np.argsort(values)], min(16, len(values)))]))
+    """How well a value tells whether its element fails: 0 unless that is well beyond chance."""
+    parts = np.array_split(failed[np.argsort(values)], min(16, len(values)))
+    spread = float(np.var([part.mean() for part in parts]))
+    return spread if spread > 3 * failed.var() / len(parts[0]) else 0.0
 
 
 def against_time(layers: Sequence[Layer], axis: int) -> Panel:
@@ -135,58 +147,63 @@ def against_time(layers: Sequence[Layer], axis: int) -> Panel:
 
 
 def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[Layer]) -> Panel:
-    y = absolute_scale(*(np.hstack(each) for each in zip(*((a.error, a.points.allowed) for a in layers), strict=True)))
+    y = absolute_scale(*(np.hstack(each) for each in zip(*((a.error, a.allowed) for a in layers), strict=True)))
     below, dots, above = [], [], []
     for layer, value in zip(layers, values, strict=True):
         dots += layer.dots(x.place(value), y.place(layer.error))
-        known = np.isfinite(value) & np.isfinite(layer.points.allowed)
+        known = np.isfinite(value) & np.isfinite(layer.allowed)
         if known.any():
-            band, line = _budget_along(x, y, x.place(value[known]), y.place(layer.points.allowed[known]))
+            band, line = _budget_along(x, x.place(value[known]), y.place(layer.allowed[known]))
             below += [] if layer.own else [band]
             above.append(replace(line, style=layer.own.budget) if layer.own else line)
     return Panel(title, x, y, [*below, *dots, *above])
 
 
-def _budget_along(x: Scale, y: Scale, places: np.ndarray, allowed: np.ndarray) -> tuple[Boxes, Line]:
-    """Every element has a budget of its own: this is their range and their median, in slices of x."""
+def _budget_along(x: Scale, places: np.ndarray, allowed: np.ndarray) -> tuple[Boxes, Line]:
+    """Every element has a budget of its own: this is their range in slices of x, and a line along its top."""
     slices = 48
     slot = np.minimum(x.share(places) * slices, slices - 1).astype(int)
     order = np.lexsort((allowed, slot))
     slots, starts, counts = np.unique(slot[order], return_index=True, return_counts=True)
-    least, median, most = (allowed[order][starts + step] for step in (0, counts // 2, counts - 1))
+    least, most = allowed[order][starts], allowed[order][starts + counts - 1]
     edges = np.column_stack([x.value_at(slots / slices), x.value_at((slots + 1) / slices), least, most])
-    middles = x.value_at((slots + 0.5) / slices) if len(slots) > 1 else np.array([x.low, x.high])
-    return Boxes(style.BUDGET_RANGE, edges), Line(style.BUDGET, middles, np.resize(median, len(middles)))
+    middles = x.value_at((slots + 0.5 if len(slots) > 1 else np.clip(slots + [-3, 4], 0, slices)) / slices)
+    return Boxes(style.BUDGET_RANGE, edges), Line(style.BUDGET, middles, np.resize(most, len(middles)))
 
 
 def tensor_map(layer: Layer) -> Panel:
     """The tensor as a matrix, each cell in the colour of its worst element."""
-    shape, index = (1, 1, *layer.figures.shape), np.pad(layer.points.index, ((0, 0), (2, 0)))
-    lengths = math.prod(shape[:-1]), shape[-1]
+    rank, shape = len(layer.figures.shape), (1, 1, *layer.figures.shape)
+    index = np.pad(layer.points.index, ((0, 0), (2, 0)))
+    rows, columns = math.prod(shape[:-1]), shape[-1]
     places = np.ravel_multi_index(tuple(index.T[:-1]), shape[:-1]), index[:, -1]
-    cells = np.minimum(lengths, _MAP)
-    worst = np.full(cells, -1)
-    np.maximum.at(
-        worst, tuple(at * n // length for at, n, length in zip(places, cells, lengths, strict=True)), layer.fate
-    )
-    rows, columns = (np.ceil(np.arange(n + 1) * length / n) - 0.5 for n, length in zip(cells, lengths, strict=True))
-    row, first = np.nonzero(np.diff(worst, prepend=-2))  # a run of equal cells becomes one box
-    last = np.nonzero(np.diff(worst, append=-2))[1]
-    edges, fates = np.column_stack([columns[first], columns[last + 1], rows[row], rows[row + 1]]), worst[row, first]
-    rank = len(layer.figures.shape)
-    x = index_scale(f"index along axis {rank - 1}" if rank else "a scalar", lengths[1])
-    y = index_scale(
-        {0: "one row", 1: "one row", 2: "index along axis 0"}.get(rank, f"axes 0 to {rank - 2}, flattened"), lengths[0]
-    )
+    for cells in _MAPS:  # the finest in which every cell has a point, and that is more than speckle
+        edges, fates = _cells(places, layer.fate, (rows, columns), np.minimum((rows, columns), cells))
+        if fates.min() >= 0 and len(fates) <= _MAP_BOXES:
+            break
+    x = index_scale(f"index along axis {rank - 1}", columns)
+    y = index_scale({1: "one row", 2: "index along axis 0"}.get(rank, f"axes 0 to {rank - 2}, flattened"), rows)
     marks: list[Dots | Boxes] = [*_boxes(edges[fates >= 0], fates[fates >= 0])]
     return Panel("Where in the tensor? (worst of each cell)", x, replace(y, downward=True), marks)
 
 
+def _cells(
+    places: tuple[np.ndarray, ...], fates: np.ndarray, lengths: tuple[int, int], cells: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The edges and the worst fate, or -1 without a point, of each run of equal cells in a row."""
+    worst = np.full(cells, -1)
+    np.maximum.at(worst, tuple(at * n // length for at, n, length in zip(places, cells, lengths, strict=True)), fates)
+    rows, columns = (np.ceil(np.arange(n + 1) * length / n) - 0.5 for n, length in zip(cells, lengths, strict=True))
+    row, first = np.nonzero(np.diff(worst, prepend=-2))
+    last = np.nonzero(np.diff(worst, append=-2))[1]
+    return np.column_stack([columns[first], columns[last + 1], rows[row], rows[row + 1]]), worst[row, first]
+
+
 def along_axis(layers: Sequence[Layer]) -> Panel:
     """The worst element at each index, of the axis along which the failures are most confined."""
-    shape = layers[0].figures.shape or (1,)
-    worst = max(layers, key=lambda layer: layer.failed.any())
-    slots = [at * min(length, 128) // length for at, length in zip(worst.index.T, shape, strict=True)]
+    shape = layers[0].figures.shape
+    worst = _with_failures(layers)
+    slots = [at * min(length, 128) // length for at, length in zip(worst.points.index.T, shape, strict=True)]
     spread = [
         (len(set(slot[worst.failed])) or len(set(slot))) / len(set(slot)) + (len(set(slot)) == 1) for slot in slots
     ]
@@ -195,7 +212,7 @@ def along_axis(layers: Sequence[Layer]) -> Panel:
     zone, line = ratio_budget(x, y)
     dots = []
     for layer in layers:
-        at = layer.index[:, axis]
+        at = layer.points.index[:, axis]
         order = np.lexsort((layer.ratio, layer.fate))[::-1]
         chosen = order[np.unique((at * min(shape[axis], 300) // shape[axis])[order], return_index=True)[1]]
         dots += layer.dots(at, y.place(layer.ratio), chosen)

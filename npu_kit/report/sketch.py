@@ -54,7 +54,7 @@ def _path(panel: Panel, mark: Dots | Boxes) -> dict[str, str]:
     if isinstance(mark, Line):
         return {"d": "M" + " ".join(f"{x:.0f} {y:.0f}" for y, x in places.tolist())}
     cells = np.unique((places / _GRID).round().astype(int) @ [1000, 1])
-    if mark.style.marker != "o" and len(cells) < 200:  # more crosses than that would be a blur
+    if mark.style.marker != "o" and len(cells) <= 64:  # more crosses than that would be a blur
         shape = "m-3-3l6 6m0-6l-6 6" if mark.style.marker == "x" else "m0-3l3 5h-6z"
         return {"d": "".join(f"M{cell % 1000 * _GRID} {cell // 1000 * _GRID}{shape}" for cell in cells.tolist())}
     firsts, lasts = cells[np.diff(cells, prepend=-2) > 1].tolist(), cells[np.diff(cells, append=10**9) > 1].tolist()

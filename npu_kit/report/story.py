@@ -1,5 +1,7 @@
 """Which tensor of a result to show, in which panels, under which words."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,12 +20,13 @@ def worst_verdict(results: Sequence[Result]) -> str:
 
 
 def chosen_tensor(results: Sequence[Result], tensor: str | None) -> str | None:
-    """By default the worst tensor that fails, else the first output. None if nothing was measured."""
+    """By default the worst tensor that fails, else the first that is no scalar. None if nothing was measured."""
     names = list(dict.fromkeys(name for result in results for name in result.figures))
     if tensor is not None and names and tensor not in names:
         raise unknown("tensor", tensor, names)
     failing = (figures.name for result in results for figures in Assessment(result.figures).failing)
-    return tensor or next(failing, names[0] if names else None)
+    plural = (figures.name for result in results for figures in result.figures.values() if figures.count > 1)
+    return tensor or next(itertools.chain(failing, plural, names), None)
 
 
 def layer_of(result: Result, tensor: str | None, own: Style | None = None) -> Layer | None:
@@ -37,7 +40,7 @@ def chart_of(result: Result, tensor: str | None = None) -> Chart:
     layer = layer_of(result, tensor)
     summary = [*filter(None, [result.cause]), _finding(layer)]
     shown = [] if layer is None else [panels.distribution([layer]), panels.against_input([layer])]
-    shown += [] if layer is None else [panels.tensor_map(layer), _last_panel([result], [layer])]
+    shown += [panels.tensor_map(layer), _last_panel([result], [layer])] if layer and layer.figures.shape else []
     return Chart(result.title, str(result.verdict), summary, result.emulated, shown)
 
 
@@ -60,7 +63,8 @@ def overlay_of(results: Sequence[Result], tensor: str | None = None) -> Chart:
         for label, result, layer in zip(labels, results, each, strict=True)
     ]
     shown = [panels.distribution(layers), panels.against_input(layers)] if layers else []
-    shown += [_last_panel([r for r, layer in zip(results, each, strict=True) if layer], layers)] if layers else []
+    if layers and layers[0].figures.shape:
+        shown.append(_last_panel([result for result, layer in zip(results, each, strict=True) if layer], layers))
     title = f"{results[0].op} {'x'.join(map(str, results[0].case['shape']))}: {' against '.join(labels)}"
     return Chart(title, worst_verdict(results), summary, any(result.emulated for result in results), shown)
 
@@ -95,11 +99,11 @@ def _finding(layer: Layer | None) -> str:
         return "There are no elements to plot."
     f, worst = layer.figures, layer.ratio.max()
     if f.failed:
-        box = ", ".join(str(a) if a == b else f"{a}:{b + 1}" for a, b in zip(f.failed_from, f.failed_to, strict=True))
-        confined = any(f.failed_from) or any(b + 1 < n for b, n in zip(f.failed_to, f.shape, strict=True))
-        how = "a wrong NaN or Inf" if np.isinf(worst) else f"{number(worst)} times its budget"
-        where = f", all in [{box}]" if confined else ""
-        return f"{f.name}: {f.failed:,} of {f.count:,} elements are outside the budget{where}. The worst is {how}."
+        sides = list(zip(f.failed_from, f.failed_to, strict=True))
+        box = ", ".join(str(a) if a == b else f"{a}:{b + 1}" for a, b in sides)
+        where = f", in [{box}]" if math.prod(b + 1 - a for a, b in sides) <= f.count / 2 else ""
+        how = "a wrong NaN or Inf" if np.isinf(worst) else f"off by {number(worst)} times its budget"
+        return f"{f.name}: {f.failed:,} of {f.count:,} outside the budget{where}. The worst element is {how}."
     if f.truncates:
         return f"{f.name}: each element is within its budget, but all are cut toward zero, not rounded."
     if not f.passed:
@@ -110,5 +114,6 @@ def _finding(layer: Layer | None) -> str:
     if f.judged < f.count / 2:
         return f"{f.name}: only {f.judged:,} of {f.count:,} elements have a budget small enough to judge them."
     if not layer.points.error.any():
-        return f"{f.name}: all {f.count:,} elements are exact."
-    return f"{f.name}: none of {f.count:,} elements is outside the budget. The worst uses {worst:.0%} of it."
+        return f"{f.name}: {f.count:,} of {f.count:,} exact."
+    unavoidable = ", by the last rounding alone" if f.needs_no_budget else ""
+    return f"{f.name}: 0 of {f.count:,} outside the budget. The worst element uses {worst:.0%} of it{unavoidable}."

@@ -45,7 +45,7 @@ NOT_FINITE = Style(INK, "wrong NaN or Inf", "^")
 FATES = (UNJUDGED, FAR_WITHIN, WITHIN, OUTSIDE, FAR_OUTSIDE, NOT_FINITE)
 
 BUDGET = Style(INK, "budget", dashed=True)
-BUDGET_RANGE = Style("#dddddd", "its range", "s")
+BUDGET_RANGE = Style("#dddddd", "range of the budgets", "s")
 BEYOND_BUDGET = Style("#fbeee4")
 OVERLAY_COLOURS = (BLUE, AMBER, GREEN, PURPLE)
 

@@ -93,8 +93,14 @@ def vary(op: str | Op, parameter: str, over: Iterable[float] | None = None, **ke
     The parameter is `reduction_length`, `sequence_length`, `input_scale` (a factor on the data's range), `seed`, or an
     option or size of the op that takes a number. The first three have usual settings, for when `over` is left out.
     """
+    case = Case.parse(op, **keywords)
+    if parameter not in parameters_of(case.operator):
+        raise unknown("parameter to vary", parameter, parameters_of(case.operator))
     settings = read_settings(parameter, over)
-    results = list(map(run_case, varied(Case.parse(op, **keywords), parameter, settings)))
+    return trend_of(parameter, settings, list(map(run_case, varied(case, parameter, settings))))
+
+
+def trend_of(parameter: str, settings: list[float], results: list[Result]) -> Trend:
     first, rest = results[0], results[1:]
     fixed = {key: value for key, value in first.case.items() if all(other.case.get(key) == value for other in rest)}
     shapes = zip(*(result.case["shape"] for result in results), strict=True)
@@ -122,8 +128,6 @@ def read_settings(parameter: str, over: Iterable[float] | str | None) -> list[fl
 
 def varied(case: Case, parameter: str, settings: list[float]) -> list[Case]:
     """All the cases are made before any runs, so a bad setting costs no time."""
-    if parameter not in parameters_of(case.operator):
-        raise unknown("parameter to vary", parameter, parameters_of(case.operator))
     return [case.changed(**_change(case, parameter, setting)) for setting in settings]
 
 
@@ -157,11 +161,11 @@ def _scaled_values(case: Case, factor: float) -> dict[str, str]:
 def _measures(layer: Layer | None) -> dict[str, float]:
     if layer is None:
         return {}
-    judged = np.isfinite(layer.points.allowed) | layer.failed
+    judged = np.isfinite(layer.allowed) | layer.failed
     measures = {"error_over_budget": float(layer.ratio.max())}
     for name, (summarise, _) in _SUMMARIES.items():
         chosen = judged & (layer.points.typical | (name == "largest"))
-        for what, values in {"error": layer.error[chosen], "budget": layer.points.allowed[chosen]}.items():
+        for what, values in {"error": layer.error[chosen], "budget": layer.allowed[chosen]}.items():
             values = values[~np.isnan(values)]
             measures[f"{name}_{what}"] = float(summarise(values)) if len(values) else math.nan
     return measures

@@ -28,7 +28,7 @@ CALLS = "calls"  # the folder of saved calls
 MAX_SAVED_BYTES = 4 * 2**30
 MAX_SAVED_CALLS = 1000
 _KIND = "judged_calls"  # in run.json
-_KEPT_WHOLE = 16  # results that keep their tensors and points in memory, for plots
+_KEPT_POINTS = 500_000  # for plots: so many of passing results, and as many of the others
 _SHOWN = 10
 _WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
 _FAILING = _WORST_FIRST[:3]
@@ -74,7 +74,8 @@ class Findings(Outcome):
         self.title, self.device, self._strict = title, device, strict
         self.not_covered: Counter[str] = Counter()
         self._found: list[Finding] = []
-        self._kept_whole = self._saved_calls = self._saved_bytes = 0
+        self._points: Counter[bool] = Counter()
+        self._saved_calls = self._saved_bytes = 0
 
     @property
     def calls(self) -> list[Finding]:
@@ -128,23 +129,23 @@ class Findings(Outcome):
         self.add(finding, result, recorded)
 
     def add(self, finding: Finding, result: Result, recorded: Recorded | None = None) -> None:
-        finding.judged += 1
-        if finding.judged == 1:
+        if finding.judged and _order_of_repeats(result) >= _order_of_repeats(finding.result):
+            finding.judged += 1
+            return
+        is_news = not finding.judged or result.verdict is not finding.result.verdict
+        record = record_of(result)
+        record.pop("reproducer", None)  # it would draw other inputs
+        if not finding.judged:
             self._found.append(finding)
             finding.number = len(self._found)
-        elif _order_of_repeats(result) >= _order_of_repeats(finding.result):
-            return
-        is_news = finding.judged == 1 or result.verdict is not finding.result.verdict
-        finding.result = result
+        finding.result, finding.record, finding.judged = result, record, finding.judged + 1
         if recorded and result.verdict in _FAILING:
             self._save(finding, recorded)
-        finding.record = record_of(result)
-        finding.record.pop("reproducer", None)  # it would draw other inputs
-        if result.verdict is not Verdict.PASS and self._kept_whole < _KEPT_WHOLE:
-            self._kept_whole += 1
-        else:
+            record["notes"] = result.notes
+        self._points[result.passed] += sum(len(points.z) for points in result.points.values())
+        if self._points[result.passed] > _KEPT_POINTS:
             result.points = {}
-        result.evidence = None
+        result.evidence = result.launch = None
         if self.out and is_news:  # the program may yet crash
             with (self.out / "results.jsonl").open("a", encoding="utf-8") as file:
                 file.write(self._line(finding))

@@ -66,20 +66,26 @@ class DumpJudge:
         arguments, keywords = _arguments(dump, entry, load=True)
         reading = read(name, arguments, keywords)
         returned = _returned(dump, entry, load=True, only={output.index for output in reading.outputs})
-        forward = reading.record(returned, autocast=reading.looks_autocast(returned[reading.outputs[0].index].dtype))
+        autocast = reading.looks_autocast(returned[reading.outputs[0].index].dtype)
+        forward = reading.record(returned, autocast=autocast, strided=True)  # a dump has no strides
         forward = replace(forward, variant=name if name in FUSED_READERS else "torch", **self._settings)
         if entry.backward is None:
             return forward
         try:
-            arriving, leaving = (dump.values(entry.backward[key], load=True) for key in ("input", "output"))
+            arriving, leaving = (_flat(dump.values(entry.backward[key], load=True)) for key in ("input", "output"))
         except Unreadable as error:
             cause = f"Its forward pass is within the budget, but its backward pass cannot be read: {error}."
             return replace(forward, imposed=(Verdict.ERROR, cause))
         given = in_order(name, arguments, keywords) if entry.library != "Module" else arguments[:1]
+        in_place = name + "_" == entry.name or keywords.get("inplace") or any(value is True for value in given[1:2])
         attempts = []
-        for by_id in _attributions(name, reading, given, _flat(arriving), _flat(leaving)):
+        for by_id in (
+            ()
+            if in_place and _only_moved(arriving, leaving)
+            else _attributions(name, reading, given, arriving, leaving)
+        ):
             attempts.append(replace(forward, notes=list(forward.notes)))
-            reading.add_backward(attempts[-1], {i: g for i, g in enumerate(_flat(arriving)) if g is not None}, by_id)
+            reading.add_backward(attempts[-1], {i: g for i, g in enumerate(arriving) if g is not None}, by_id)
         if not attempts:
             forward.notes.append("Judged forward only: msprobe saved the gradients of the call's last step alone.")
             return forward
@@ -124,6 +130,13 @@ def _fitting(arguments: list[Any], grads: list[Any], needed: list[Tensor]) -> It
     reaches_all = {id(x) for x in needed} <= {id(x) for x, _ in pairs}
     if reaches_all and all(grad is None or getattr(x, "shape", None) == grad.shape for x, grad in pairs):
         yield {id(x): grad for x, grad in pairs if grad is not None}
+
+
+def _only_moved(arriving: list[Any], leaving: list[Any]) -> bool:
+    """After a write to a view, the last node is that of the view."""
+    if arriving[0] is None or leaving[0] is None:
+        return False
+    return torch.equal(*(grads[0].flatten().sort().values for grads in (arriving, leaving)))
 
 
 def _is_last_step(name: str, tensors: list[Tensor], arriving: Tensor | None, first: Tensor | None) -> bool:

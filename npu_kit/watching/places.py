@@ -27,11 +27,11 @@ class Place:
         return ", ".join(filter(None, (self.module, self.entry, self.source)))
 
 
-def source_line(file: str, line: int | str) -> str:
-    """An installed package is named from its own folder, and the user's code from the working directory."""
+def source_line(file: str, line: int | str, home: Path | None = None) -> str:
+    """An installed package is named from its own folder, and the user's code from `home`."""
     for folder in ("/site-packages/", "/dist-packages/"):
         file = file.rpartition(folder)[2]
-    return f"{file.removeprefix(f'{Path.cwd()}/')}:{line}"
+    return f"{file.removeprefix(f'{home}/') if home else file}:{line}"
 
 
 def _outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -60,6 +60,7 @@ class Places:
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()  # module -> its name, and a number that tells models apart
+        self._home = Path.cwd()
         self._numbers = itertools.count(1)
 
     def key(self, frame: FrameType) -> Hashable:
@@ -70,7 +71,7 @@ class Places:
 
     def place(self, frame: FrameType) -> Place:
         frames = itertools.islice(_of_the_program(_outward(frame)), _STACK_DEPTH)
-        stack = tuple(source_line(f.f_code.co_filename, f.f_lineno) for f in frames)
+        stack = tuple(source_line(f.f_code.co_filename, f.f_lineno, self._home) for f in frames)
         module = self._module(frame)
         return Place(module[0] if module else None, stack[0] if stack else None, stack)
 

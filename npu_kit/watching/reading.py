@@ -13,7 +13,8 @@ from npu_kit.errors import BadInput
 from npu_kit.watching.recorded import Recorded
 
 Arrange = Callable[[Tensor], Tensor]
-_LOWERED = ("linear", "matmul", "conv2d", "attention", "lstm_cell", "gru", "lstm")  # autocast casts all their inputs
+_RECURRENT = ("lstm_cell", "gru", "lstm")
+_LOWERED = ("linear", "matmul", "conv2d", "attention", *_RECURRENT)  # autocast casts all their inputs
 
 
 class NotCovered(Exception):
@@ -58,6 +59,7 @@ class Reading:
     options: dict[str, Any] = field(default_factory=dict)
     outputs: Sequence[Output] = (Output(0),)
     converts: bool = False  # the call named a dtype, to which the input is cast first
+    splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
     settle: Callable[[Recorded], None] | None = None  # a last step that needs the values
 
     def __post_init__(self) -> None:
@@ -80,13 +82,16 @@ class Reading:
         if not ((autocast and self.op in _LOWERED) or (differs and (autocast or self.converts))):
             return inputs
         only_if(result in DTYPES.values(), dtype_name(result))
+        only_if(self.op not in _RECURRENT or result is not torch.float32, "autocast mixes precisions within it")
         floats = [x is not None and x.is_floating_point() for x in inputs]
         return [x.to(result) if x is not None and cast else x for x, cast in zip(inputs, floats, strict=True)]
 
-    def record(self, returned: Sequence[Any], *, autocast: bool) -> Recorded:
-        """The forward pass, from CPU tensors."""
+    def record(self, returned: Sequence[Any], *, autocast: bool, strided: bool) -> Recorded:
+        """The forward pass, from CPU tensors. `strided` says that the first input may not have been contiguous."""
         outputs = [output.arrange(returned[output.index]) for output in self.outputs]
         recorded = Recorded(self.op, self.options, self.arranged(outputs[0].dtype, autocast), outputs)
+        if self.splits_if_strided and strided and outputs[0].element_size() < 4:
+            recorded.is_split = True
         if self.settle:
             self.settle(recorded)
         try:

@@ -15,6 +15,8 @@ from npu_kit.result import Result, Verdict
 
 UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
 
+_SPLIT = "Unless x is contiguous, torch rounds the product before it adds the bias."
+
 
 @dataclass
 class Recorded:
@@ -28,6 +30,7 @@ class Recorded:
     variant: str = "torch"  # or the name of torch_npu's fused op
     hf32: bool = False
     require: str | None = None
+    is_split: bool = False  # torch ran it as two kernels, so it cannot be better than stepwise
     notes: list[str] = field(default_factory=list)
     imposed: tuple[Verdict, str] | None = None  # a verdict and cause that the numbers do not show, such as an error
     unjudged: Tensor | None = None  # rows of the first output that have no defined result
@@ -54,10 +57,10 @@ class Recorded:
             environment=self.environment,
             variant=self.variant if has_variants else None,
             hf32=self.hf32 or None,
-            require=self.require,
+            require=self.require or ("stepwise" if self.is_split else None),
             **self.options,
         )
-        result.notes += self.notes
+        result.notes += self.notes + [_SPLIT] * self.is_split
         if self.imposed and (result.passed or self.imposed[0] is Verdict.FAIL):
             result.verdict, result.cause = self.imposed
         return result
@@ -85,6 +88,7 @@ class Recorded:
             environment=result.environment,
             variant=variant,
             hf32=backend.hf32(self.op),
+            is_split=False,
             notes=[],
             imposed=None if by_numbers else (result.verdict, result.cause or ""),
         )

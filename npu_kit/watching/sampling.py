@@ -1,5 +1,6 @@
 """Which calls are repeats of each other, and which of them are judged."""
 
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.result import Verdict
 from npu_kit.watching.findings import Finding
 from npu_kit.watching.places import Place
 
@@ -20,7 +22,7 @@ def form_of(value: Any) -> Hashable:
     """All of an argument that may choose a kernel: everything but a tensor's values."""
     if isinstance(value, Tensor):
         device = value.device
-        storage_format = int(torch.ops.npu.get_npu_format(value)) if _has_formats(device) else None
+        storage_format = sys.modules["torch_npu"].get_npu_format(value) if _has_formats(device) else None
         return value.shape, value.dtype, device, value.is_contiguous(), storage_format
     if isinstance(value, list | tuple):
         return tuple(map(form_of, value))
@@ -28,7 +30,7 @@ def form_of(value: Any) -> Hashable:
 
 
 def _has_formats(device: torch.device) -> bool:
-    return device.type == "npu" and hasattr(torch.ops.npu, "get_npu_format")
+    return device.type == "npu" and "torch_npu" in sys.modules
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class Group:
         count = self.finding.calls
         if every:
             return (count - 1) % every == 0
+        if self.finding.judged and self.finding.result.verdict is Verdict.FAIL:  # a repeat could not make it worse
+            return False
         return count == 3 or count & (count - 1) == 0 if self.is_small else str(count).rstrip("0") == "1"
 
 

@@ -41,12 +41,13 @@ class _Header(BaseModel):
     variant: str
     hf32: bool
     require: Grade | None
+    is_split: bool
     notes: list[str]
     imposed: tuple[Verdict, str] | None
     place: Place
 
 
-_SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "notes", "imposed")
+_SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "is_split", "notes", "imposed")
 
 
 def _keys(op: str, options: dict[str, Any]) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from npu_kit.errors import BadInput
 
@@ -24,18 +25,27 @@ def check_script(arguments: Sequence[str]) -> None:
         raise BadInput(f"There is no script {arguments[0]}.")
 
 
+def _run_file(path: Path) -> None:
+    """runpy would put the absolute path into sys.argv, and take the module away before exit handlers run."""
+    path = path / "__main__.py" if path.is_dir() else path
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(path)
+    sys.path.insert(0, str(path.resolve().parent))
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
 def run_script(arguments: Sequence[str]) -> int:
     """Returns the exit status that `python` would give, having printed what it would print."""
     check_script(arguments)
     is_module = arguments[0] == "-m"
     name, *rest = arguments[is_module:]
     sys.argv = [name, *rest]
-    sys.path.insert(0, str(Path.cwd() if is_module else Path(name).resolve().parent))
     try:
         if is_module:
+            sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(str(Path(name).absolute()), run_name="__main__")
+            _run_file(Path(name).absolute())
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -70,7 +70,7 @@ def rms_norm(
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Reading:
-    return Reading("linear", [input, weight, bias])
+    return Reading("linear", [input, weight, bias], splits_if_strided=input.dim() > 2 and bias is not None)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Reading:

@@ -9,7 +9,7 @@ from npu_kit.checking import run_case
 from npu_kit.errors import BadInput, unknown
 from npu_kit.result import Result, Verdict
 from npu_kit.watching.dumps import Dump
-from npu_kit.watching.findings import Finding, Findings
+from npu_kit.watching.findings import CALLS, Finding, Findings
 from npu_kit.watching.lookalikes import write_grid
 from npu_kit.watching.msprobe import DumpJudge
 from npu_kit.watching.places import Place
@@ -50,7 +50,10 @@ def judge_stored(
             else:
                 recorded, place = content
                 recorded = replace(recorded, hf32=hf32 or recorded.hf32, require=require or recorded.require)
-                findings.judge(Finding(place, calls=1), recorded)
+                is_in_place = not device and file.resolve().parent == (out / CALLS).resolve()
+                findings.judge(
+                    Finding(place, calls=1, saved=out / CALLS / file.name if is_in_place else None), recorded
+                )
         if cases := list(dumps.cases.values()):
             write_grid(out / GRID, cases)
         for case in cases if device else ():

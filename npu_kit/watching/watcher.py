@@ -56,29 +56,27 @@ class Watcher:
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Runs the function exactly once. Whatever goes wrong in the watching of it stays away from the program."""
-        with torch._C.DisableTorchFunction():
-            tensors = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
-            if not tensors or (obstacle := _obstacle(tensors)):
-                self._findings.not_covered[f"{name} ({obstacle if tensors else 'no tensor'})"] += 1
-                group = None
-            else:
-                group, size = self._count(name, function, tensors, args, kwargs, frame)
-                held = 2 * size * tensors[0].element_size()
-                has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-                is_due, tap = group.is_due(self._every), has_graph and held <= self._room
-        if group is None or not (is_due or (tap and group.backward_tries and not group.not_covered)):
-            return function(*args, **kwargs)
-        self.judge_finished()
-        return self._sample(group, partial(function, *args, **kwargs), args, kwargs, is_due=is_due, tap=tap)
+        try:
+            with torch._C.DisableTorchFunction():
+                group, is_due, tap = self._count(name, function, args, kwargs, frame)
+        except Exception as error:
+            self._findings.not_covered[f"{name} ({_reason(error)})"] += 1
+        else:
+            if is_due or (tap and group.backward_tries and not group.not_covered):
+                self.judge_finished()
+                return self._sample(group, partial(function, *args, **kwargs), args, kwargs, is_due=is_due, tap=tap)
+        return function(*args, **kwargs)
 
-    def _count(
-        self, name: str, function: Any, tensors: list[Tensor], args: Any, kwargs: Any, frame: FrameType
-    ) -> tuple[Group, int]:
+    def _count(self, name: str, function: Any, args: Any, kwargs: Any, frame: FrameType) -> tuple[Group, bool, bool]:
+        """The call's group, whether it is due to be judged, and whether there is room to wait for its gradients."""
+        tensors = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
+        _ensure_readable(tensors)
         size = sum(x.numel() for x in tensors)
         form = function, form_of(args), *kwargs, form_of([*kwargs.values()]), _autocasts(tensors[0])
         group = self._groups.find(name, self._places.key(frame), form, size, partial(self._places.place, frame))
         group.finding.calls += 1
-        return group, size
+        has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return group, group.is_due(self._every), has_graph and 2 * size * tensors[0].element_size() <= self._room
 
     def _sample(self, group: Group, run: Callable[[], Any], args: Any, kwargs: Any, *, is_due: bool, tap: bool) -> Any:
         reading = None
@@ -116,7 +114,7 @@ class Watcher:
         if autocast and reading.op == "cross_entropy" and not first.is_cpu:  # only its last step is widened there
             outputs = [y.to(first.dtype) for y in outputs if y is not None]
         with torch.autocast("cpu", enabled=False):
-            recorded = reading.record(outputs, autocast=autocast)
+            recorded = reading.record(outputs, autocast=autocast, strided=not first.is_contiguous())
         try:
             backend = find_backend(str(first.device))
             recorded.environment, recorded.hf32 = backend.environment(), backend.hf32(reading.op)
@@ -175,16 +173,18 @@ def _autocasts(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def _obstacle(tensors: list[Tensor]) -> str | None:
-    """Why these tensors' values cannot be read now."""
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-        return "traced or transformed"
-    if any(x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode") for x in tensors):
-        return "no values"
-    if any(x.layout is not torch.strided or x.is_nested for x in tensors):
-        return "sparse or nested"
+def _ensure_readable(tensors: list[Tensor]) -> None:
+    only_if(tensors, "no tensor")
+    only_if(not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing(), "traced or transformed")
+    for x in tensors:
+        only_if(not (x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode")), "no values")
+        only_if(x.layout is torch.strided and not x.is_nested, "sparse or nested")
     is_capturing = getattr(getattr(torch, tensors[0].device.type, None), "is_current_stream_capturing", bool)
-    return "captured in a graph" if is_capturing() else None
+    only_if(not is_capturing(), "captured in a graph")
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NotCovered) else f"{type(error).__name__}: {error}"[:120]
 
 
 @contextmanager
@@ -192,7 +192,7 @@ def _excused(group: Group) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        group.not_covered = str(error) if isinstance(error, NotCovered) else f"{type(error).__name__}: {error}"[:120]
+        group.not_covered = _reason(error)
 
 
 @contextmanager

@@ -1,0 +1,54 @@
+"""watch on the stand-in torch_npu, which needs a process of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from npu_kit.watching import reopen
+
+FUSED_CALLS = Path(__file__).with_name("watch_fused_calls.py")
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, "-m", "npu_kit.cli", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode == 2 and "torch" in done.stderr:
+        pytest.skip(done.stderr)  # a real torch_npu, or a torch that is too old for the stand-in
+    return done
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    out = tmp_path_factory.mktemp("fused")
+    done = run("watch", "--emulate", "--out", out, FUSED_CALLS)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    return out, [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()], done.stdout
+
+
+def test_every_fused_call_is_judged_once_and_passes(watched):
+    _, records, printed = watched
+    sound = [record for record in records if record["module"] == "Sound"]
+    got = sorted(f"{r['case']['variant']} {r['verdict']} {'backward' in r['required']}" for r in sound)
+    assert got == sorted(printed.splitlines())
+    assert all(record["emulated"] and record["environment"]["device"] == "npu:0" for record in records)
+
+
+def test_steps_of_the_emulated_kernels_are_not_taken_for_the_programs(watched):
+    out, records, _ = watched
+    assert all("watch_fused_calls.py" in record["source"] for record in records)
+    listed = json.loads((out / "run.json").read_text())["not_covered"]
+    assert listed == {"npu_fusion_attention (pse, padding_mask or sink)": 1}
+
+
+def test_known_issue_of_the_device_applies(watched):
+    assert [(r["op"], r["known"]) for r in watched[1] if r["verdict"] == "known"] == [("gelu", ["ascend-gelu-is-tanh"])]
+
+
+def test_faulty_fused_call_is_reopened_without_the_device(watched):
+    out, records, _ = watched
+    (failure,) = (record for record in records if not record["passed"])
+    result = reopen(out / failure["saved"])
+    assert (failure["module"], result.op, result.verdict, result.emulated) == ("Faulty", "rms_norm", "fail", True)
+    assert reopen(out / failure["saved"], device="emu").passed

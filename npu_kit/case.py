@@ -247,6 +247,10 @@ class Case(BaseModel):
     def changed(self, **changes: Any) -> Case:
         return Case.parse(**{**self.keywords(), "op": self.op, "kernel": self.kernel, **changes})
 
+    def __eq__(self, other: object) -> bool:
+        """By the fields alone: pydantic would also compare the cached tensors."""
+        return isinstance(other, Case) and all(getattr(self, k) == getattr(other, k) for k in Case.model_fields)
+
     def __str__(self) -> str:
         rest = self.keywords(brief=True)
         op, dtype, shape = (rest.pop(name) for name in ("op", "dtype", "shape"))

@@ -1,4 +1,7 @@
 import os
+import shutil
+import sys
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, and for the processes that tests start
 
@@ -26,3 +29,14 @@ def cli(capsys):
         return stopped.value.code, printed.out + printed.err
 
     return call
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's working directory, with batch_kernels.py as the module `kernels`."""
+    shutil.copy(Path(__file__).with_name("batch_kernels.py"), tmp_path / "kernels.py")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    for module in tmp_path.glob("*.py"):
+        sys.modules.pop(module.stem, None)

@@ -87,7 +87,9 @@ class Results:
             record = json.loads(line)
         except ValueError:  # cut short by a kill or a full disk
             return None
-        return checked_record(record, f"Line {number} of {self._path}")
+        if "stamp" not in checked_record(record, f"Line {number} of {self._path}"):
+            raise BadInput(f"{self._folder} holds the results of another command. Choose another --out.")
+        return record
 
     def add(self, record: Record, notebook: str | None) -> None:
         """The notebook goes first, so that no line names a file that is not there."""

@@ -13,7 +13,7 @@ from npu_kit.backends.limits import FUSED
 from npu_kit.batch.grid_file import GridFile, is_null
 from npu_kit.case import Case
 from npu_kit.errors import BadInput, unknown
-from npu_kit.ops import find_op
+from npu_kit.ops import CATALOGUE, find_op
 
 MAX_CASES = 1_000_000
 _VARIANTS = ("torch", "fused", *FUSED.values())
@@ -79,7 +79,8 @@ class _Grid:
     def _op(self, item: Node | int) -> str:
         name = str(self._value(item))
         with self.file.at(item if isinstance(item, Node) else self.nodes["op"]):
-            find_op(name)
+            if find_op(name).name not in CATALOGUE and ":" not in name:
+                raise BadInput(f"Name your own op as module:name, so that a worker can import it, not as {name!r}.")
         return name
 
     def _axis(self, name: str, node: Node) -> Sequence[Node | int]:

@@ -22,7 +22,9 @@ def _test_case(record: Record, strict: bool) -> Element:
     stub, cause = stub_of(record), record.get("cause") or record["verdict"]
     name = " in ".join(filter(None, [stub.title, record.get("module")]))
     case = Element("testcase", classname=f"npu_kit.{stub.op}", name=name, time=f"{record.get('seconds', 0):.3f}")
-    story = "\n".join(filter(None, [cause, *record.get("notes", ()), stub.as_python(), record.get("notebook")]))
+    # A watched call has inputs of its own, which the case's keywords would not draw again.
+    again = [record.get(key) for key in ("source", "entry", "saved")] if "saved" in record else [stub.as_python()]
+    story = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
     if tag := _tag(record, strict):
         SubElement(case, tag, type=record["verdict"], message=cause).text = story
     elif record["verdict"] == "known":

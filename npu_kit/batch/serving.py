@@ -51,7 +51,7 @@ class Session:
         if job.user_names:
             self._switches.restore(wanted)
         case, self._is_large = job.case(self.device), job.memory > _LARGE
-        seed_everything(case.seed)
+        seed_everything(case.seed, self._backend.device)
         return case
 
     def tidy(self) -> bool:
@@ -98,12 +98,11 @@ class KernelSide:
         return self._session.environment
 
     def prepare(self, job: Job) -> None:
-        self._shell.reset(new_session=True)
         self._session.prepare(job)
 
     def finish(self, _: None) -> tuple[Record | None, bool]:
         result = self._shell.user_ns.get("result")
-        self._shell.reset(new_session=False)
+        self._shell.reset(new_session=True)
         for name in ("last_exc", "last_value", "last_traceback"):  # they keep the case's tensors alive
             setattr(sys, name, None)
         return self._session.finish(result if isinstance(result, Result) else None)

@@ -5,8 +5,8 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, MutableMapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -37,11 +37,8 @@ def _attribute(path: str) -> Switch:
     return partial(attrgetter(path), torch), lambda value: setattr(attrgetter(owner)(torch), name, value)
 
 
-def _mapping(mapping: MutableMapping[str, Any]) -> Switch:
-    def read() -> dict[str, Any]:
-        return {key: value for key, value in mapping.items() if not key.startswith("_")}  # those are Python's own
-
-    def write(wanted: dict[str, Any]) -> None:
+def _mapping(mapping: MutableMapping[Any, Any], read: Callable[[], dict[Any, Any]]) -> Switch:
+    def write(wanted: dict[Any, Any]) -> None:
         for key in read().keys() - wanted.keys():
             del mapping[key]
         mapping.update(wanted)
@@ -50,7 +47,7 @@ def _mapping(mapping: MutableMapping[str, Any]) -> Switch:
 
 
 def _switches() -> dict[str, Switch]:
-    cuda = torch.backends.cuda
+    cuda, names = torch.backends.cuda, vars(builtins)
     switches: dict[str, Switch] = {
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "default device": (torch.get_default_device, None),
@@ -72,8 +69,8 @@ def _switches() -> dict[str, Switch]:
         "numpy errors": (np.geterr, lambda wanted: np.seterr(**wanted)),
         "warnings": (lambda: list(warnings.filters), partial(setattr, warnings, "filters")),
         "directory": (os.getcwd, os.chdir),
-        "environment": _mapping(os.environ),
-        "builtins": _mapping(vars(builtins)),
+        "environment": _mapping(os.environb, os.environb._data.copy),  # type: ignore[attr-defined]
+        "builtins": _mapping(names, lambda: {name: value for name, value in names.items() if name[0] != "_"}),
     }
     if matplotlib := sys.modules.get("matplotlib"):
         style = matplotlib.rcParams  # read as a plain dict, since its own lookup would choose a backend
@@ -109,8 +106,19 @@ def _read(switch: Switch) -> Any:
         return _UNREADABLE
 
 
-def seed_everything(seed: int) -> None:
+@contextmanager
+def undone() -> Iterator[None]:
+    """What the code within sets, such as a user's module on import, is put back afterwards."""
+    switches = Switches()
+    before = switches.read()
+    try:
+        yield
+    finally:
+        switches.restore(before)
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
     """For kernels that draw numbers of their own. The inputs do not come from these generators."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**63)
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed % 2**63)  # far quicker

@@ -1,10 +1,10 @@
 """The `npu-kit` command."""
 
-import importlib.util
 import sys
 
 import typer
 
+from npu_kit.cli import audit, diff, doctor, emulate, init, run, watch
 from npu_kit.errors import BadInput
 
 # Everything after the script's name belongs to the script.
@@ -19,19 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = {
-    "run": "run", "audit": "audit", "sweep": "audit", "diff": "diff", "report": "run", "watch": "watch",
-    "judge": "watch", "emulate": "emulate", "init": "init", "doctor": "doctor",
-}  # fmt: skip
-for name, module in _COMMANDS.items():
-    if importlib.util.find_spec(f"npu_kit.cli.{module}"):
-        command = getattr(importlib.import_module(f"npu_kit.cli.{module}"), name)
-        app.command(context_settings=_PASS_THROUGH if name in ("watch", "emulate") else None)(command)
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+for command in (run.run, audit.audit, audit.sweep, diff.diff, run.report, watch.judge, init.init, doctor.doctor):
+    app.command()(command)
+for command in (watch.watch, emulate.emulate):
+    app.command(context_settings=_PASS_THROUGH)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

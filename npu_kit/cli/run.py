@@ -18,6 +18,7 @@ from npu_kit.batch.jobs import Job, jobs_of, pick
 from npu_kit.batch.junit import write_junit
 from npu_kit.batch.pool import ThisMachine
 from npu_kit.batch.running import Place, Run
+from npu_kit.batch.state import undone
 from npu_kit.batch.workers import Record, Rules, fails_run
 from npu_kit.cli.summary import conclude, console, describe
 from npu_kit.errors import BadInput
@@ -56,7 +57,9 @@ def run(
         raise BadInput(f"--timeout must be a positive number of seconds, not {timeout}.")
     path, device = find_grid(params), device and device.strip().lower()
     list(known_issues())  # a broken file of known issues is bad input too
-    grid, repeats = jobs_of(read_grid(path, str if device or ray or list_only else ThisMachine().check_device), device)
+    with undone():  # workers inherit this process's environment
+        cases = read_grid(path, str if device or ray or list_only else ThisMachine().check_device)
+        grid, repeats = jobs_of(cases, device)
     chosen = pick(grid, select or (), exclude or (), shard)
     if list_only:
         for job in chosen:

@@ -28,6 +28,7 @@ class Standard:
 
     require: Grade | None = None
     hf32: bool = False
+    every_step: bool = False  # whatever the op marks
     formula: Formula | None = None
     options: dict[str, Any] = field(default_factory=dict)
     arithmetic: dict[str, Any] = field(default_factory=dict)  # fields of `Arithmetic`
@@ -39,7 +40,7 @@ class Standard:
 
     def arithmetic_of(self, call: Call, *, backward: bool) -> Arithmetic:
         store = call.dtype if self.grade(call, backward=backward) == "stepwise" else torch.float32
-        step = torch.float32 if call.op.marks_only else store
+        step = torch.float32 if call.op.marks_only and not self.every_step else store
         return replace(Arithmetic(step, store, hf32=self.hf32 and call.dtype is torch.float32), **self.arithmetic)
 
 

@@ -127,9 +127,11 @@ def _draw(case: Case, spec: Input, role: str | None = None) -> Tensor | None:
     random = np.random.Generator(np.random.SFC64([case.seed, zlib.crc32(spec.name.encode())]))
     dtype, values = case.dtype_of(spec), case.setting_for("values", spec.name, role or spec.role)
     if spec.make and (values is None or spec.dtype):
-        made = spec.make(random)
-        return made if made is None else made.to(dtype)
-    drawn = parse_values(values or spec.values).draw(spec.shape, dtype, random)
+        if (made := spec.make(random)) is None:
+            return None
+        drawn = made.to(dtype)
+    else:
+        drawn = parse_values(values or spec.values).draw(spec.shape, dtype, random)
     if case.setting_for("layout", spec.name, role or spec.role) == "expanded" and drawn.dim():
-        return drawn[:1].expand(spec.shape).contiguous()  # all its rows will be one row of memory
+        return drawn[:1].expand(drawn.shape).contiguous()  # all its rows will be one row of memory
     return drawn

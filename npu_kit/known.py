@@ -46,6 +46,7 @@ class Behaviour(BaseModel):
 
     options: dict[str, Any] = {}
     require: Grade | None = None
+    every_step: bool = False  # rounds after every step, also in an op whose stepwise grade rounds only some values
     hf32: bool = False
     operands: Dtype | None = None  # matrix operands are rounded to this type
     accumulator: Dtype | None = None
@@ -62,7 +63,8 @@ class Behaviour(BaseModel):
         return replace(
             standard,
             options=standard.options | self.options,
-            require=self.require or standard.require,
+            require="stepwise" if self.every_step else self.require or standard.require,
+            every_step=self.every_step or standard.every_step,
             hf32=self.hf32 or standard.hf32,
             arithmetic=arithmetic,
         )
@@ -81,6 +83,7 @@ class KnownIssue(BaseModel):
     dtype: Annotated[list[Dtype], BeforeValidator(_words)] = []
     versions: dict[str, Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))]] = {}
     when: dict[str, Words] = {}  # keys of the case, `family` and `chip`, or a precision switch
+    tensors: Words = []  # the outputs and gradients that it affects; empty: any
     behaves: Behaviour | None = None  # None accepts any wrong result of the matching cases
     summary: str
     source: str
@@ -101,13 +104,20 @@ class KnownIssue(BaseModel):
             )
         )
 
+    def reaches(self, tensor: str) -> bool:
+        return not self.tensors or tensor.lower() in self.tensors
+
     def __str__(self) -> str:
         return f"{self.summary} (source: {self.source}). Remedy: {self.remedy}."
 
 
 def known_issue_files() -> list[Path]:
     named = [Path(name) for name in os.environ.get(USER_VARIABLE, "").split(os.pathsep) if name]
-    return [Path(__file__).with_name("known.yml"), *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
+    return [
+        *sorted(Path(__file__).parent.glob("known*.yml")),
+        *named,
+        *([Path(USER_FILE)] if Path(USER_FILE).exists() else []),
+    ]
 
 
 @lru_cache(maxsize=16)

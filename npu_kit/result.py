@@ -139,7 +139,8 @@ class Result(Outcome):
                 :count
             ]
         ]
-        return sorted(rows, key=lambda row: (-row["z"], -row["ulps"]))[:count]
+        wrong_outputs = [f.name for f in self.figures.values() if not (f.passed or f.is_gradient)]
+        return sorted(rows, key=lambda row: (row["tensor"] not in wrong_outputs, -row["z"], -row["ulps"]))[:count]
 
     def record(self) -> dict[str, Any]:
         """As strict JSON data: NaN and Inf are the strings "nan", "inf" and "-inf"."""

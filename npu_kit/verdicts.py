@@ -87,6 +87,7 @@ def _notes(assessment: Assessment) -> list[str]:
 
 def _explaining(evidence: Evidence, known: Sequence[KnownIssue]) -> list[KnownIssue]:
     """The one known issue that explains the results, or all of them together."""
+    known = [issue for issue in known if all(issue.reaches(figures.name) for figures in evidence.assessment.failing)]
     modelled = [issue for issue in known if issue.behaves and not evidence.observed.faults]
     for issues in [[issue] for issue in modelled] + ([modelled] if len(modelled) > 1 else []):
         standard = reduce(

@@ -13,16 +13,17 @@ from npu_kit.result import Evidence
 _LARGE = 2**18  # elements: rivals are tested on one piece of a larger call
 
 
-def explain(failures: Sequence[Evidence], conditions: Sequence[str] = ()) -> str:
+def explain(failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may_be_noise: bool = True) -> str:
     """The first failure is explained, and the others choose between its explanations.
 
-    `conditions` are what the caller saw to matter, such as "with out=".
+    `conditions` are what the caller saw to matter, such as "with out=". It may also know that rounding is no cause.
     """
     first = failures[0]
     backward = first.assessment.failing[0].is_gradient
     alike = [e for e in failures if e.assessment.failing[0].is_gradient == backward]
-    place = next(filter(None, map(patterns.place, alike[:3])), None)
-    found = _best_suspect([_piece_of(e) for e in alike], may_be_noise=not place)
+    place = patterns.common_place(alike)
+    enough = sum(e.assessment.failing[0].count for e in alike) > 3  # a wide budget fits any one number
+    found = _best_suspect([_piece_of(e) for e in alike], may_be_noise=may_be_noise and enough and not place)
     where = [place or (None if found else next(filter(None, map(patterns.inputs, alike)), None))]
     where += [f"only {' and '.join(conditions)}" if conditions else None]
     pattern = ", and ".join(filter(None, where))

@@ -49,20 +49,22 @@ def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: s
         groups.setdefault(ordinary and failure.family in _ABOUT_MEMORY, []).append(failure)
     for failures in groups.values():
         if groups.get(True, failures) is failures or any(failure.family != "mixtures" for failure in failures):
-            yield _finding(failures, ordinary, pinned)
+            yield _finding(failures, pinned)
 
 
-def _finding(failed: list[Failure], ordinary_passes: bool, pinned: set[str]) -> Finding:
+def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     lead = min(failed, key=lambda failure: failure.rank)
-    shrinker = Shrinker(lead.case, lead.result, lambda smaller: run_case(smaller, thorough=False), pinned, effort=600)
+    shrinker = Shrinker(lead.case, lead.result, lambda smaller: run_case(smaller, thorough=False), pinned)
     shrinker.shrink()
-    conditions = shrinker.conditions(
-        sizes=ordinary_passes or not any(f.case.shape and elements_of(f.case) < 99 for f in failed)
-    )
+    conditions = list(shrinker.conditions.values())
     if lead.result.cause:
         cause = lead.result.cause.rstrip(".") + (f"; only {' and '.join(conditions)}." if conditions else ".")
     else:
-        cause = explain(_witnesses(lead, failed), conditions)
+        cause = explain(
+            _witnesses(lead, failed),
+            conditions,
+            may_be_noise=not {"layout", "form", "format"} & set(shrinker.conditions),
+        )
     smallest = run_case(shrinker.case, shrinker.result.launch and shrinker.result.launch.call)
     if smallest.verdict is not lead.result.verdict:  # a race need not show again
         smallest = replace(shrinker.result)

@@ -1,5 +1,7 @@
 """Where a kernel fails: in which part of the tensor, at which inputs, and with what kind of result."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from npu_kit.audit.suspects import wrong_points
@@ -9,7 +11,14 @@ from npu_kit.result import Evidence
 _TELLING = 8  # elements: fewer could fall into a pattern by chance
 
 
-def place(evidence: Evidence) -> str | None:
+def common_place(failures: Sequence[Evidence]) -> str | None:
+    """Where the failed elements lie, unless in most failures they are scattered."""
+    places = [_place(e) for e in failures if 2 * e.assessment.failing[0].failed <= e.assessment.failing[0].count]
+    shown = list(filter(None, places))
+    return max(shown, key=lambda words: "tile" in words) if 2 * len(shown) > len(places) else None
+
+
+def _place(evidence: Evidence) -> str | None:
     """A run of indices that holds every failed element, where that is no accident."""
     figures = evidence.assessment.failing[0]
     box = list(zip(figures.failed_from, figures.failed_to, figures.shape, strict=False))
@@ -21,7 +30,7 @@ def place(evidence: Evidence) -> str | None:
     points, wrong = wrong_points(evidence)
     if flat and len(points.z) == figures.count:
         at = np.flatnonzero(wrong)
-        if at[-1] == figures.count - 1 and len(at) > (at[-1] - at[0]) / 2:
+        if at[-1] == figures.count - 1 and len(at) > (at[-1] - at[0]) / 2 and (len(at) >= _TELLING or at[0] % 8 == 0):
             return _run(at[0], at[-1], figures.count)
     return None
 

@@ -1,5 +1,6 @@
 """A script that shows a failure to someone who has torch and the kernel, but not npu_kit."""
 
+import ast
 import inspect
 import math
 import sys
@@ -68,9 +69,14 @@ def _kernel(kernel: Kernel) -> str:
         source, outer = textwrap.dedent(inspect.getsource(kernel)), inspect.getclosurevars(kernel)
     except (OSError, TypeError):
         source = ""
-    if source.startswith("def ") and not outer.nonlocals and all(map(inspect.ismodule, outer.globals.values())):
-        modules = [f"import {m.__name__} as {key}\n" for key, m in outer.globals.items() if not key.startswith("torch")]
-        return f"{''.join(modules)}\n{source}\n\nkernel = {kernel.__name__}"
+    if source.startswith("def "):
+        names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+        read = {key: value for key, value in (*outer.globals.items(), *outer.nonlocals.items()) if key in names}
+        if all(map(inspect.ismodule, read.values())):
+            modules = [
+                f"import {m.__name__} as {key}\n" for key, m in read.items() if key not in ("torch", "torch_npu")
+            ]
+            return f"{''.join(modules)}\n{source}\n\nkernel = {kernel.__name__}"
     return imported if importable else f"kernel = ...  # put your kernel here: {name!r} cannot be imported\n"
 
 
@@ -152,10 +158,12 @@ def _checks(result: Result, launch: Launch, names: list[str]) -> Iterator[str]:
         tensors |= {f"grad {call.names[at]}": f"grads[{rank}]" for rank, at in enumerate(floats)}
         yield "# `want` is the true value, from float64. `allowed` is what sound rounding can explain."
         yield from ["# Here it is what a typical element may be off by: too many exceed it."] * (not failing[0].failed)
-        yield f"for index, want, allowed in {_expectations(result, failing[0].name)}:"
+        yield "for index, want, allowed in ["
+        yield from (f"    {row}," for row in _expectations(result, failing[0].name))
+        yield "]:"
         yield f"    got = {tensors[failing[0].name]}.cpu()[index].item()"
         yield "    right = got == want or abs(got - want) <= allowed or (got != got and want != want)"
-        yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} ± {{allowed}}'"
+        yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} +- {{allowed}}'"
 
 
 def _expectations(result: Result, name: str) -> list[tuple[Any, ...]]:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from npu_kit.audit.lengths import Length, if_legal, lengths_of, name_of_length, resized, steps_of
+from npu_kit.audit.lengths import Length, elements_of, if_legal, lengths_of, name_of_length, resized, steps_of
 from npu_kit.case import Case
 from npu_kit.result import Result
 
-_SHORT = 8  # below this every length is tried; above it, the boundary is found by halving
+_SHORT = 8  # up to here every length is tried; beyond, the boundary is found by halving
+_EFFORT = 900  # calls of a simple op. It is a count and not a time, so that audits repeat exactly
 _FORMS = {"out": "with out=", "aliased": "when out= is the input itself (aliased)", "inplace": "in place"}
 
 
@@ -20,27 +21,39 @@ def _kind(result: Result) -> tuple[Any, ...]:
 class Shrinker:
     """Simpler means: fewer keywords, then plainer values, then fewer and shorter axes."""
 
-    def __init__(
-        self, case: Case, result: Result, run: Callable[[Case], Result], pinned: set[str], effort: int
-    ) -> None:
-        """`effort` bounds the search, in calls of a simple op. It is a count, so that audits repeat exactly."""
-        self.case, self.result, self._run, self._pinned, self._effort = case, result, run, pinned, effort
+    def __init__(self, case: Case, result: Result, run: Callable[[Case], Result], pinned: set[str]) -> None:
+        self.case, self.result, self._run, self._pinned = case, result, run, pinned
+        self.conditions: dict[Length, str] = {}  # by key or axis; each was seen to matter
         self._tried: dict[str, Result] = {}
-        self._needed: dict[str, str] = {}
+        self._effort = _EFFORT
 
     def shrink(self) -> None:
-        self._drop_keywords()
-        for values in self._plainer_values():
-            if self._adopt(if_legal(self.case, values=values)):
+        self._adopt(if_legal(self.case, backward=False))
+        sizes = {name for name in lengths_of(self.case) if isinstance(name, str)}
+        for key in ("layout", "format", "form", "absent", "weight_dtype", *self.case.settings, "values", "seed"):
+            value = self.case.keywords(brief=True).get(key)
+            if value is not None and key not in self._pinned and (key not in sizes or self._follows(key)):
+                plain = if_legal(self.case, **{key: None})
+                if not self._adopt(plain) and key != "seed" and self._matters(plain):
+                    self.conditions[key] = _condition(key, value)
+        any(self._adopt(if_legal(self.case, values=values)) for values in self._plainer_values())
+        for length in lengths_of(self.case) if "shape" not in self._pinned else ():
+            self._shorten(length)
+        while self.case.shape[:1] == (1,) and len(self.case.shape) > 1 and "shape" not in self._pinned:
+            if not self._adopt(if_legal(self.case, shape=self.case.shape[1:])):
                 break
-        self._shorten()
-        self._drop_keywords()
+
+    def _follows(self, size: str) -> bool:
+        return self.case.operator.sizes[size].default is None
 
     def _outcome(self, case: Case | None) -> Result | None:
         if case is not None and str(case) not in self._tried and self._effort > 0:
-            self._effort -= steps_of(case)
+            self._effort -= steps_of(case) + elements_of(case) // 2**15
             self._tried[str(case)] = self._run(case)
         return self._tried.get(str(case))
+
+    def _passes(self, case: Case | None) -> bool:
+        return bool((result := self._outcome(case)) and result.passed)
 
     def _adopt(self, case: Case | None) -> bool:
         result = self._outcome(case)
@@ -49,61 +62,52 @@ class Shrinker:
         self.case, self.result = case, result
         return True
 
-    def _drop_keywords(self) -> None:
-        self._adopt(if_legal(self.case, backward=False))
-        keys = ("layout", "format", "form", "absent", "weight_dtype", *self.case.settings, "values", "seed")
-        for key in keys:
-            value = self.case.keywords(brief=True).get(key)
-            if (
-                value is None
-                or key in self._pinned
-                or key in lengths_of(self.case)
-                and self.case.operator.sizes[key].default
-            ):
-                continue
-            plain = if_legal(self.case, **{key: None})
-            if self._adopt(plain):
-                self._needed.pop(key, None)
-            elif key != "seed" and (result := self._outcome(plain)) and result.passed:
-                self._needed.setdefault(key, _condition(key, value))
+    def _matters(self, without: Case | None) -> bool:
+        """Whether the difference holds on other draws too: a rare error can come and go by chance."""
+        seeds = [{"seed": self.case.seed + more} for more in range(1 if steps_of(self.case) > 40 else 3)]
+        return all(
+            self._passes(if_legal(without, **seed)) and not self._passes(if_legal(self.case, **seed)) for seed in seeds
+        )
 
-    def _plainer_values(self) -> Iterator[Any]:
-        """The inputs of the worst element alone; before that, for a fault that needs no special values, ones."""
-        if self.case.values is None:
-            yield from ("constant(1)", "cycle(1, -2, 3)")
-        for row in self.result.worst(1):
+    def _plainer_values(self) -> Iterator[str]:
+        """Small integers for a fault that needs no special values; else the inputs of the worst element alone."""
+        if self.case.values is None and "values" not in self._pinned:
+            yield "cycle(1, -2, 3)"
+        for row in self.result.worst(0 if "values" in self._pinned else 1):
             inputs = [value for name, value in row["inputs"].items() if not name.startswith("grad ")]
             yield from [f"cycle({', '.join(map(repr, inputs))})"] if inputs else []
 
-    def _shorten(self) -> None:
-        for length, now in lengths_of(self.case).items():
-            if now and not any(self._adopt(resized(self.case, length, n)) for n in range(1, min(now, _SHORT + 1))):
-                self._halve(length, _SHORT, now)
-        while self.case.shape[:1] == (1,) and len(self.case.shape) > 1:
-            if not self._adopt(if_legal(self.case, shape=self.case.shape[1:])):
-                break
+    def _shorten(self, length: Length) -> None:
+        now, name = lengths_of(self.case)[length], name_of_length(self.case, length)
+        if now == 0 and self._matters(resized(self.case, length, 2)):
+            self.conditions[length] = f"when {name} is empty (size 0)"
+        if not now or length in self._pinned:
+            return
+        if any(self._adopt(resized(self.case, length, n)) for n in range(1, min(now, _SHORT + 1))) or now <= _SHORT:
+            return
+        shorter = self._halve(length, now)
+        if self._matters(shorter) and (n := lengths_of(self.case)[length]):
+            whole = self._passes(resized(self.case, length, 1 << n.bit_length()))
+            self.conditions[length] = (
+                f"at awkward sizes of {name}, such as {n}, that leave a partial last tile"
+                if whole and n & (n - 1)
+                else f"beyond a size: when {name} is {n} or larger"
+            )
 
-    def _halve(self, length: Length, passes: int, fails: int) -> None:
-        """Tile boundaries go first: a fault at awkward sizes is not monotonic in the size."""
+    def _halve(self, length: Length, fails: int) -> Case | None:
+        """Returns the longest shorter case. Tile boundaries go first: a tail's fault is not monotonic in the size."""
+        passes = _SHORT
         for n in (2**power + extra for power in range(3, fails.bit_length()) for extra in (0, 1, 2)):
-            if n < fails and self._adopt(resized(self.case, length, n)):
-                fails = n
-            elif n < fails:
-                passes = n
+            if n < fails and (case := resized(self.case, length, n)):
+                passes, fails = (passes, n) if self._adopt(case) else (n, fails)
         while fails - passes > 1:
             middle = (passes + fails) // 2
-            case = resized(self.case, length, middle) or resized(self.case, length, middle + 1)
-            if case is not None and case != self.case and self._adopt(case):
-                fails = lengths_of(case)[length] or 0
-            else:
-                passes = middle
-
-    def conditions(self, *, sizes: bool) -> list[str]:
-        """Each was seen to matter: the same case passed without it."""
-        lengths = {name_of_length(self.case, length): n for length, n in lengths_of(self.case).items() if sizes}
-        words = [f"when {name} is empty (size 0)" for name, n in lengths.items() if n == 0]
-        words += [f"when the size of {name} reaches {n}" for name, n in lengths.items() if n and n > _SHORT]
-        return [*self._needed.values(), *words]
+            legal = (
+                (n, case) for n in range(middle, min(middle + 2, fails)) if (case := resized(self.case, length, n))
+            )
+            n, case = next(legal, (middle, None))
+            passes, fails = (passes, n) if self._adopt(case) else (n, fails)
+        return resized(self.case, length, passes) or resized(self.case, length, passes - 1)
 
 
 def _condition(key: str, value: Any) -> str:
@@ -113,5 +117,5 @@ def _condition(key: str, value: Any) -> str:
     if key == "format":
         return " and ".join(f"with {name} in storage format {number}" for name, number in each.items())
     if key == "values":
-        return " and ".join(f"with {name} drawn from {values}" for name, values in each.items())
+        return f"with values such as {next(iter(each.values()))}" + (f" in {', '.join(each)}" if each is value else "")
     return {"form": _FORMS.get(str(value), ""), "absent": f"with {value} absent"}.get(key, f"with {key}={value}")

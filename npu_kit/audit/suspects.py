@@ -38,8 +38,11 @@ def wrong_points(evidence: Evidence) -> tuple[Points, np.ndarray]:
     return points, points.z > (Z_LIMIT if figures.failed else min(figures.rms_limit, figures.max_z / 2))
 
 
-def _held_to(evidence: Evidence, **changes: Any) -> Fit:
-    """Only the pass that fails is judged again: a kernel's two passes may be wrong in different ways."""
+def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
+    """Only the pass that fails is judged again: a kernel's two passes may be wrong in different ways.
+
+    With `nearer`, the fit must come from other true values, and not just from a wider budget.
+    """
     if evidence.call.op.work(evidence.call.inputs, evidence.call.options) > _MAX_WORK:
         return False
     observed, backward = evidence.observed, evidence.assessment.failing[0].is_gradient
@@ -51,12 +54,17 @@ def _held_to(evidence: Evidence, **changes: Any) -> Fit:
     if not again.passed:
         return False
     name, (points, wrong) = evidence.assessment.failing[0].name, wrong_points(evidence)
-    broke_down = (~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).all() and again.figures[name].excused
-    return True if broke_down or again.figures[name].judged >= evidence.assessment.figures[name].judged / 2 else None
+    before, after = evidence.assessment.figures[name], again.figures[name]
+    if after.judged < before.judged and (~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5:
+        return None if nearer and after.judged else True  # the kernel breaks down where this formula does
+    if after.judged < before.judged / 2:
+        return None
+    is_nearer = after.max_abs < before.max_abs / 2 or after.mean_ulp < before.mean_ulp * 0.8 or before.max_z == np.inf
+    return True if is_nearer or not nearer else None
 
 
 def _if(claim: str, *, loose: bool = False, **changes: Any) -> Suspect:
-    return Suspect(claim, partial(_held_to, **changes), loose)
+    return Suspect(claim, partial(_held_to, nearer=not loose, **changes), loose)
 
 
 def _shown(claim: str, test: Callable[[Points, np.ndarray], Any]) -> Suspect:
@@ -151,8 +159,11 @@ def _fewer_bits(evidence: Evidence) -> Iterator[Suspect]:
     flushing = {"on_step": partial(flush_subnormals, dtype=dtype)}
     yield _if("flushes subnormal intermediates to zero", arithmetic=flushing)
     if dtype.itemsize == 2:
-        grade = f"rounds or overflows intermediates in {dtype_name(dtype)}, not float32"
-        yield _if(f"{grade}: it reaches only the stepwise grade, and fused is required", loose=True, require="stepwise")
+        broke = ~np.isfinite(wrong_points(evidence)[0].error).all()
+        grade = f"{'overflows' if broke else 'rounds'} intermediate values in {dtype_name(dtype)}, not float32"
+        yield _if(
+            f"{grade}: it has only the precision of the stepwise grade", loose=True, require="stepwise", every_step=True
+        )
     for low in coarser:
         name = dtype_name(low)
         yield _if(f"rounds its inputs to {name}, which has fewer bits", on_input=partial(_rounded, dtype=low))
@@ -198,4 +209,5 @@ def suspects(evidence: Evidence) -> Iterator[Suspect]:
     """The most specific first."""
     yield from _other_formulas(evidence)
     yield from _other_results(evidence)
+    yield from (_if(claim, loose=True, formula=formula) for claim, formula in evidence.call.op.weaknesses.items())
     yield from _fewer_bits(evidence)

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, Rounding, Variance, as_estimate, rule, total
+from npu_kit.budget.estimate import (
+    RULES,
+    Z_LIMIT,
+    Arithmetic,
+    Estimate,
+    Variance,
+    as_estimate,
+    rounded_number,
+    rule,
+    total,
+)
 
 JUMP = 0.25  # the variance of a jump by 1 that may or may not happen
 
@@ -20,15 +30,10 @@ def _in_reach(distance: Tensor, variance: Variance) -> Variance:
 
 
 def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
-    a, b = _threshold(arithmetic, a), _threshold(arithmetic, b)
-    noise = total(a.noise(arithmetic), b.noise(arithmetic))
+    by_sign = any(isinstance(x, int | float) and x == 0 for x in (a, b))  # rounding keeps a sign
+    a, b = (as_estimate(rounded_number(arithmetic, x)) for x in (a, b))
+    noise = total(a.variance, b.variance) if by_sign else total(a.noise(arithmetic), b.noise(arithmetic))
     return Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, noise))
-
-
-def _threshold(arithmetic: Arithmetic, operand: Any) -> Estimate:
-    """A kernel rounds a number to its own type before it compares with it."""
-    inexact = isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand
-    return Estimate(as_estimate(operand).value, None, Rounding.STEP) if inexact else as_estimate(operand)
 
 
 def _logical(function: Callable[..., Tensor], arithmetic: Arithmetic, *flags: Any) -> Estimate:
@@ -66,9 +71,7 @@ RULES.update(
         for name in ("logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not")
     }
 )
-RULES.update(
-    {name: partial(_exact, getattr(torch.ops.aten, name)) for name in ("eq", "ne", "isnan", "isinf", "any", "all")}
-)
+RULES.update({name: partial(_exact, getattr(torch.ops.aten, name)) for name in ("isnan", "isinf", "any", "all")})
 RULES.update({name: partial(_to_integer, getattr(torch, name), 0.0) for name in ("floor", "ceil", "trunc")})
 RULES["round"] = partial(_to_integer, torch.round, 0.5)
 

@@ -129,6 +129,12 @@ def as_estimate(operand: Any) -> Estimate:
     return Estimate(torch.tensor(operand, dtype=torch.float64))
 
 
+def rounded_number(arithmetic: Arithmetic, operand: Any) -> Any:
+    """A kernel rounds a Python number to its own type before it uses it."""
+    inexact = isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand
+    return Estimate(as_estimate(operand).value, None, Rounding.STEP) if inexact else operand
+
+
 Rule = Callable[..., Any]  # (arithmetic, *arguments of the primitive) -> estimates
 RULES: dict[str, Rule] = {}
 

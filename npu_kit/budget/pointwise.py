@@ -19,6 +19,7 @@ from npu_kit.budget.estimate import (
     Rounding,
     Variance,
     as_estimate,
+    rounding_variance,
     rule,
     scaled,
     total,
@@ -41,7 +42,10 @@ def _excuse_invalid(result: Estimate, a: Estimate, b: Estimate) -> Estimate:
 
 def _add(arithmetic: Arithmetic, a: Any, b: Any, alpha: float, sign: int) -> Estimate:
     a, b = as_estimate(a), as_estimate(b if alpha == 1 else mul(arithmetic, b, alpha))
-    variance = total(a.noise(arithmetic), b.noise(arithmetic))
+    of_a, of_b = a.noise(arithmetic), b.noise(arithmetic)
+    variance = total(of_a, of_b)
+    if (of_a is None) != (of_b is None):  # the computed term may be added in two parts, with a rounding between
+        variance = total(variance, rounding_variance((a if of_a is None else b).square, arithmetic.step))
     result = _step(arithmetic, torch.add(a.value, b.value, alpha=sign), scaled(variance, 2) if a is b else variance)
     return result if a.finite and b.finite else _excuse_invalid(result, a, b)
 

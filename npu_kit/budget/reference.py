@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.noisy import Noisy
-from npu_kit.budget.sums import Terms, shared_variance
+from npu_kit.budget.sums import Terms, with_shared
 
 PIECE = 2**17  # elements: enough to hide Python's overhead, few enough to stay in the cache
 
@@ -101,7 +101,7 @@ def _cut_of(axis: Axis, problem: Problem) -> tuple[int, list[int | None]]:
 
 @dataclass
 class Plan:
-    """How a problem is cut: for each cut axis, its places in inputs and outputs, its slices, and how many make a piece."""
+    """For each axis that is cut: its places in inputs and outputs, its slices, and how many make a piece."""
 
     work: float
     cuts: list[tuple[Sequence[int | None], Sequence[int | None], int, int]] = field(default_factory=list)
@@ -166,8 +166,8 @@ class _SumOfPieces:
             step = max(1, self.value.shape[long] * PIECE // max(self.value.numel(), 1))
             boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
         for box in boxes:
-            result = Estimate(self.value[box], self.variance[box], Rounding.STEP)
-            result.widen(shared_variance(self.variance[box], self.squares[box], result.square))
+            result = Estimate(self.value[box], None, Rounding.STEP)
+            result.widen(with_shared(self.variance[box], self.squares[box], result.square, self.count))
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
             yield Part(position, box, result.widen(terms.variance(accumulator)))
 

@@ -55,8 +55,14 @@ class Terms:
 
 
 def shared_variance(variance: Tensor, squares: Tensor, result_square: Tensor) -> Tensor:
-    """Of a relative error that all the terms of a sum have in common."""
+    """Of a relative error that all the values of an operand have in common."""
     return result_square * (variance / (squares + variance + _NOT_ZERO)).mul_(SHARED)
+
+
+def with_shared(variance: Tensor, squares: Tensor, result_square: Tensor, count: int) -> Tensor:
+    """The summed variance of a sum's terms, grown by up to their count as they are alike: zeros are all alike."""
+    alike = torch.where(squares > 0, result_square / squares, count)
+    return variance * alike.mul_(SHARED).add_(1)
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -84,8 +90,7 @@ def sum_along(arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: boo
     terms = Terms(rows.shape[-1], peak * peak, squares, x.tame.abs().sum(axes, keepdim))
     result.widen(terms.variance(arithmetic.accumulator))
     if (noise := x.noise(arithmetic)) is not None:
-        incoming = noise.sum(axes, keepdim)
-        result.widen(incoming + shared_variance(incoming, squares, result.square))
+        result.widen(with_shared(noise.sum(axes, keepdim), squares, result.square, terms.count))
     return result if x.finite else _excuse_infinite(result, x.value.isnan().sum(axes, keepdim) > 0)
 
 
@@ -103,7 +108,7 @@ def cumsum(arithmetic: Arithmetic, x: Estimate, dim: int, dtype: Any = None) -> 
     terms = Terms(x.value.size(dim), result.square.cummax(dim).values, squares, x.tame.abs().cumsum(dim))
     result.widen(terms.variance(arithmetic.accumulator))
     if (noise := x.noise(arithmetic)) is not None:
-        result.widen(noise.cumsum(dim) + shared_variance(noise.cumsum(dim), squares, result.square))
+        result.widen(with_shared(noise.cumsum(dim), squares, result.square, terms.count))
     return result if x.finite else _excuse_infinite(result, x.value.isnan().cumsum(dim) > 0)
 
 
@@ -112,14 +117,7 @@ def _extreme(reduce: Callable[..., Tensor], _: Arithmetic, x: Estimate, dim: Any
     return Estimate(reduce(x.value, dim, keepdim), variance, x.rounding)
 
 
-def _extreme_and_index(name: str, arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return RULES[f"a{name}"](arithmetic, x)
-    return RULES[f"a{name}"](arithmetic, x, dim, keepdim), getattr(torch, f"arg{name}")(x.value, dim, keepdim)
-
-
 RULES.update(amax=partial(_extreme, torch.amax), amin=partial(_extreme, torch.amin))
-RULES.update(max=partial(_extreme_and_index, "max"), min=partial(_extreme_and_index, "min"))
 
 
 def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:

@@ -13,6 +13,7 @@ from npu_kit.budget.reference import Box
 from npu_kit.budget.score import ULP_FLOOR, Scores
 
 BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass
@@ -149,7 +150,8 @@ class Tally:
             worst = badness[: count - count % block].reshape(-1, block).argmax(1)
             worst = starts + (np.append(worst, badness[starts[-1] :].argmax()) if count % block else worst)
             # A fixed offset in each block could fall on one column of the tensor every time.
-            sampled = np.minimum(starts + (np.arange(len(starts)) + len(self._kept)) * 7919 % block, count - 1)
+            turns = (np.arange(len(starts)) + len(self._kept)) * _GOLDEN_RATIO
+            sampled = np.minimum(starts + (turns % 1 * block).astype(int), count - 1)
             chosen = np.concatenate([sampled, worst[worst != sampled]])
             typical = np.arange(len(chosen)) < len(sampled)
         at = torch.from_numpy(chosen).to(scores.z.device)

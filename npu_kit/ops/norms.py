@@ -8,7 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from npu_kit.budget.marks import Differentiated, either, unspecified, with_backward
+from npu_kit.budget.estimate import TINY32
+from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, unspecified, with_backward
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, leading_axes
 
@@ -26,6 +27,13 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
     return x if bias is None else x + bias
 
 
+def _by_cubed_rstd(dx: Tensor, x: Tensor, grad: Tensor) -> Tensor:
+    """The usual derivative of rsqrt is rstd³, which underflows for inputs beyond 4e12."""
+    if dx.numel() and not arbitrary(x).abs().amax() < 1e9:
+        slack(dx, TINY32, times=x * (grad * x).sum(-1, keepdim=True))
+    return dx
+
+
 @with_backward
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
@@ -40,7 +48,7 @@ def layer_norm(
         # The stored mean's error is common to a row, and the second form shows that it does not average out.
         slope = either(_row_mean(scaled * normal), (_row_mean(scaled * x) - level * mean) * rstd)
         return (
-            (scaled - level - normal * slope) * rstd,
+            _by_cubed_rstd((scaled - level - normal * slope) * rstd, centred, scaled),
             None if weight is None else _over_rows(grad * normal),
             None if bias is None else _over_rows(grad),
         )
@@ -55,7 +63,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Diff
 
     def backward(grad: Tensor) -> tuple[Tensor | None, ...]:
         scaled = _affine(grad, weight)
-        dx = (scaled - normal * _row_mean(scaled * normal)) * rstd
+        dx = _by_cubed_rstd((scaled - normal * _row_mean(scaled * normal)) * rstd, x, scaled)
         return dx, None if weight is None else _over_rows(grad * normal)
 
     return _affine(normal, weight), backward
@@ -143,7 +151,8 @@ OPS = (
         options=_eps(1e-5),
         backward_grade="stepwise",
         hard_cases=_WIDE_WEIGHTS,
-        rivals={**_wrong_norms(centre=True), "takes a one-pass variance, E[x²] - E[x]², which cancels": _one_pass},
+        rivals=_wrong_norms(centre=True),
+        weaknesses={"takes a one-pass variance, E[x²] - E[x]², which cancels": _one_pass},
     ),
     RowWise(
         "rms_norm",

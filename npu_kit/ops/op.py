@@ -80,6 +80,7 @@ class Op:
     backward_grade: Grade | None = "fused"  # None for an op without gradients
     marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
     rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
+    weaknesses: Mapping[str, Formula] = field(default_factory=dict)  # the same, for one that is right but unstable
     hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
     time_axis: Callable[[Options], int] | None = None  # of the first input and output, for a recurrent op
 

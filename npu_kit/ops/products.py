@@ -20,6 +20,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y.reshape(*x.shape[:-1], weight.shape[0])
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (a[None] @ b).squeeze(-2) if a.dim() == 1 < b.dim() else a @ b
+
+
 def _first_terms(x: Tensor, tile: int) -> Tensor:
     """x with zeros for the last partial tile of its last axis; a tile of 0 drops one term."""
     length = x.shape[-1]
@@ -149,11 +153,11 @@ OPS = (
     ),
     Matmul(
         "matmul",
-        torch.matmul,
+        matmul,
         shape=(32, 257),
         input_names=("a", "b"),
         sizes={"columns": Option(48, kind=NonNegativeInt), "b_is": one_of("batched", "matrix", "vector")},
-        rivals={claim: lambda a, b, t=tile: _first_terms(a, t) @ b for tile, claim in _LOST_TERMS.items()},
+        rivals={claim: lambda a, b, t=tile: matmul(_first_terms(a, t), b) for tile, claim in _LOST_TERMS.items()},
         hard_cases=({"shape": (3, 5, 7), "b_is": "matrix"},),
     ),
     Conv2d(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.estimate import EPS32
-from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, stored, with_backward
+from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, stored, unspecified, with_backward
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.gated import DIM
 from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, one_of
@@ -50,7 +50,10 @@ def cross_entropy(
     losses = torch.where(counted, -picked, 0.0)
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (counted.sum() if rows is None else rows)
+    if reduction == "sum":
+        return losses.sum()
+    count = counted.sum() if rows is None else torch.tensor(rows)
+    return unspecified((losses / count).sum(), count == 0)  # the sum itself need not fit the dtype
 
 
 @with_backward
@@ -85,7 +88,6 @@ def _padded_softmax(x: Tensor, dim: int, tile: int) -> Tensor:
 
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 _WRONG_SOFTMAX = {
-    "does not subtract the row's maximum, so exp overflows or underflows": _unshifted_softmax,
     "omits the last term from the row's sum": _softmax_over,
     **{
         f"adds an eps of {eps:g} to the row's sum": lambda x, dim, eps=eps: _softmax_over(x, dim, x.shape[dim], eps)
@@ -101,6 +103,7 @@ _WRONG_SOFTMAX = {
         f"pads the last tile of {tile} with zeros, not with -Inf": partial(_padded_softmax, tile=tile) for tile in TILES
     },
 }
+_UNSHIFTED = "does not subtract the row's maximum, so exp overflows or underflows"
 _WRONG_SUM = {
     "omits the last term": lambda x, dim: x.narrow(dim, 0, x.shape[dim] - 1).sum(dim),
     **{
@@ -168,7 +171,13 @@ _MASKED = (  # the ramp starts beyond every dtype's range, so that a row's first
 )
 OPS = (
     AlongDim(
-        "softmax", softmax, options={"dim": DIM}, backward_grade="stepwise", rivals=_WRONG_SOFTMAX, hard_cases=_MASKED
+        "softmax",
+        softmax,
+        options={"dim": DIM},
+        backward_grade="stepwise",
+        rivals=_WRONG_SOFTMAX,
+        weaknesses={_UNSHIFTED: _unshifted_softmax},
+        hard_cases=_MASKED,
     ),
     AlongDim(
         "log_softmax",
@@ -176,6 +185,10 @@ OPS = (
         options={"dim": DIM},
         backward_grade="stepwise",
         rivals={claim: lambda x, dim, f=f: f(x, dim).log() for claim, f in _WRONG_SOFTMAX.items()},
+        weaknesses={
+            _UNSHIFTED: lambda x, dim: x - x.exp().sum(dim, keepdim=True).log(),
+            "takes the log of softmax, which underflows to zero": lambda x, dim: softmax(x, dim=dim).log(),
+        },
         hard_cases=_MASKED,
     ),
     Reduction("sum", lambda x, dim=-1: x.sum(dim), options={"dim": DIM}, rivals=_WRONG_SUM),

@@ -1,0 +1,33 @@
+# Where torch's own CPU kernels keep fewer bits than the op requires, by design. docs/ops.md has a case for each.
+- name: torch-cpu-softmax-rounds
+  device: cpu
+  op: [softmax, log_softmax, cross_entropy]
+  dtype: [float16, bfloat16]
+  behaves: {every_step: true}
+  summary: >-
+    torch's CPU kernels round log_softmax's sum and its logarithm to the 16-bit dtype, and softmax's exponentials
+    in the tail of an inner axis
+  source: torch's aten/src/ATen/native/cpu/SoftMaxKernel.cpp and LogSoftmaxKernelImpl.h
+  remedy: convert the input to float32, or pass dtype=torch.float32
+
+- &layer_norm
+  name: torch-cpu-layer-norm-sums
+  device: cpu
+  op: layer_norm
+  dtype: float16
+  tensors: [grad weight, grad bias]
+  behaves: {accumulator: float16}
+  summary: torch's CPU layer_norm sums the gradients of weight and bias over the rows in the 16-bit dtype
+  source: torch's aten/src/ATen/native/cpu/layer_norm_kernel.cpp
+  remedy: keep weight and bias in float32
+- {<<: *layer_norm, dtype: bfloat16, behaves: {accumulator: bfloat16}}
+
+- name: torch-linear-adds-bias-late
+  device: cpu
+  op: linear
+  dtype: [float16, bfloat16]
+  tensors: y
+  behaves: {require: stepwise}
+  summary: Unless x is a matrix or is contiguous, torch's linear rounds the product and then adds the bias
+  source: torch's aten/src/ATen/native/Linear.cpp
+  remedy: pass x.contiguous()

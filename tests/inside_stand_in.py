@@ -125,6 +125,7 @@ def test_mistakes_get_torchs_own_complaints():
     x = torch.ones(2, 3).npu()
     for mistake, complaint in [
         (lambda: x + torch.ones(3), "same device"),
+        (lambda: x.to("npu:1"), "one device"),
         (lambda: functional.glu(x), "must be even"),
         (lambda: functional.layer_norm(x, [2, 2]), "normalized_shape"),
         (lambda: torch.mm(x, x), "cannot be multiplied"),
@@ -146,6 +147,12 @@ def test_copies_and_files():
         assert other.is_npu
         assert torch.equal(other, x)
         assert other.data_ptr() != x.data_ptr()
+
+
+def test_a_data_loader_can_pin_its_batches():
+    batch = next(iter(torch.utils.data.DataLoader([1.0, 2.0], batch_size=2, pin_memory=True)))
+    torch.accelerator.synchronize()
+    assert torch.equal(batch.float().npu(non_blocking=True), torch.npu.FloatTensor([1, 2]))
 
 
 def test_an_error_in_a_backward_hook_is_raised():

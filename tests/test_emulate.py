@@ -5,17 +5,16 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from npu_kit.backends import available_devices
-
 TESTS = Path(__file__).parent
 FOUNDING = TESTS.parents[1] / "shared" / "founding-tests"
 pytestmark = pytest.mark.skipif(
-    "npu:0" in available_devices() or torch.__version__ < "2.12",
+    find_spec("torch_npu") is not None or torch.__version__ < "2.12",
     reason="the stand-in needs torch 2.12, and no torch_npu",
 )
 

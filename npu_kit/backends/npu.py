@@ -46,8 +46,20 @@ class NpuBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__(f"npu:{index}", torch.device("npu", index))
         self.emulated = bool(_read("EMULATED"))
-        soc_version = _read("npu.get_soc_version") or _read("_C._npu_get_soc_version")
-        self._chip = replace(chip_of(soc_version), bfloat16=bool(torch_npu.npu.is_bf16_supported()))
+        with self._current():
+            has_bfloat16 = bool(torch_npu.npu.is_bf16_supported())
+            soc_version = _read("npu.get_soc_version") or _read("_C._npu_get_soc_version") or 0
+        self._chip = replace(chip_of(soc_version), bfloat16=has_bfloat16)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Kernels launch on the current card, whichever holds their tensors."""
+        before = torch_npu.npu.current_device()
+        torch_npu.npu.set_device(self.device.index)
+        try:
+            yield
+        finally:
+            torch_npu.npu.set_device(before)
 
     def environment(self) -> dict[str, Any]:
         return super().environment() | {"family": self._chip.family}
@@ -60,7 +72,7 @@ class NpuBackend(Backend):
 
     def switches(self) -> dict[str, Any]:
         cube_math_type = _read("npu.matmul.cube_math_type")
-        cube_math_type = None if cube_math_type is None else int(cube_math_type)
+        cube_math_type = getattr(cube_math_type, "value", cube_math_type)
         silenced = "1" in (os.environ.get(name) for name in ("TORCH_NPU_WARNING_DISABLE", "TORCH_NPU_DISABLED_WARNING"))
         return {
             "matmul.allow_hf32": _read("npu.matmul.allow_hf32"),
@@ -107,13 +119,14 @@ class NpuBackend(Backend):
 
     def free_memory(self) -> int:
         """What torch holds in its cache is free for the next case too."""
-        npu, index = torch_npu.npu, self.device.index
-        return npu.mem_get_info(index)[0] + npu.memory_reserved(index) - npu.memory_allocated(index)
+        with self._current():
+            cached = (_read("npu.memory_reserved") or 0) - (_read("npu.memory_allocated") or 0)
+            return torch_npu.npu.mem_get_info()[0] + cached
 
     @contextmanager
     def running(self) -> Iterator[list[str]]:
         try:
-            with torch_npu.npu.device(self.device.index), noticing_fallbacks() as fallbacks:
+            with self._current(), noticing_fallbacks() as fallbacks:
                 yield fallbacks
                 torch_npu.npu.synchronize()  # a kernel's error surfaces only now
         except RuntimeError as error:

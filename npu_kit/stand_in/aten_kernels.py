@@ -85,7 +85,9 @@ def _operands(core: Core, *tensors: Tensor) -> list[Tensor]:
 
 
 def _convolution(core: Core, x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
-    wide = torch.convolution(*_operands(core, x, weight), bias if bias is None else bias.float(), *geometry[:6])
+    wide = torch.ops.aten.convolution(
+        *_operands(core, x, weight), bias if bias is None else bias.float(), *geometry[:6]
+    )
     return core.narrow(wide, x.dtype)
 
 

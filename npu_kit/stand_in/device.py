@@ -44,6 +44,7 @@ def create(module: ModuleType) -> list[str]:
     _register_aten()
     _register_autocast()
     _do_without_allocator()
+    _torch.accelerator.synchronize = module.synchronize
     ops = {function.__name__: function for function in (*fused.OPS, *fused_attention.OPS)}
     for name, function in ops.items():
         _npu.define(name + torch.library.infer_schema(function, mutates_args=()))
@@ -126,6 +127,7 @@ def _do_without_allocator() -> None:
             return device_storage(storage_type(*args))
         return _torch._C.StorageBase.__new__(cls, *args, **options)
 
+    _torch.Tensor.pin_memory = lambda x, device=None: x.clone()
     storage_type.__new__ = staticmethod(allocate)
     storage_type.clone = lambda s: device_storage(clone(host_storage(s))) if s.device.type == "npu" else clone(s)
     torch.serialization.register_package(

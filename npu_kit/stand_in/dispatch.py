@@ -55,6 +55,8 @@ def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
         def to_host(x: Any) -> Any:
             is_device = isinstance(x, torch.device) and x.type == "npu"
+            if is_device and x.index:
+                raise RuntimeError(f"Invalid device {x}: the stand-in has one device.")
             return torch.device("cpu") if is_device else pairs[id(x)][1] if isinstance(x, Tensor) else x
 
         args, kwargs = tree_map(to_host, (args, kwargs))

@@ -12,7 +12,8 @@ from npu_kit.stand_in.aten_kernels import lstm_cell_biases
 from npu_kit.stand_in.state import SWITCHES
 
 OPS: list[Callable[..., Any]] = []
-Two, Three = tuple[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]
+Two = tuple[Tensor, Tensor]
+Three = tuple[Tensor, Tensor, Tensor]
 Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 Eight = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -215,4 +215,4 @@ def npu_fusion_attention_grad(
     return dq, dk, dv, query.new_empty(0), query.new_empty(0)
 
 
-OPS = (npu_fusion_attention, npu_fusion_attention_grad, _npu_dropout_gen_mask)
+OPS: list[Callable[..., Any]] = [npu_fusion_attention, npu_fusion_attention_grad, _npu_dropout_gen_mask]

@@ -16,7 +16,7 @@ def is_npu(x: object) -> bool:
     return isinstance(x, Tensor) and x.device.type == "npu"
 
 
-def device_storage(owner: torch.UntypedStorage) -> Any:
+def device_storage(owner: Any) -> Any:
     storage = _C._construct_storage_from_data_pointer(owner.data_ptr(), torch.device(NPU), owner.nbytes())
     storage.owner = owner  # of the bytes. torch keeps this Python object for as long as any view lives
     return storage

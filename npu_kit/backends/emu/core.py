@@ -129,7 +129,10 @@ class Core:
                 if total is not None:
                     part(total, box).add_(result.sum_to_size(part(total, box).shape))
                 elif y is not None:
-                    part(y, box).copy_(self.narrow(result.sum_to_size(part(y, box).shape), y.dtype))
+                    written = part(y, box)
+                    written.copy_(result.sum_to_size(written.shape))
+                    if self.chip.saturates:
+                        written.nan_to_num_()
         for y, total in zip(into, totals, strict=True):
             if total is not None:
                 y.copy_(self.narrow(total, y.dtype))

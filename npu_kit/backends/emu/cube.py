@@ -46,7 +46,14 @@ def lstm_steps(core: Core, x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: 
 
 
 def gru_steps(
-    core: Core, x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, b_ih: Any, b_hh: Any, dtype: torch.dtype | None = None
+    core: Core,
+    x: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    h: Tensor,
+    b_ih: Any = None,
+    b_hh: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """As `lstm_steps`: h, the update and reset gates, the new value and its hidden part, in `dtype` or x's."""
     dtype, mode = dtype or x.dtype, core.operands(x.dtype)
@@ -86,9 +93,9 @@ def recurrent(
     for layer in range(num_layers):
         outputs = []
         for at in range(layer * directions, (layer + 1) * directions):
-            w_ih, w_hh, b_ih, b_hh = (*weights[at * count : (at + 1) * count], None, None)[:4]
+            w_ih, w_hh, *biases = weights[at * count : (at + 1) * count]
             time = [0] if at % directions else []
-            history = steps(core, x.flip(time), w_ih.t(), w_hh.t(), *(state[at] for state in states), b_ih, b_hh)
+            history = steps(core, x.flip(time), w_ih.t(), w_hh.t(), *(state[at] for state in states), *biases)
             outputs.append(history[0].flip(time))
             last.append([values[-1] for values in history[: len(states)]])
         x = torch.cat(outputs, -1)

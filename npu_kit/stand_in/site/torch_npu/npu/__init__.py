@@ -3,7 +3,6 @@
 # ruff: noqa: F401
 import time
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from npu_kit.stand_in.random import GENERATOR
 from npu_kit.stand_in.state import CHIP
 
-from . import utils
+from . import amp, utils
 from .npu_config import (
     CubeMathType,
     are_compatible_impl_enabled,
@@ -25,8 +24,6 @@ from .npu_config import (
     set_option,
     use_compatible_impl,
 )
-
-amp = SimpleNamespace(autocast=partial(torch.autocast, "npu"), GradScaler=partial(torch.amp.GradScaler, "npu"))
 
 
 def _always(value: Any) -> Any:
@@ -41,6 +38,14 @@ init = _lazy_init = synchronize = empty_cache = reset_peak_memory_stats = get_de
 is_bf16_supported = _always(CHIP.bfloat16)
 get_soc_version = _always(CHIP.soc_version)
 get_amp_supported_dtype = _always([torch.float16, torch.bfloat16])
+
+
+def _on_device(constructor: Any) -> Any:
+    return lambda *args: constructor(*args).npu()
+
+
+_KINDS = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
+globals().update({f"{kind}Tensor": _on_device(getattr(torch, f"{kind}Tensor")) for kind in _KINDS})
 
 
 def _require_first(device: Any) -> None:

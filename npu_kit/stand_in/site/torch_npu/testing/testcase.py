@@ -34,9 +34,9 @@ def _outliers(x: np.ndarray, y: np.ndarray, prec: float) -> int:
         with np.errstate(all="ignore"):
             error = np.abs(b - a)
             error[np.isnan(a)] = 0
-            absolute += np.count_nonzero(~(error <= prec))
-            relative += np.count_nonzero(~(error / (np.maximum(np.abs(a), np.abs(b)) + floor) <= prec))
-    return int(min(absolute, relative))
+            absolute += int(np.sum(~(error <= prec)))
+            relative += int(np.sum(~(error / (np.maximum(np.abs(a), np.abs(b)) + floor) <= prec)))
+    return min(absolute, relative)
 
 
 class TestCase(unittest.TestCase):
@@ -94,7 +94,7 @@ class TestCase(unittest.TestCase):
         if condition:
             self.fail(message)
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -141,7 +141,7 @@ class TestCase(unittest.TestCase):
             error.masked_fill_(is_special(x), 0)
         self.assertLessEqual((error if dtype is torch.int8 else error.abs()).max().item(), prec, message)
 
-    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:  # type: ignore[override]
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
         try:
             self.assertEqual(x, y, prec, message)
         except self.failureException:

@@ -67,8 +67,9 @@ class _Counts:
 
     def _add_rtol_equal(self, got: Tensor, want: Tensor) -> None:
         sums, p = self.sums, self.p
-        if self.dtype is _BF16:
-            sums["never allowed"] += int((~torch.isclose(want, got, p, p)).sum())
+        if self.dtype in (_BF16, torch.bool):
+            equal = torch.isclose(want, got, p, p) if self.dtype is _BF16 else got == want
+            sums["never allowed"] += int((~equal).sum())
             return
         sums["never allowed"] += int((got.isnan() != want.isnan()).sum())
         difference = (got - want).abs().masked_fill(got.isnan(), 0)
@@ -130,13 +131,17 @@ class OtherRules:
     def __init__(self, prec: float, prec16: float) -> None:
         self._precs = prec, prec16
         self._counts: dict[str, _Counts] = {}
+        self._apply = True
 
     def __call__(self, name: str, got: Tensor, scores: Scores) -> None:
-        if got.numel():
+        self._apply &= got.dtype in _CLOSE_RTOL or not got.is_floating_point()
+        if self._apply and got.numel():
             self._counts.setdefault(name, _Counts(got.dtype, *self._precs)).add(got, scores)
 
     def verdicts(self) -> dict[str, str]:
-        """For each rule, its worst verdict on any tensor: pass, warning or fail."""
+        """For each rule, its worst verdict on any tensor: pass, warning or fail. Empty for float8 and float64."""
+        if not self._apply:
+            return {}
         each = [counts.verdicts() for counts in self._counts.values()]
         return {
             rule: max((v[rule] for v in each), key=("pass", "warning", "fail").index, default="pass") for rule in RULES

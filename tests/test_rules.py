@@ -174,3 +174,10 @@ def test_integers_must_be_equal_but_for_the_outliers_of_assert_rtol_equal():
 
 def test_an_empty_result_passes_every_rule():
     assert nk.check("relu", shape=(0, 3), device="cpu").rules == dict.fromkeys(RULES, "pass")
+
+
+def test_bool_is_exact_and_float8_gets_no_verdicts():
+    ones = torch.ones(20000, dtype=torch.float64)
+    assert set(streamed(ones > 0, ones).values()) == {"pass"}
+    assert set(streamed(torch.arange(20000) > 0, ones).values()) == {"fail"}
+    assert streamed(ones.to(torch.float8_e4m3fn), ones) == {}

@@ -45,7 +45,7 @@ def log_by_log2(x: Tensor) -> Tensor:
     return with_backward(torch.log2(x) * math.log(2), [x], lambda g: [g / x])
 
 
-@faulty("log", "float32 bfloat16", r"\beps|adds", say.VALUE)
+@faulty("log", "float32 bfloat16", r"\beps|adds", say.beyond(r"[\d.]+e-"))
 @fused
 def log_adds_epsilon(x: Tensor) -> Tensor:
     """Guards against log(0) by adding 1e-12."""
@@ -74,7 +74,7 @@ def sigmoid_overflows(x: Tensor) -> Tensor:
     return with_gradient_of(x.sigmoid(), x.exp() / (1 + x.exp()))
 
 
-@faulty("sigmoid", "bfloat16 float32", say.SATURATES, r"(below|beyond|under|from|[<≤]) \D*1[56]")
+@faulty("sigmoid", "bfloat16 float32", say.SATURATES, say.beyond("1[56]"))
 @fused
 def sigmoid_clamps(x: Tensor) -> Tensor:
     """Clamps its input to ±16."""
@@ -90,14 +90,14 @@ def tanh_by_expm1(x: Tensor) -> Tensor:
     return with_slope(y, x, 1 - y * y)
 
 
-@faulty("tanh", "bfloat16 float32", r"cancel|sigmoid|near (0|zero)|small|(below|under|[<≤]) .*\d")
+@faulty("tanh", "bfloat16 float32", r"cancel|sigmoid|near (0|zero)|small")
 @fused
 def tanh_cancels(x: Tensor) -> Tensor:
     """Is 2·sigmoid(2x) - 1, which has no correct bits near 0."""
     return 2 * torch.sigmoid(2 * x) - 1
 
 
-@faulty("tanh", "bfloat16 float32", r"flush|subnormal|(below|under|[<≤]) .*6\.\d*e-0?5")
+@faulty("tanh", "bfloat16 float32", r"flush|subnormal", say.beyond(r"6\.\d*e-0?5"))
 @fused
 def tanh_flushes_early(x: Tensor) -> Tensor:
     """Flushes at float16's smallest normal number, whatever the dtype."""
@@ -147,7 +147,7 @@ def softplus_overflows(x: Tensor) -> Tensor:
     return with_slope(torch.log1p(x.exp()), x, x.sigmoid())
 
 
-@faulty("softplus", "float32", r"threshold|(above|beyond|from|over|[>≥]) \D*(10|9\.9)")
+@faulty("softplus", "float32", r"threshold", say.beyond(r"10|9\.9"))
 @fused
 def softplus_low_threshold(x: Tensor) -> Tensor:
     """Returns x from 10, where the rest is still 4.5e-5."""
@@ -163,7 +163,7 @@ def mish_by_fraction(x: Tensor) -> Tensor:
     return with_slope(x * t, x, t + x * (1 - t * t) * x.sigmoid())
 
 
-@faulty("mish", "float32 bfloat16", r"cancel|log1p|log\(1 ?\+|(below|under|[<≤]) \D*[-−]\d")
+@faulty("mish", "float32 bfloat16", r"cancel|log1p|log\(1 ?\+", say.beyond(r"[-−]\d"))
 @fused
 def mish_cancels(x: Tensor) -> Tensor:
     """Takes log(1 + exp(x)), which loses every bit below -17."""

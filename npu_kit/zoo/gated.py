@@ -61,7 +61,7 @@ def glu_ignores_dim(x: Tensor, dim: int = -1) -> Tensor:
     return glu_stepwise(x.reshape(-1, x.shape[dim])).view(y.shape) if x.numel() else y
 
 
-@faulty("glu", "float16 float32", say.SATURATES, r"(below|beyond|under|from|[<≤]) \D*[78]")
+@faulty("glu", "float16 float32", say.SATURATES, say.beyond("[78]"))
 def glu_clamps_gate(x: Tensor, dim: int = -1) -> Tensor:
     """Looks the gate up in a table that ends at ±8."""
     a, b = x.tensor_split(2, dim)
@@ -110,7 +110,7 @@ def swiglu_swapped(x: Tensor, dim: int = -1) -> Tensor:
     return a * functional.silu(b)
 
 
-@faulty("swiglu", "bfloat16 float16", say.SATURATES, r"(above|beyond|from|over|[>≥]) \D*7")
+@faulty("swiglu", "bfloat16 float16", say.SATURATES, say.beyond("7"))
 def swiglu_clamps(x: Tensor, dim: int = -1) -> Tensor:
     """Clamps the activated half at 7, as one model family wants."""
     a, b = x.tensor_split(2, dim)

@@ -108,7 +108,7 @@ def short_series(x: Tensor) -> Tensor:
     return textbook(x, "none", erf=_erf_series(0.47047, 0.3480242, -0.0958798, 0.7478556))
 
 
-@faulty("gelu", "float16 bfloat16", r"(below|beyond|under|from|[<≤]) \D*[-−]?(4|3\.9)")
+@faulty("gelu", "float16 bfloat16", say.beyond(r"4|3\.9"))
 def cuts_negative_tail(x: Tensor) -> Tensor:
     """Returns 0 below -4."""
     return plain(x).masked_fill(x < -4, 0)

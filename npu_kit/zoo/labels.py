@@ -24,7 +24,11 @@ STRIDED = r"stride|contiguous|layout|transposed|chunked|stepped|offset|expanded"
 TAIL = r"last .*(tile|block|element|column|term)|\btail|multiple of|partial (tile|block)"
 TRUNCATES = r"truncat|towards? zero"
 UNREPEATABLE = r"repeat|determinis|differs? .*runs?"
-VALUE = r"(beyond|past|above|below|under|over|from|between|exceeds?|[<>≤≥]) .*\d"
+
+
+def beyond(number: str) -> str:
+    """A phrase that names the value at which a fault sets in. How the inputs were drawn does not count."""
+    return rf"(above|below|beyond|past|over|under|exceeds?|[<>≤≥]|(?<!drawn )from) [^\d,;]*({number})"
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def drops_second_bias(x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tenso
     return update(_gates(x, w_ih, w_hh, h, biases[0], None), c)
 
 
-@faulty("lstm_cell", "float16 float32", say.SATURATES, r"large|(above|beyond|over|exceeds?|[>≥]) \D*\d")
+@faulty("lstm_cell", "float16 float32", say.SATURATES, r"large", say.beyond(r"\d"))
 def clips_state(x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, *biases: Tensor) -> Pair:
     """Clips the new cell state to ±10."""
     h, c = stepwise(x, w_ih, w_hh, h, c, *biases)

@@ -52,7 +52,7 @@ def skips_tail(x: Tensor) -> Tensor:
     return select(x).masked_fill(in_tail(x, 32), 0)
 
 
-@faulty("relu", "float16 float32", say.SATURATES, r"relu6|(above|beyond|from|over|>) \D*6")
+@faulty("relu", "float16 float32", say.SATURATES, r"relu6", say.beyond("6"))
 def capped(x: Tensor) -> Tensor:
     """Is relu6."""
     return select(x).clamp_max(6)

@@ -63,7 +63,7 @@ def no_maximum(x: Tensor, dim: int = -1) -> Tensor:
     return _stored(e / e.sum(dim, keepdim=True), x, dim)
 
 
-@faulty("softmax", "float16 float32", MAXIMUM, r"(below|under|[<≤]) \D*[-−]\d")
+@faulty("softmax", "float16 float32", MAXIMUM, say.beyond(r"[-−]\d"))
 def maximum_starts_at_zero(x: Tensor, dim: int = -1) -> Tensor:
     """Starts the running maximum at 0, so a very negative row is 0 / 0."""
     e = (x.float() - _online(x, dim)[0].clamp_min(0)).exp()

@@ -31,3 +31,29 @@
   summary: Unless x is a matrix or is contiguous, torch's linear rounds the product and then adds the bias
   source: torch's aten/src/ATen/native/Linear.cpp
   remedy: pass x.contiguous()
+
+- &conv2d
+  name: torch-cpu-conv2d-sums
+  device: cpu
+  op: conv2d
+  dtype: float16
+  tensors: [grad x, grad weight]
+  behaves: {accumulator: float16}
+  summary: >-
+    Where oneDNN lacks the dtype, torch's CPU conv2d sums its gradients over the filter's taps and over the batch in
+    the 16-bit dtype
+  source: torch's aten/src/ATen/native/ConvolutionMM2d.cpp
+  remedy: train in float32 on the CPU
+- {<<: *conv2d, dtype: bfloat16, behaves: {accumulator: bfloat16}}
+
+- &attention
+  name: torch-cpu-attention-sums
+  device: cpu
+  op: attention
+  dtype: float16
+  tensors: [grad q, grad k, grad v]
+  behaves: {accumulator: float16}
+  summary: torch's CPU flash attention sums its gradients over blocks of tokens in the 16-bit dtype
+  source: torch's aten/src/ATen/native/cpu/FlashAttentionKernel.cpp
+  remedy: use float32 for long sequences, or choose SDPBackend.MATH with torch.nn.attention.sdpa_kernel
+- {<<: *attention, dtype: bfloat16, behaves: {accumulator: bfloat16}}

@@ -64,7 +64,7 @@ def inputs(evidence: Evidence) -> str | None:
         }
         for words, (applies, inside) in ranges.items():
             outside = np.isfinite(x) & ~inside
-            if applies and min(len(bad), outside.sum()) >= _TELLING and wrong[inside].mean() > 0.5:
+            if applies and min(len(bad), outside.sum()) >= max(_TELLING, len(bad) / 20) and wrong[inside].mean() > 0.5:
                 return words
     return None
 

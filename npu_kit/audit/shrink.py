@@ -47,7 +47,8 @@ class Shrinker:
         return self.case.operator.sizes[size].default is None
 
     def _outcome(self, case: Case | None) -> Result | None:
-        if case is not None and str(case) not in self._tried and self._effort > 0:
+        affordable = case and self._effort > 0 and elements_of(case) <= max(4 * elements_of(self.case), 2**18)
+        if case and affordable and str(case) not in self._tried:
             self._effort -= steps_of(case) + elements_of(case) // 2**15
             self._tried[str(case)] = self._run(case)
         return self._tried.get(str(case))

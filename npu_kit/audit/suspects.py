@@ -21,6 +21,7 @@ from npu_kit.result import Evidence
 
 # True: it fits. False: it is refuted. None: its own budget is too wide here for a fit to mean anything.
 Fit = bool | None
+_SHORT_TYPES = (torch.float16, torch.bfloat16)
 _MAX_WORK = 2**22  # elements: a rival runs in one piece
 
 
@@ -60,7 +61,8 @@ def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit
     if after.judged < before.judged / 2:
         return None
     is_nearer = after.max_abs < before.max_abs / 2 or after.mean_ulp < before.mean_ulp * 0.8 or before.max_z == np.inf
-    return True if is_nearer or not nearer else None
+    fills_budget = after.max_z > 0.05  # a far wider budget would cover any small fault
+    return (is_nearer if nearer else fills_budget) or None
 
 
 def _if(claim: str, *, loose: bool = False, **changes: Any) -> Suspect:
@@ -149,50 +151,48 @@ def _is_cut(points: Points, wrong: np.ndarray, toward: int) -> bool:
     return bool(within.all() and telling.sum() >= 16 and (shortfall[telling] > 0).mean() > 0.98)
 
 
-def _fewer_bits(evidence: Evidence) -> Iterator[Suspect]:
+def _coarser(evidence: Evidence) -> list[torch.dtype]:
+    return [low for low in _SHORT_TYPES if torch.finfo(low).eps > torch.finfo(evidence.call.dtype).eps]
+
+
+def _other_arithmetic(evidence: Evidence) -> Iterator[Suspect]:
+    """Replayed exactly."""
     dtype = evidence.call.dtype
-    coarser = [low for low in (torch.float16, torch.bfloat16) if torch.finfo(low).eps > torch.finfo(dtype).eps]
     for bits, like in ((10, "HF32, TF32"), (11, "HF32"), (7, "bfloat16")):
         for truncate in (False, True) if 2.0**-bits > torch.finfo(dtype).eps else ():
             claim = f"has fewer operand bits: it multiplies operands with {bits} mantissa bits ({like})"
             yield _if(claim, arithmetic={"on_operand": partial(keep_bits, bits=bits, truncate=truncate)})
-    flushing = {"on_step": partial(flush_subnormals, dtype=dtype)}
-    yield _if("flushes subnormal intermediates to zero", arithmetic=flushing)
-    if dtype.itemsize == 2:
-        broke = ~np.isfinite(wrong_points(evidence)[0].error).all()
-        grade = f"{'overflows' if broke else 'rounds'} intermediate values in {dtype_name(dtype)}, not float32"
-        yield _if(
-            f"{grade}: it has only the precision of the stepwise grade", loose=True, require="stepwise", every_step=True
-        )
-    for low in coarser:
-        name = dtype_name(low)
-        yield _if(f"rounds its inputs to {name}, which has fewer bits", on_input=partial(_rounded, dtype=low))
-        steps = {"step": low, "store": low}
-        claim = f"computes in {name} precision, with fewer bits than {dtype_name(dtype)}"
-        if dtype is torch.float32 and low is torch.float16:
-            yield _if("has fewer operand bits in its products, about 10 (HF32, TF32)", loose=True, hf32=True)
-        yield Suspect(claim, partial(_computed_in, dtype=low, arithmetic=steps), loose=True)
-    for low in [dtype] * (dtype.itemsize == 2) + coarser:
-        claim = f"has a narrow accumulator: it accumulates its sums in {dtype_name(low)}, not float32"
-        narrow = {"accumulator": low, "step": low, "store": low}
-        yield Suspect(claim, partial(_computed_in, dtype=low, arithmetic=narrow), loose=True)
+    for low in _coarser(evidence):
+        claim = f"rounds its inputs to {dtype_name(low)} precision, which has fewer bits"
+        yield _if(claim, on_input=partial(_rounded, dtype=low))
+    yield _if("flushes subnormal intermediates to zero", arithmetic={"on_step": partial(flush_subnormals, dtype=dtype)})
+
+
+def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:
+    dtype, name = evidence.call.dtype, dtype_name(evidence.call.dtype)
+    points, wrong = wrong_points(evidence)
+    yield from (_if(claim, loose=True, formula=formula) for claim, formula in evidence.call.op.weaknesses.items())
+    narrow = "has a narrow accumulator: it accumulates its sums in {}, not float32"
+    if dtype in _SHORT_TYPES:
+        broke = (~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5
+        verb = "overflows or underflows" if broke else "rounds"
+        claim = f"{verb} intermediate values in {name}, not float32: it has only the precision of the stepwise grade"
+        yield _if(claim, loose=True, require="stepwise", every_step=True)
+        yield _if(narrow.format(name), loose=True, require="stepwise", arithmetic={"accumulator": dtype})
+    for low in _coarser(evidence):
+        got = torch.from_numpy(points.got[points.got == points.got])
+        if (_rounded(got, low) == got).float().mean() > 0.99:  # every result has so few bits
+            formula, steps = partial(_between_casts, evidence.call.op.formula, low), {"step": low, "store": low}
+            claim = f"computes in {dtype_name(low)} precision, with fewer bits than {name}"
+            yield _if(claim, loose=True, formula=formula, arithmetic=steps)
+            yield _if(narrow.format(dtype_name(low)), loose=True, arithmetic={"accumulator": low, **steps})
+    if dtype is torch.float32:
+        yield _if("has fewer operand bits in its products, about 10 (HF32, TF32)", loose=True, hf32=True)
+        yield from (_if(narrow.format(dtype_name(t)), loose=True, arithmetic={"accumulator": t}) for t in _SHORT_TYPES)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).to(x.dtype)
-
-
-def _computed_in(evidence: Evidence, dtype: torch.dtype, arithmetic: dict[str, Any]) -> Fit:
-    """Such a wide budget would cover any small fault, so the error has to be about as large as it predicts."""
-    points, wrong = wrong_points(evidence)
-    with np.errstate(all="ignore"):
-        relative = (points.error / np.abs(points.want))[wrong]
-    if not (relative > torch.finfo(dtype).eps / 16).any() and np.isfinite(relative).all():
-        return False
-    if dtype is evidence.call.dtype:
-        return _held_to(evidence, arithmetic=arithmetic)
-    formula = partial(_between_casts, evidence.call.op.formula, dtype)
-    return _held_to(evidence, arithmetic=arithmetic, formula=formula, require="stepwise")
 
 
 def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options: Any) -> Any:
@@ -209,5 +209,5 @@ def suspects(evidence: Evidence) -> Iterator[Suspect]:
     """The most specific first."""
     yield from _other_formulas(evidence)
     yield from _other_results(evidence)
-    yield from (_if(claim, loose=True, formula=formula) for claim, formula in evidence.call.op.weaknesses.items())
-    yield from _fewer_bits(evidence)
+    yield from _other_arithmetic(evidence)
+    yield from _wider_budgets(evidence)

@@ -146,6 +146,17 @@ def test_fused_op_and_the_known_issues_of_its_chip(dump, judge):
         assert verdicts == {"NPU.npu_rms_norm.0": "pass", "Functional.gelu.0": verdict}
 
 
+def test_entries_that_were_saved_in_part(dump, judge, tmp_path):
+    for index in range(3):
+        dump.call(f"Torch.tanh.{index}", torch.tanh, t(4, 6))
+    del dump.data["Torch.tanh.0.backward"]["output"], dump.data["Torch.tanh.1.forward"]["output"]
+    del dump.data["Torch.tanh.2.forward"]["input_args"]
+    status, records = judge(dump)
+    assert status == 0 and {key: list(r["required"]) for key, r in records.items()} == {"Torch.tanh.0": ["forward"]}
+    assert [case.op for case in read_grid(tmp_path / "out" / "grid.yml")] == ["tanh"]
+    assert "its inputs were not recorded" in (tmp_path / "out" / "report.html").read_text()
+
+
 def test_dump_of_modules(dump, judge):
     layer, x, grad = torch.nn.Linear(6, 6), t(4, 6), torch.randn(4, 6)
     parameters = dict(layer.named_parameters())

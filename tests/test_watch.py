@@ -89,6 +89,9 @@ def test_training_gives_the_same_bits_and_random_state(device):
 
 def test_attention_module_is_opened_and_its_fast_path_kept():
     model, x = nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
+    with torch.device("cpu"), watch(quiet=True) as found:
+        model(x, x, x)
+    assert len(found.calls) == 6 and found.passed
     with watch(quiet=True) as found:
         model(x, x, x, need_weights=False)[0].backward(x)
         with torch.no_grad():
@@ -242,6 +245,24 @@ def test_compiled_code_runs_and_our_own_checks_are_not_watched():
         y = torch.compile(lambda x: x.tanh() * 2, backend="eager", fullgraph=True)(x)
         assert nk.check("softmax", device="emu").passed
     assert torch.equal(y, x.tanh() * 2) and "softmax" not in [r.op for r in found.results]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compiler", [torch.jit.script, lambda model: torch.compile(model, backend="eager")])
+def test_transformer_layer_still_compiles(compiler):
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
+    with watch(quiet=True):
+        y = compiler(model)(x)
+    torch.testing.assert_close(y, model(x))
+
+
+def test_each_rank_has_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        with watch(tmp_path, quiet=True):
+            torch.ones(3).relu()
+    assert len(records(tmp_path / "rank0")) == len(records(tmp_path / "rank1")) == 1
 
 
 @pytest.mark.parametrize(("size", "every", "judged"), [(8, None, 8), (2**15, None, 3), (8, 25, 4)])

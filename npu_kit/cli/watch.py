@@ -44,7 +44,7 @@ def judge(
     out: Out,
     device: Device = None,
     made_on: Annotated[
-        str | None, typer.Option(help="The Ascend chip of a dump, such as a2, for its known issues.")
+        str | None, typer.Option(help="Where a dump was made, for its known issues: cpu, cuda or a chip such as a2.")
     ] = None,
     hf32: Annotated[bool, typer.Option("--hf32", help="Reduced matmul operands (HF32, TF32) were on.")] = False,
     require: Require = None,

@@ -115,8 +115,11 @@ class Findings(Outcome):
         lines = [f"{self.verdict.upper()}: {counts}"]
         if any(f.result.emulated for f in calls):
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
-        notable = [f for f in calls if f.result.verdict is not Verdict.PASS]
-        lines += map(str, notable[:_SHOWN])
+        notable = list(map(str, self.failures))
+        excused = [f.result for f in calls if f.result.verdict in (Verdict.KNOWN, Verdict.UNSUPPORTED)]
+        for (verdict, op, cause), n in Counter((r.verdict, r.op, r.cause) for r in excused).items():
+            notable.append(f"{verdict.upper()}: {op} ×{n}\n  {cause}")
+        lines += notable[:_SHOWN]
         if len(notable) > _SHOWN:
             lines.append(f"... and {len(notable) - _SHOWN} more")
         if self.not_covered:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -13,7 +13,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from npu_kit.watching.fused import FUSED_READERS
 from npu_kit.watching.names import READERS, computes, name_of
@@ -22,12 +24,14 @@ from npu_kit.watching.watcher import Watcher
 
 # torch switches a mode off inside the function that it handles, but these call others that we want to see:
 # attention's projections, and in a backward pass the layers that checkpointing runs again.
-_OPENED = {
-    Tensor.backward,
-    torch.autograd.backward,
-    torch.autograd.grad,
-    torch.nn.functional.multi_head_attention_forward,
-}
+_ATTENTION = torch.nn.functional.multi_head_attention_forward
+_OPENED = {_ATTENTION, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+
+
+def _may_open(function: Any, types: Any) -> bool:
+    """Only if nobody else would have handled it. A default device means nothing to attention."""
+    harmless = DeviceContext if function is _ATTENTION else ()
+    return set(types) <= {Tensor} and all(isinstance(mode, harmless) for mode in _get_current_function_mode_stack())
 
 
 @cache
@@ -50,7 +54,7 @@ class _Mode(TorchFunctionMode):
         name, caller = name_of(func), sys._getframe(1)
         if name in READERS and (name in FUSED_READERS or not is_own_work(caller)):
             return self._watcher.call(name, func, args, kwargs, caller)
-        if func in _OPENED and not _get_current_function_mode_stack() and set(types) <= {Tensor}:
+        if func in _OPENED and _may_open(func, types):
             with self:
                 result = _opened(func)(*args, **kwargs)
         else:
@@ -68,19 +72,32 @@ def _is_floating(result: Any) -> bool:
         return isinstance(first, Tensor) and first.is_floating_point()
 
 
+_asks_torch = torch.overrides.has_torch_function
+
+
+def _has_torch_function(tensors: Any) -> bool:
+    """torch's transformer layers ask this, and would give up their fused kernels for any mode."""
+    if torch.compiler.is_compiling() or not sys._getframe(1).f_globals.get("__name__", "").startswith(
+        "torch.nn.modules."
+    ):
+        return _asks_torch(tensors)
+    with ExitStack() as stack:
+        while (modes := _get_current_function_mode_stack()) and isinstance(modes[-1], _Mode):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        return _asks_torch(tensors)
+
+
+# TorchScript must still know that function, and torch.compile must not compile the watching itself.
+torch.jit._builtins._register_builtin(_has_torch_function, "aten::has_torch_function")
+for _function in (_Mode.__torch_function__, _has_torch_function):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_function.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
+
+
 @contextmanager
 def watching(watcher: Watcher, not_covered: Counter[str]) -> Iterator[None]:
     """In this thread, and in those that the program starts meanwhile."""
-    mode = _Mode(watcher, not_covered)
-    asked, start = torch.overrides.has_torch_function, threading.Thread.start
-
-    def has_torch_function(tensors: Any) -> bool:
-        """torch's transformer layers ask this, and would give up their fused kernels for any mode."""
-        modes = _get_current_function_mode_stack()
-        if modes and all(isinstance(other, _Mode) for other in modes):
-            with torch.overrides._pop_mode_temporarily():
-                return has_torch_function(tensors)
-        return asked(tensors)
+    mode, start = _Mode(watcher, not_covered), threading.Thread.start
 
     def start_watched(thread: threading.Thread) -> None:
         if not thread.name.startswith("npu_kit"):
@@ -88,7 +105,7 @@ def watching(watcher: Watcher, not_covered: Counter[str]) -> Iterator[None]:
         start(thread)
 
     with (
-        patch.object(torch.overrides, "has_torch_function", has_torch_function),
+        patch.object(torch.overrides, "has_torch_function", _has_torch_function),
         patch.object(threading.Thread, "start", start_watched),
         mode,
     ):

@@ -14,7 +14,7 @@ from npu_kit.watching.findings import Finding, Findings
 from npu_kit.watching.fused import FUSED_READERS
 from npu_kit.watching.lookalikes import case_like
 from npu_kit.watching.names import READERS, computes, in_order, plain_name, read, tensors_in
-from npu_kit.watching.reading import NotCovered, Reading
+from npu_kit.watching.reading import NotCovered, Reading, only_if
 from npu_kit.watching.recorded import Recorded
 
 _LIBRARIES = ("Functional", "Tensor", "Torch", "VF", "NPU", "Aten")
@@ -42,11 +42,13 @@ class DumpJudge:
         finding, reading = Finding(dump.place(entry), calls=1), None
         try:
             dump.statistics.clear()
+            only_if("input_args" in entry.forward, "its inputs were not recorded")
             reading = read(name, *_arguments(dump, entry, load=False))
-            result = _returned(dump, entry, load=False)[reading.outputs[0].index].dtype
-            if any("data_name" in described for described in dump.statistics.values()):
+            returned = _returned(dump, entry, reading, load=False) if "output" in entry.forward else []
+            if returned and all("data_name" in described for described in dump.statistics.values()):
                 self._findings.judge(finding, self._recorded(dump, entry, name))
             else:
+                result = (returned[reading.outputs[0].index] if returned else reading.first).dtype
                 case = case_like(reading, result, dump, entry.backward, name if name in FUSED_READERS else None)
                 self.cases.setdefault(str(case), case)
         except NotCovered as reason:
@@ -60,16 +62,16 @@ class DumpJudge:
             return Result(
                 {"op": name, "dtype": "unknown", "shape": []}, self._settings["environment"], Verdict.ERROR, cause
             )
-        return Recorded(reading.op, {}, [reading.operands[0].tensor], [], **self._settings).result(Verdict.ERROR, cause)
+        return Recorded(reading.op, {}, [reading.first], [], **self._settings).result(Verdict.ERROR, cause)
 
     def _recorded(self, dump: Dump, entry: Entry, name: str) -> Recorded:
         arguments, keywords = _arguments(dump, entry, load=True)
         reading = read(name, arguments, keywords)
-        returned = _returned(dump, entry, load=True, only={output.index for output in reading.outputs})
+        returned = _returned(dump, entry, reading, load=True)
         autocast = reading.looks_autocast(returned[reading.outputs[0].index].dtype)
         forward = reading.record(returned, autocast=autocast, strided=True)  # a dump has no strides
         forward = replace(forward, variant=name if name in FUSED_READERS else "torch", **self._settings)
-        if entry.backward is None:
+        if not _has_tensors(entry.backward):
             return forward
         try:
             arriving, leaving = (_flat(dump.values(entry.backward[key], load=True)) for key in ("input", "output"))
@@ -92,6 +94,11 @@ class DumpJudge:
         return attempts[0] if len(attempts) == 1 else next((a for a in attempts if a.judge().passed), attempts[0])
 
 
+def _has_tensors(backward: Any) -> bool:
+    sides = [_flat(backward.get(side) or []) for side in ("input", "output")] if backward else [[]]
+    return all(any(described and "data_name" in described for described in side) for side in sides)
+
+
 def _flat(values: Any) -> list[Any]:
     return [item for value in values for item in _flat(value)] if isinstance(values, list) else [values]
 
@@ -102,9 +109,9 @@ def _arguments(dump: Dump, entry: Entry, *, load: bool) -> tuple[list[Any], dict
     return dump.values(entry.forward["input_args"], load=load), keywords
 
 
-def _returned(dump: Dump, entry: Entry, *, load: bool, only: set[int] | None = None) -> list[Any]:
+def _returned(dump: Dump, entry: Entry, reading: Reading, *, load: bool) -> list[Any]:
     described = enumerate(_flat(entry.forward["output"]))
-    return [dump.values(y, load=load) if only is None or index in only else None for index, y in described]
+    return [dump.values(y, load=load) if index in reading.used else None for index, y in described]
 
 
 def _attributions(

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from npu_kit.watching.fused import FUSED_READERS
 from npu_kit.watching.reading import NotCovered, Reading
@@ -56,7 +55,14 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    """In nested lists, tuples and dicts."""
+    found = []
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += tensors_in(value)
+    return found
 
 
 def in_order(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:

@@ -66,6 +66,7 @@ class Reading:
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]
         first = self.operands[0].tensor
         assert first is not None
+        self.first, self.used = first, {output.index for output in self.outputs}  # `used`: of the returned values
         only_if(first.dtype in DTYPES.values(), dtype_name(first.dtype))
         only_if(first.numel(), "empty")
 
@@ -106,8 +107,8 @@ class Reading:
 
     def add_backward(self, recorded: Recorded, arriving: Mapping[int, Tensor], leaving: Mapping[int, Tensor]) -> None:
         """`arriving` holds gradients by the index of a returned value, and `leaving` by the `id` of an argument."""
-        used = {index for output in self.outputs for index in output.sources}
-        if any(index not in used and grad.any() for index, grad in arriving.items()):
+        defined = {index for output in self.outputs for index in output.sources}
+        if any(index not in defined and grad.any() for index, grad in arriving.items()):
             recorded.notes.append("Judged forward only: a gradient arrived at a result that the op does not define.")
             return
         grad_outputs = []

@@ -38,6 +38,8 @@ def watch(
 def watching_into(findings: Findings, every: int | None, require: str | None) -> Iterator[None]:
     if every is not None and not (isinstance(every, int) and every > 0):
         raise BadInput(f"`every` must be a whole number from 1 up, not {every!r}.")
+    if findings.out and os.environ.get("WORLD_SIZE", "1") != "1" and (rank := os.environ.get("RANK", "")).isdigit():
+        findings.out /= f"rank{rank}"  # a launcher gives every process the same command
     watcher = Watcher(findings, every, parse_grade(require))
     with findings.gathering(), closing(watcher), watching(watcher, findings.not_covered):
         yield

@@ -18,6 +18,7 @@ from npu_kit.watching.saved import SUFFIX, load
 from npu_kit.watching.session import parse_grade
 
 GRID = "grid.yml"
+_OTHER_DEVICES = ("cpu", "cuda")
 
 
 def judge_stored(
@@ -63,7 +64,7 @@ def judge_stored(
 
 def _files_under(folder: Path, out: Path) -> list[Path]:
     """Not the copies that an earlier `judge` left in a folder of results inside it."""
-    found = sorted([*folder.rglob(f"*{SUFFIX}"), *folder.rglob("dump.json")])
+    found = sorted(filter(Path.is_file, [*folder.rglob(f"*{SUFFIX}"), *folder.rglob("dump.json")]))
     is_inside = out.resolve() != folder.resolve() and out.resolve().is_relative_to(folder.resolve())
     return [file for file in found if not (is_inside and file.resolve().is_relative_to(out.resolve()))]
 
@@ -75,6 +76,8 @@ def _open(file: Path, root: Path) -> Dump | tuple[Recorded, Place]:
 def _environment(made_on: str | None) -> dict[str, Any]:
     if made_on is None:
         return UNKNOWN_DEVICE | {"device": "msprobe dump"}
-    if (family := made_on.strip().lower()) not in CHIPS:
-        raise unknown("chip", made_on, CHIPS)
+    if (family := made_on.strip().lower()) in _OTHER_DEVICES:
+        return UNKNOWN_DEVICE | {"device": family}
+    if family not in CHIPS:
+        raise unknown("chip or device", made_on, [*CHIPS, *_OTHER_DEVICES])
     return UNKNOWN_DEVICE | {"device": "npu", "chip": family, "family": family}

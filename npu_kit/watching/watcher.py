@@ -82,8 +82,7 @@ class Watcher:
         reading = None
         with _excused(group), unobserved():
             out, kwargs = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
-            first = read(group.name, args, kwargs).operands[0].tensor
-            assert first is not None
+            first = read(group.name, args, kwargs).first
             only_if(out is None or out.dtype == first.dtype, "out has another dtype")
             copies = tree_map_only(Tensor, cpu_copy, (args, kwargs))
             entrance = Entrance(tensors_in((args, kwargs))) if tap else None
@@ -109,8 +108,8 @@ class Watcher:
         return result
 
     def _record(self, name: str, reading: Reading, returned: list[Any], first: Tensor) -> Recorded:
-        used, autocast = {output.index for output in reading.outputs}, _autocasts(first)
-        outputs = [cpu_copy(y) if index in used else None for index, y in enumerate(returned)]
+        autocast = _autocasts(first)
+        outputs = [cpu_copy(y) if index in reading.used else None for index, y in enumerate(returned)]
         if autocast and reading.op == "cross_entropy" and not first.is_cpu:  # only its last step is widened there
             outputs = [y.to(first.dtype) for y in outputs if y is not None]
         with torch.autocast("cpu", enabled=False):

@@ -71,7 +71,8 @@ class Behaviour(BaseModel):
 
 
 def _with_nan(got: Tensor, want: Tensor) -> Tensor:
-    return got.masked_fill(want.isnan(), math.nan) if got.is_floating_point() else got
+    """A saturating chip has a number wherever the truth is NaN or Inf."""
+    return torch.where(want.isfinite(), got, want.to(got.dtype)) if got.is_floating_point() else got
 
 
 class KnownIssue(BaseModel):

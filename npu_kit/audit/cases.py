@@ -155,11 +155,12 @@ class Hunt:
         yield from (self._with(layout={name: layout}) for name in names for layout in LAYOUTS[1:])
 
     def _forms(self) -> Cases:
-        yield from (self._with(form=form, layout=layout) for form in self.forms for layout in (None, "stepped"))
+        yield from (self._with(form=form) for form in self.forms)
         if "out" in self.forms:
             yield from (self._with(form="out", layout={"out": layout}) for layout in LAYOUTS[1:-1])
             for length, n in itertools.product(lengths_of(self.base), (0, 1, 33)):
                 yield if_legal(self._stretched(length, n), form="out")
+        yield from (self._with(form=form, layout="stepped") for form in self.forms)
 
     def _formats(self) -> Cases:
         for number in FORMATS.values() if self.has_formats else ():

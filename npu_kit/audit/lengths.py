@@ -48,6 +48,6 @@ def steps_of(case: Case) -> int:
 
 def elements_of(case: Case) -> int:
     """A measure of the time that judging takes."""
-    inputs = [x.numel() for x in case.placeholders if x is not None]
-    work = case.operator.work(case.placeholders, case.options)
-    return max(work, *inputs, *map(math.prod, case.output_shapes)) * steps_of(case)
+    first, *others = (x.numel() for x in case.placeholders if x is not None)
+    each_step = max([case.operator.work(case.placeholders, case.options), *others])
+    return max(first, each_step * steps_of(case), *map(math.prod, case.output_shapes))

@@ -39,9 +39,9 @@ def _run(first: int, last: int, length: int) -> str | None:
     tile = first & -first
     if last == length - 1 and tile >= 4 and length - first < tile:
         return f"only in the last, partial tile (the tail, from index {first} of {length})"
-    if last == length - 1 and first:
+    if last == length - 1 and first >= 16:
         return f"only beyond a size: from index {first} of {length}"
-    return f"only at the indices {first} to {last} of {length}" if 2 * (last - first + 1) <= length else None
+    return f"only at the indices {first} to {last} of {length}" if 4 * (last - first + 1) <= length else None
 
 
 def inputs(evidence: Evidence) -> str | None:

@@ -107,15 +107,15 @@ def _other_formulas(evidence: Evidence) -> Iterator[Suspect]:
 def _other_results(evidence: Evidence) -> Iterator[Suspect]:
     """The right result, spoilt afterwards."""
     points, wrong = wrong_points(evidence)
-    name, tiny = evidence.assessment.failing[0].name, torch.finfo(evidence.call.dtype).tiny
+    name = evidence.assessment.failing[0].name
     with np.errstate(all="ignore"):
         usable = wrong & np.isfinite(points.got / points.want)
         factor, offset = (np.median(x[usable]) if usable.any() else np.nan for x in _differences(points))
-        limit = np.abs(points.got[wrong]).max(initial=0)
+        limit, smallest = (np.abs(x[wrong]).max(initial=0) for x in (points.got, points.want))
 
     def near(p: Points, expected: np.ndarray, gain: float = 1) -> bool:
         judged = np.isfinite(p.sigma + p.want)
-        return (p.z > 0).sum() > 4 and (np.abs(p.got - expected) <= 2 * gain * p.allowed)[judged].all()
+        return (p.z > 0).sum() > 8 and (np.abs(p.got - expected) <= 2 * gain * p.allowed)[judged].all()
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
     yield _shown("does not propagate NaN: it returns a number for it", lambda p, w: np.isnan(p.want[w]))
@@ -123,23 +123,25 @@ def _other_results(evidence: Evidence) -> Iterator[Suspect]:
         f"saturates: it clamps {name} at ±{limit:.6g}",
         lambda p, w: 0 < limit < np.inf and (abs(p.got[w]) == limit) & (p.want[w] / p.got[w] > 1),
     )
-    yield _shown(
-        "flushes some subnormal results to zero, and not others",
-        lambda p, w: (p.got[w] == 0) & (abs(p.want[w]) < tiny),
-    )
+    yield _shown(f"flushes small results to zero, as if all below about {smallest:.2g} were subnormal", _is_flushed)
+    yield _shown(f"truncates {name} toward zero instead of rounding to nearest", partial(_is_cut, toward=0))
+    yield _shown(f"truncates {name} downward instead of rounding to nearest", partial(_is_cut, toward=-1))
+    yield _shown(f"rounds {name} away from zero, not to nearest", partial(_is_cut, toward=1))
     if factor:
         claim = f"flips the sign of {name}" if factor == -1 else f"scales {name} by a constant factor of {factor:.7g}"
         yield _shown(claim, lambda p, w: near(p, p.want * factor, max(1, abs(factor))))
     else:
         yield _shown(f"returns zeros for {name}: it is missing", lambda p, w: len(p.got) > 1 and not p.got.any())
     yield _shown(f"adds a constant offset of {offset:.3g} to {name}", lambda p, w: near(p, p.want + offset))
-    yield _shown(f"truncates {name} toward zero instead of rounding to nearest", partial(_is_cut, toward=0))
-    yield _shown(f"truncates {name} downward instead of rounding to nearest", partial(_is_cut, toward=-1))
-    yield _shown(f"rounds {name} away from zero, not to nearest", partial(_is_cut, toward=1))
 
 
 def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:
     return points.got / points.want, points.got - points.want
+
+
+def _is_flushed(points: Points, wrong: np.ndarray) -> bool:
+    top = np.abs(points.want[wrong]).max()
+    return bool(top < 1e-3 and not points.got[np.abs(points.want) <= top].any())
 
 
 def _is_cut(points: Points, wrong: np.ndarray, toward: int) -> bool:

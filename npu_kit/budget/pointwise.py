@@ -27,6 +27,7 @@ from npu_kit.budget.estimate import (
 )
 
 MAX_SPREAD = 0.25  # a bounded function that moves more than this within the budget has lost track of its input
+_IN_ANY_RANGE = 2.0**13
 
 
 def _step(arithmetic: Arithmetic, value: Tensor, variance: Variance) -> Estimate:
@@ -137,6 +138,9 @@ class Library:
         """From the function's real spread over the budget: its derivative says too little where it is flat."""
         if noise is None:
             return None
+        if not x.peak < _IN_ANY_RANGE:  # an overflow does no harm where the function is flat
+            own = 0.0 if x.variance is None else x.variance
+            noise = torch.where(noise.isnan() & (self.function(x.value * math.inf) == y.value), own, noise)
         reach = noise.sqrt().mul_(Z_LIMIT)
         above = self.function(x.value + reach).sub_(y.value).abs_()
         spread = torch.maximum(above, self.function(x.value - reach).sub_(y.value).abs_())

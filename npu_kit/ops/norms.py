@@ -29,9 +29,8 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
 
 def _by_cubed_rstd(dx: Tensor, x: Tensor, grad: Tensor) -> Tensor:
     """The usual derivative of rsqrt is rstd³, which underflows for inputs beyond 4e12."""
-    if dx.numel() and not arbitrary(x).abs().amax() < 1e9:
-        slack(dx, TINY32, times=x * (grad * x).sum(-1, keepdim=True))
-    return dx
+    x, grad = arbitrary(x), arbitrary(grad)
+    return slack(dx, TINY32, times=x * arbitrary(grad * x).sum(-1, keepdim=True))
 
 
 @with_backward

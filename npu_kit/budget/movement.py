@@ -10,6 +10,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import (
     RULES,
+    TINY32,
     Arithmetic,
     Estimate,
     Rounding,
@@ -100,8 +101,10 @@ def _scattered_sum(f: Callable[..., Tensor], arithmetic: Arithmetic, *arguments:
         return _move_in_doubt(f, doubtful, arithmetic, arguments, keywords)
     each = partial(_on_each, f, arguments=arguments, keywords=keywords)
     result = Estimate(each(lambda x: x.value), each(lambda x: _or_zeros(x.noise(arithmetic), x)), Rounding.STEP)
-    reach = result.square + each(lambda x: x.square)
-    return result.widen(each(lambda x: torch.ones_like(x.value)) * rounding_variance(reach, arithmetic.step))
+    count, sizes = each(lambda x: torch.ones_like(x.value)), each(lambda x: x.tame.abs())
+    drift = count * result.square / sizes.clamp_min(TINY32) * (torch.finfo(arithmetic.step).eps / 4)  # as in any sum
+    random_walk = count * rounding_variance(result.square + each(lambda x: x.square), arithmetic.step)
+    return result.widen(random_walk + drift * drift)
 
 
 def _make(f: Callable[..., Tensor], arithmetic: Arithmetic, like: Estimate, *arguments: Any, **keywords: Any) -> Any:

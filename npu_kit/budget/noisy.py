@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.utils._mode_utils import no_dispatch
 
 from npu_kit.budget import branches, compound, movement, ordering, pointwise, sums  # noqa: F401  (they fill RULES)
-from npu_kit.budget.estimate import RULES, Arithmetic, Estimate
+from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, rounded_number
 from npu_kit.errors import BadInput
 
-_ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div"))
+_ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
 
 
 class Noisy(torch.Tensor):
@@ -35,7 +36,7 @@ class Noisy(torch.Tensor):
     def __torch_dispatch__(cls, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
         name, keywords = primitive.overloadpacket.__name__, keywords or {}
         if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):
-            return _in_place(name, arguments, keywords)
+            return _in_place(primitive, name, arguments, keywords)
         if name not in RULES:
             return _decomposed(primitive, arguments, keywords)
         operands: list[Noisy] = []
@@ -55,7 +56,7 @@ def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any
     """A kernel rounds its constants. That adds little beside a value that has been rounded itself."""
     if name not in _ARITHMETIC or not all(map(_is_exact, operands)):
         return operands
-    return [*(ordering.rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
+    return [*(rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
 
 
 def _is_exact(x: Any) -> bool:
@@ -88,12 +89,18 @@ def _wrap(result: Any, arithmetic: Arithmetic | None, aliased: bool) -> Any:
     return noisy
 
 
-def _in_place(name: str, arguments: Any, keywords: dict[str, Any]) -> Noisy:
+def _in_place(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Noisy:
     target = arguments[0]
     if not isinstance(target, Noisy) or target.aliased:
-        raise BadInput(f"The budget cannot follow aten.{name}, which writes into a shared tensor. Build a new one.")
+        raise BadInput(
+            f"The budget cannot follow aten.{name}, which writes into a view, a viewed tensor or a mask. "
+            "Build a new tensor, as in y = y + b."
+        )
     result = getattr(torch.ops.aten, name[:-1])(*arguments, **keywords)
     target.estimate, target.arithmetic = result.estimate, result.arithmetic or target.arithmetic
+    if torch.Tag.inplace_view in primitive.tags:  # such as squeeze_, which matmul uses
+        with no_dispatch():
+            primitive(*arguments, **keywords)
     return target
 
 
@@ -102,6 +109,8 @@ def _decomposed(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> Any
     refusal = f"The budget cannot follow the primitive {primitive.overloadpacket}. Write that step in simpler ones."
     if primitive.namespace != "aten":
         raise BadInput(refusal)
+    if primitive.overloadpacket.__name__.endswith("loss_backward") and not arguments[1].numel():
+        return arguments[1].clone()  # torch's spelling would divide by the count
     spelling = compound.SPELLINGS.get(primitive.overloadpacket.__name__) or decomposition_table.get(primitive)
     try:
         result = primitive.decompose(*arguments, **keywords)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget import branches, sums  # noqa: F401  (some of their rules are refined here)
-from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, Rounding, as_estimate, rule, total
+from npu_kit.budget.branches import JUMP
+from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, as_estimate, rounded_number, rule, total
 
 
 @rule("sort")
@@ -17,7 +17,7 @@ def sort(arithmetic: Arithmetic, x: Estimate, dim: int = -1, descending: bool = 
     values, order = x.value.sort(dim=dim, descending=descending, stable=True)
     noise = x.noise(arithmetic)
     if not x.value.dim() or x.value.shape[dim] < 2:
-        return Estimate(values, x.variance, x.rounding), order
+        return Estimate(values, x.variance, x.rounding), Estimate(order)
     reach = torch.zeros_like(values) if noise is None else Z_LIMIT * noise.gather(dim, order).sqrt()
     count = values.shape[dim] - 1
     gaps = values.diff(dim=dim).abs()
@@ -53,13 +53,6 @@ def _extreme_and_place(name: str, arithmetic: Arithmetic, x: Estimate, dim: Any 
     return RULES[f"a{name}"](arithmetic, x, dim, keepdim), RULES[f"arg{name}"](arithmetic, x, dim, keepdim)
 
 
-def rounded_number(arithmetic: Arithmetic, operand: Any) -> Any:
-    """A Python number that the kernel's type cannot hold is a rounded value."""
-    if isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand:
-        return Estimate(as_estimate(operand).value, None, Rounding.STEP)
-    return operand
-
-
 def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
     """Values that are close may round to the same number. Those that are equal are taken to stay so."""
     a, b = (as_estimate(rounded_number(arithmetic, x)) for x in (a, b))
@@ -67,7 +60,7 @@ def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: An
     if doubt is None:
         return result
     close = (a.tame - b.tame).square() < Z_LIMIT**2 * doubt
-    return result.widen(torch.where(close & (a.value != b.value), branches.JUMP, doubt * 0))
+    return result.widen(torch.where(close & (a.value != b.value), JUMP, doubt * 0))
 
 
 RULES.update(argmax=partial(_place_of, True), argmin=partial(_place_of, False))

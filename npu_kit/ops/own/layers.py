@@ -28,6 +28,11 @@ def _softplus(dtype: torch.dtype, x: Tensor, beta: float = 1, threshold: float =
     return smooth if threshold >= 20 else torch.where(x * beta > threshold, x, smooth)
 
 
+def _clamp(dtype: torch.dtype, x: Tensor, min: Any = None, max: Any = None) -> Tensor | None:
+    """With both limits at once, autograd joins their masks in place."""
+    return None if min is None or max is None else x.clamp(min=min).clamp(max=max)
+
+
 def _softmax(dtype: torch.dtype, x: Noisy, /, dim: int | None = None, *_: Any, **__: Any) -> Tensor | None:
     if dim is None or not x.numel():
         return None
@@ -97,7 +102,7 @@ def _attention(
 
 
 def _cross_entropy(dtype: torch.dtype, logits: Tensor, target: Tensor, **options: Any) -> Tensor | None:
-    usual = logits.dim() == 2 and logits.shape[1] and not target.is_floating_point()
+    usual = logits.dim() == 2 and logits.numel() and not target.is_floating_point()
     if not usual or options.get("weight") is not None or options.get("label_smoothing"):
         return None
     return reductions.cross_entropy(logits, target, options["reduction"], options["ignore_index"])
@@ -108,6 +113,8 @@ _LAYERS: dict[str, Callable[..., Any]] = {
     "silu": lambda dtype, x, **_: activations.silu(x),
     "mish": lambda dtype, x, **_: activations.mish(x),
     "softplus": _softplus,
+    "clamp": _clamp,
+    "clip": _clamp,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "layer_norm": _layer_norm,

@@ -130,6 +130,8 @@ class OwnOp(Op):
         trace = self.trace(shapes, dtypes, options)
         fits = len(trace.outputs) == len(self.output_names) and all(isinstance(y, Tensor) for y in trace.outputs)
         self.expect(fits, f"the formula must return the tensors ({', '.join(self.output_names)}) in every case")
+        for name, x in zip(self.input_names, trace.inputs, strict=True):
+            self.expect(x is None or not x._version, f"the formula writes into its input {name}. Build a new tensor")
         work = max(1, *trace.sizes(), *(x.numel() for x in trace.inputs if x is not None))
         steps = max(1, sum(trace.sizes()) // work // _PRIMITIVES_IN_A_STEP)
         return _Outline([tuple(y.shape) for y in trace.outputs], work, steps)

@@ -30,6 +30,7 @@ _KEEP_APART = {
     *("roll", "sort", "topk", "gather"),
 }
 _LOOKUPS = {"embedding", "index"}  # of which only the indices may have the axis
+_EXTREMES = ("max", "min", "amax", "amin", "argmax", "argmin")
 _ESCAPES = {
     **{name: f".{name}()" for name in ("item", "tolist", "numpy", "data_ptr")},
     **{f"__{name}__": f"{name}() of a tensor" for name in ("float", "int")},
@@ -84,6 +85,8 @@ class Trace(TorchDispatchMode):
         arguments, keywords = tree_map_only(Tensor, lambda x: x.to("meta"), (arguments, dict(keywords or {})))
         keywords |= {"device": torch.device("meta")} if "device" in keywords else {}
         returned = primitive(*arguments, **keywords)
+        if name in _EXTREMES and not arguments[0].numel() and any(y.numel() for y in _tensors(returned)):
+            raise BadInput(f"{name} needs an axis that is not empty")  # the meta device lets it pass
         defaults = {parameter.name: parameter.default_value for parameter in primitive._schema.arguments}
         named = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
         self.steps.append(Step(primitive, named, _tensors(returned)))

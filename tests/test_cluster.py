@@ -3,9 +3,6 @@
 import os
 import signal
 import socket
-import sys
-import tempfile
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +10,7 @@ import psutil
 import pytest
 from runs import is_running, numbers, records, started, verdicts, wait_for, write_grid
 
-from npu_kit.batch.cluster import private_home
+from npu_kit.batch.cluster import local_ray
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("ray"), reason="needs the extra [ray]"),
@@ -55,37 +52,10 @@ def remote_kernels(project):
 
 
 @pytest.fixture
-def address(monkeypatch):
+def address():
     """A cluster that was started apart from the run, and that claims to have one NPU."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    with private_home() as variables, tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        for name, value in (variables | {"RAY_AUTH_MODE": "token"}).items():
-            monkeypatch.setenv(name, value)
-        options = (
-            f"--port={port} --num-cpus=1 --include-dashboard=false --temp-dir={folder} --object-store-memory={2**27}"
-        )
-        command = [
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--head",
-            "--block",
-            '--resources={"NPU": 1}',
-            *options.split(),
-        ]
-        with Path("ray.log").open("w") as log:
-            head = psutil.Popen([sys.executable, "-u", *command], cwd=folder, stdout=log, stderr=log)
-        try:
-            wait_for(lambda: "--block" in Path("ray.log").read_text() or head.poll() is not None)
-            assert head.poll() is None, Path("ray.log").read_text()
-            yield f"127.0.0.1:{port}"
-        finally:
-            for process in [*head.children(recursive=True), head] if head.poll() is None else []:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            head.wait()
+    with local_ray(num_cpus=1, resources={"NPU": 1}) as found:
+        yield found
 
 
 def _waiting_worker(run):
@@ -120,6 +90,14 @@ def test_a_local_ray_ends_with_a_killed_run(cli):
         _waiting_worker(run)
         family = psutil.Process(run.pid).children(recursive=True)
         os.kill(run.pid, signal.SIGKILL)
-    wait_for(lambda: not any(map(is_running, family)), 120)
+    wait_for(lambda: not any(map(is_running, family)), 40)
     status, printed = cli("run", "grid.yml", "--out", "out", "--no-notebooks")
     assert (status, verdicts()) == (0, ["pass", "pass"]) and "1 reused" in printed
+
+
+def test_a_cluster_that_is_not_there_is_bad_input(cli):
+    write_grid("remote:sound")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        status, printed = cli("run", "grid.yml", "--out", "out", "--ray", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert status == 2 and "Cannot reach Ray" in printed and not Path("out").exists()

@@ -14,6 +14,8 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import psutil
+
 START_SECONDS = 600  # to import torch and open the device; no case's time limit pays for it
 _KILL_SECONDS = 10  # a process that is stuck in a driver cannot be killed
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -30,7 +32,7 @@ class Child:
     """A keeper, and at most one worker under it."""
 
     def __init__(self, preload: Sequence[str]) -> None:
-        short = None if len(tempfile.gettempdir()) < 60 else "/tmp"  # a socket's path holds about 100 bytes
+        short = None if len(tempfile.gettempdir()) < 16 else "/tmp"  # a socket's path holds about 100 bytes, Ray's too
         self.folder = Path(tempfile.mkdtemp(prefix="npu-kit-", dir=short))
         self._log = (self.folder / "output").open("a+b", buffering=0)
         self._greeting: int | None = None
@@ -76,10 +78,19 @@ class Child:
             with suppress(OSError):
                 os.kill(self._pid, number)
 
+    def _kill_descendants(self) -> None:
+        """This also reaches those that have left the worker's process group."""
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+
     def kill_worker(self) -> bool:
         """True if the keeper can start another."""
-        self._signal(signal.SIGKILL)
-        return not self.is_alive(_KILL_SECONDS) and self._keeper.poll() is None and not self._orders.closed
+        if self._keeper.poll() is not None or self._orders.closed:
+            return False
+        self._kill_descendants()
+        return not self.is_alive(_KILL_SECONDS)
 
     def forget_output(self) -> None:
         self._log.truncate(0)
@@ -110,6 +121,8 @@ class Child:
         self._orders.close()
 
     def close(self) -> None:
+        if self._keeper.poll() is None:
+            self._kill_descendants()
         self.cancel()
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(_KILL_SECONDS)

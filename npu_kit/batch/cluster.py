@@ -2,13 +2,15 @@
 
 import logging
 import os
+import re
 import secrets
 import site
+import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +21,28 @@ from npu_kit.batch.child import Child
 from npu_kit.batch.jobs import Job
 from npu_kit.batch.pool import LocalSlot, Slot
 from npu_kit.batch.sources import UserCode, own_code
+from npu_kit.batch.state import undone
 from npu_kit.batch.workers import Done, Rules, error_record
 from npu_kit.errors import BadInput
 from npu_kit.known import USER_VARIABLE, known_issue_files
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
 _SCHEDULE_SECONDS = 600  # to wait for a first free device
+_REAL_HOME = "NPU_KIT_REAL_HOME"  # a local Ray has a home folder of its own, but kernels get the user's
+_LOCAL_RAY = """
+import os, pathlib, signal
+os.environ.update({variables!r})
+import ray
+pathlib.Path({file!r}).write_text(ray.init("local", **{options!r}).address_info["gcs_address"])
+while True:
+    signal.pause()
+"""
 
 
 class Station:
     """The actor. Cases run in its child process as they do without Ray, so a crash or a hang leaves it standing."""
 
-    def __init__(self, device: str, rules: Rules, files: dict[str, bytes], home: str | None) -> None:
+    def __init__(self, device: str, rules: Rules, files: dict[str, bytes]) -> None:
         self._home = Child(())  # its folder goes when this process does, however that ends
         for name, content in files.items():
             (self._home.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +50,7 @@ class Station:
         os.chdir(self._home.folder)
         sys.path.insert(0, str(self._home.folder))
         os.environ[USER_VARIABLE] = os.pathsep.join(str(path) for path in sorted(Path.cwd().glob("known-*.yml")))
-        os.environ.update({"HOME": home} if home else {})
+        os.environ.update({"HOME": os.environ[_REAL_HOME]} if _REAL_HOME in os.environ else {})
         self._device, self._slot = device, LocalSlot(device, rules)
 
     def machine(self) -> tuple[str, int, str]:
@@ -59,7 +71,7 @@ class Station:
 
 class _RemoteSlot:
     def __init__(self, cluster: "Cluster", device: str, rules: Rules, files: dict[str, bytes]) -> None:
-        self._cluster, self._device, self._arguments = cluster, device, (device, rules, files, cluster.home)
+        self._cluster, self._device, self._arguments = cluster, device, (device, rules, files)
         self._actor: Any = None
         self._cancelled = threading.Event()
 
@@ -119,8 +131,8 @@ def _last_line(error: Exception) -> str:
 
 
 class Cluster:
-    def __init__(self, ray: Any, home: str | None) -> None:
-        self.ray, self.home = ray, home
+    def __init__(self, ray: Any) -> None:
+        self.ray = ray
         self._resources = ray.cluster_resources()
         self._environments: dict[str, dict[str, Any]] = {}
 
@@ -161,41 +173,43 @@ class Cluster:
 
 
 @contextmanager
-def private_home() -> Iterator[dict[str, str]]:
-    """Variables that keep a Ray started with them on this machine.
-
-    Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless its home folder
-    holds a cluster file.
-    """
-    with tempfile.TemporaryDirectory(prefix="npu-kit-", ignore_cleanup_errors=True) as home:
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
-        yield {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
-        }
+def local_ray(**options: Any) -> Iterator[str]:
+    """Start a Ray that stays on this machine, and yield its address. Under a keeper, it cannot outlive the run."""
+    with closing(Child(())) as child, undone():
+        os.environ.update(
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: listen on loopback only
+        )
+        # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless it finds this.
+        (child.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        variables |= {"HOME": str(child.folder), _REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+        options |= {"include_dashboard": False, "object_store_memory": 2**28, "_temp_dir": str(child.folder)}
+        written = child.folder / "address"
+        child.start(_LOCAL_RAY.format(variables=variables, options=options, file=str(written)))
+        while not (written.exists() and written.read_text()):
+            if not child.is_alive(0.1):
+                raise BadInput(f"Cannot start Ray. {child.died()}")
+        yield written.read_text()
 
 
 @contextmanager
 def connect(address: str, workers: int | None) -> Iterator[Cluster]:
     """`local` starts a Ray of our own, and stops it afterwards."""
-    is_local, home, before = address.lower() == "local", str(Path.home()), dict(os.environ)
-    with private_home() as variables:
-        os.environ.update(variables if is_local else {})
-        try:
-            import ray
-        except ImportError:
-            raise BadInput('--ray needs Ray. Install this package with its extra: pip install ".[ray]".') from None
-        own = {"include_dashboard": False, "num_cpus": workers, "object_store_memory": 2**28} if is_local else {}
+    if not find_spec("ray"):
+        raise BadInput('--ray needs Ray. Install this package with its extra: pip install ".[ray]".')
+    with local_ray(num_cpus=workers) if address.lower() == "local" else nullcontext(address) as found:
+        import ray  # only now: it reads its variables on import
+
         try:
             try:
-                ray.init("local" if is_local else address, logging_level=logging.ERROR, log_to_driver=False, **own)
-            except (ConnectionError, ValueError, RuntimeError) as error:
+                if where := re.fullmatch(r"([\w.-]+):(\d{1,5})", found):  # Ray itself would try for minutes
+                    socket.create_connection((where[1], int(where[2])), timeout=20).close()
+                ray.init(found, logging_level=logging.ERROR, log_to_driver=False)
+            except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise BadInput(f"Cannot reach Ray at {address!r}: {error}") from None
-            yield Cluster(ray, home if is_local else None)
+            yield Cluster(ray)
         finally:
             ray.shutdown()
-            os.environ.clear()
-            os.environ.update(before)

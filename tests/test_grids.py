@@ -58,6 +58,7 @@ def test_a_grid_is_the_product_of_its_axes(read):
         CLEAN.replace('"', ""),
         CLEAN.replace("0.001", "1e-3").replace("false", "No"),
         CLEAN.upper(),
+        CLEAN.replace(", ", "，").replace(": ", ":\xa0").replace("glu", "ｇｌｕ"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "  # 精度测试\n"),
         CLEAN.replace("\n", "  # 精度测试\n").encode("gbk"),

@@ -43,6 +43,7 @@ class GridFile:
         if len(data) > MAX_BYTES:
             raise BadInput(f"{self.path} is past the limit of {MAX_BYTES // 2**20} MiB for a grid file.")
         text = data.decode(json.detect_encoding(data), errors="replace")  # a comment may be in any encoding
+        text = unicodedata.normalize("NFKC", text)  # full-width commas and letters, and no-break spaces
         try:
             root = _Loader(text).get_single_node()
         except MarkedYAMLError as error:
@@ -89,7 +90,7 @@ class GridFile:
         for key, value in _rejoined_pairs(node.value):
             if not isinstance(key, ScalarNode):
                 raise self.error(key, "A key must be a name.")
-            name = unicodedata.normalize("NFKC", key.value).strip().lower()
+            name = key.value.strip().lower()
             if name in found:
                 first = found[name][0].start_mark.line + 1
                 raise self.error(key, f"The key {key.value!r} is repeated from line {first}. For both, use a list.")

@@ -1,8 +1,8 @@
 """Hold a call's results against its op's budget."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.estimate import Arithmetic
-from npu_kit.budget.reference import PIECE, Problem, parts, plan
+from npu_kit.budget.reference import PIECE, Box, Part, Problem, parts, plan
 from npu_kit.budget.score import Scores, score
 from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.call import Call, Observed
 from npu_kit.dtypes import dtype_name
 from npu_kit.ops.op import Formula, Grade
+from npu_kit.threads import torch_threads
 
 Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
 
@@ -85,16 +86,7 @@ def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
     )
 
 
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
+@torch.inference_mode(False)  # the true gradients come from autograd
 def assess(
     call: Call, observed: Observed, standard: Standard, observer: Observer | None = None, *, stop_early: bool = False
 ) -> Assessment:
@@ -103,20 +95,24 @@ def assess(
     results = [*observed.outputs, *(observed.grads or ())]
     tallies = _tallies(call, problem, results)
     cut = plan(problem)
-    # Small pieces run many times slower when their threads have to share cores.
-    with torch_threads(1 if cut.work <= 2 * PIECE else torch.get_num_threads()), torch.autocast("cpu", enabled=False):
-        for part in parts(problem, cut):
-            if (tally := tallies.get(part.position)) is None:
-                continue
-            got = results[part.position][part.box]
-            if standard.on_result:
-                got = standard.on_result(got, part.estimate.value)
-            scores = score(
-                got, part.estimate, exact=standard.grade(call, backward=tally.figures.is_gradient) == "exact"
-            )
+
+    def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
+        if (tally := tallies.get(part.position)) is None:
+            return None
+        got = results[part.position][part.box]
+        if standard.on_result:
+            got = standard.on_result(got, part.estimate.value)
+        exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
+        return tally, part.box, got, score(got, part.estimate, exact=exact)
+
+    cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
+    threads = cores if small and problem.work > 8 * PIECE else 1
+    pieces = parts(problem, cut, scored, threads)
+    with torch_threads(1 if small else cores), torch.autocast("cpu", enabled=False), closing(pieces):
+        for tally, box, got, scores in filter(None, pieces):
             if observer:
                 observer(tally.figures.name, got, scores)
-            tally.add(part.box, got.shape, scores)
+            tally.add(box, got.shape, scores)
             if stop_early and tally.figures.failed:
                 break
     assessment = Assessment()

@@ -148,7 +148,13 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
 
 def _known_for(case: Case, result: Result) -> list[KnownIssue]:
     facts = case.keywords() | result.environment | {"op": case.operator.name}
-    return [issue for issue in known_issues() if issue.covers(facts)]
+    issues = [issue for issue in known_issues() if issue.covers(facts)]
+    for issue in issues:
+        try:
+            case.operator.settings(issue.behaves.options if issue.behaves else {})
+        except BadInput as error:
+            raise BadInput(f"In the known issue {issue.name}: {error}") from None
+    return issues
 
 
 def _distinct_runs(launch: Launch) -> list[Observed]:

@@ -87,6 +87,7 @@ class Launch:
         self.fallbacks: list[str] = []
         self.differentiates = False  # whether the last run went on to a backward pass
 
+    @torch.inference_mode(False)
     def observe(self) -> Observed:
         form, plain_memory = self.case.form, not (self.case.layout or self.case.format)
         backward = self.call.grad_outputs is not None and (form == "plain" or (form == "inplace" and plain_memory))

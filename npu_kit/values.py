@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from npu_kit.errors import BadInput, unknown
+from npu_kit.threads import map_ahead, torch_threads
 
-_BLOCK = 2**16  # drawn at a time, so that a billion values never exist in a wider type
+_STRETCH = 2**24  # each has a random stream of its own, so that threads can share the work
+_BLOCK = 2**17  # drawn at a time, so that a billion values never exist in a wider type
 _GRAMMAR = re.compile(r"([a-z_]+)\s*\(([^()]*)\)(?:\s*with\s*\(([^()]+)\))?")
 
 
@@ -72,12 +74,22 @@ class Values:
 
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
         flat = torch.empty(math.prod(shape), dtype=dtype)
-        for start in range(0, len(flat), _BLOCK):
-            span = _Span(random, start, min(_BLOCK, len(flat) - start), len(flat), dtype)
-            flat[start : start + span.count] = torch.as_tensor(_KINDS[self.kind][1](span, *self.arguments))
-        if len(flat):
-            for rank, value in enumerate(self.planted):  # in a vector unit's body, and in its tail
-                flat[[int(random.integers(len(flat))), (-1 - rank) % len(flat)]] = torch.tensor(value).to(dtype)
+
+        def fill(stretch: tuple[int, np.random.Generator]) -> None:
+            first, stream = stretch
+            for start in range(first, min(first + _STRETCH, len(flat)), _BLOCK):
+                span = _Span(stream, start, min(_BLOCK, len(flat) - start), len(flat), dtype)
+                flat[start : start + span.count] = torch.as_tensor(_KINDS[self.kind][1](span, *self.arguments))
+
+        starts = range(0, len(flat), _STRETCH)
+        streams = [random, *(np.random.Generator(np.random.SFC64(random.integers(2**62))) for _ in starts[1:])]
+        with torch_threads(1) as cores:
+            list(map_ahead(fill, zip(starts, streams, strict=False), min(cores, len(starts))))
+        if len(flat) and self.planted:  # in a vector unit's body, and then in its tail
+            planted = torch.tensor(self.planted, dtype=torch.float64).to(dtype)
+            for places in (random.integers(len(flat), size=len(planted)), range(-1, -1 - len(planted), -1)):
+                for place, value in zip(places, planted, strict=True):
+                    flat[int(place) % len(flat)] = value
         return flat.view(shape)
 
 

@@ -6,11 +6,9 @@ from dataclasses import replace
 from npu_kit.assessment import assess, problem_of
 from npu_kit.audit import patterns
 from npu_kit.audit.suspects import Suspect, suspects, wrong_points
-from npu_kit.budget.reference import boxes, plan
+from npu_kit.budget.reference import PIECE, boxes, cropped, plan
 from npu_kit.call import Observed
 from npu_kit.result import Evidence
-
-_LARGE = 2**18  # elements: rivals are tested on one piece of a larger call
 
 
 def explain(failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may_be_noise: bool = True) -> str:
@@ -28,8 +26,8 @@ def explain(failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may
     where += [f"only {' and '.join(conditions)}" if conditions else None]
     pattern = ", and ".join(filter(None, where))
     if not found:
-        only = "the forward pass is right, but in the backward pass " if backward else ""
-        return f"No tested explanation fits: {only}{patterns.symptom(first)}{', ' if pattern else ''}{pattern}."
+        opening = "Only the backward pass is wrong: " if backward else "The output "
+        return f"{opening}{patterns.symptom(first)}{', ' if pattern else ''}{pattern}; no tested explanation fits."
     subject = "Only the gradient is wrong: in the backward pass the kernel" if backward else "The kernel"
     return f"{subject} {found.claim}{'; it fails ' if pattern else ''}{pattern}."
 
@@ -51,10 +49,10 @@ def _best_suspect(failures: list[Evidence], *, may_be_noise: bool) -> Suspect | 
 
 
 def _piece_of(evidence: Evidence) -> Evidence:
-    """The independent rows around the worst element."""
+    """Rivals are tested on the independent rows around the worst element, however large the call."""
     call, observed, figures = evidence.call, evidence.observed, evidence.assessment.failing[0]
     problem = problem_of(call, evidence.standard, backward=figures.is_gradient)
-    if problem.work <= _LARGE:
+    if problem.work <= PIECE:
         return evidence
     cut, points = plan(problem), wrong_points(evidence)[0]
     worst = points.index[points.z.argmax()]
@@ -66,9 +64,6 @@ def _piece_of(evidence: Evidence) -> Evidence:
         for ins, outs in boxes(problem, cut)
         if all(side.start <= at < side.stop for side, at in zip((outs + ins)[position], worst, strict=True))
     )
-
-    def cropped(tensors: Sequence, sides: Sequence) -> list:
-        return [None if x is None else x[box] for x, box in zip(tensors, sides, strict=True)]
 
     call = replace(
         call,

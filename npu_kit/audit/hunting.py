@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from npu_kit.assessment import torch_threads
 from npu_kit.audit.cases import TIERS, Hunt
 from npu_kit.audit.diagnosis import Failure, diagnose
 from npu_kit.audit.lengths import if_legal
-from npu_kit.audit.sweeping import arity_of
+from npu_kit.audit.sweeping import arity_of, subject_of
 from npu_kit.backends import find_backend
 from npu_kit.call import Call
 from npu_kit.case import Case
@@ -19,6 +18,7 @@ from npu_kit.errors import Unsupported, unknown
 from npu_kit.launch import parameters_of
 from npu_kit.ops import Op
 from npu_kit.result import Outcome, Result, Verdict
+from npu_kit.threads import torch_threads
 
 _PRECEDENCE = (Verdict.FAIL, Verdict.ERROR, Verdict.KNOWN, Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)
 _SWEEP = "every 16-bit input"
@@ -85,10 +85,8 @@ def audit(op: str | Op, *, tier: str = "quick", **keywords: Any) -> Audit:
                 failed.append(Failure(family, trial, result))
             else:
                 result.evidence = result.launch = None
-        where = f"{backend.name} (emulated)" if backend.emulated else backend.name
-        first = families["ordinary values"][0]
-        title = f"{tier.lower()} audit of {first.case.get('kernel') or 'the built-in kernel'} as {first.op}"
-        found = Audit(f"{title} in {case.dtype} on {where}", *_verdict(families), families)
+        title = f"{tier.lower()} audit of {subject_of(families['ordinary values'][0])}"
+        found = Audit(title, *_verdict(families), families)
         for finding in diagnose([f for f in failed if f.result.verdict is found.verdict], families, pinned):
             if found.smallest is None:
                 found.cause, found.smallest, found.reproducer = finding.cause, finding.smallest, finding.reproducer

@@ -11,22 +11,22 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from npu_kit.assessment import torch_threads
 from npu_kit.audit.lengths import if_legal
 from npu_kit.backends import find_backend
 from npu_kit.backends.base import Backend
 from npu_kit.call import Call
 from npu_kit.case import Case
 from npu_kit.checking import check, judge, kernel_for, run_case, variant_of
-from npu_kit.dtypes import DTYPES
+from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput
 from npu_kit.launch import options_for
 from npu_kit.ops import Op
+from npu_kit.ops.op import Formula
 from npu_kit.result import Outcome, Result, Verdict
+from npu_kit.threads import map_ahead, torch_threads
 
 CHUNK = 2**16  # inputs judged in full before the rest is streamed
 _STEP = 2**16 + 1  # odd, so its multiples visit all 2^32 patterns; and each chunk spans the whole range
-_BATCH = 2**18  # doubtful inputs that are judged together
 
 
 @dataclass(repr=False, eq=False)
@@ -67,6 +67,12 @@ class Sweep(Outcome):
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
+def subject_of(result: Result) -> str:
+    kernel = f" by {result.case['kernel']}" if "kernel" in result.case else ""
+    device = result.environment["device"] + " (emulated)" * result.emulated
+    return f"{result.op}{kernel} in {result.case['dtype']} on {device}"
+
+
 def arity_of(case: Case) -> int | None:
     """1 for an op of one input, element by element; 2 for one that pairs the halves of its input."""
     for arity, changes in ((1, {}), (2, {"dim": 0})):
@@ -101,7 +107,13 @@ def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **ke
             x = _inputs(case, 0, CHUNK, torch.device("cpu"))
             grad = _upstream(case, x)
             first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False)
-    found = Sweep(f"sweep of {first.title}", [first], total, CHUNK * bool(first.figures), notes=list(first.notes))
+    found = Sweep(
+        f"sweep of {subject_of(first)}",
+        [first],
+        total,
+        CHUNK * bool(first.figures),
+        notes=[note for note in first.notes if not note.startswith(tuple(first.figures))],
+    )
     found.add(first)
     if found.passed and total > CHUNK:
         _stream(found, case, min(limit or total, total), progress)
@@ -130,48 +142,50 @@ def _upstream(case: Case, x: Tensor) -> Tensor | None:
 
 
 def _stream(found: Sweep, case: Case, end: int, progress: bool) -> None:
-    backend = find_backend(case.device)
-    case = case.model_copy(update={"backward": len(found.results[0].required) > 1})
-    keywords = {"require": case.require, "environment": found.results[0].environment, "grades": False, **case.options}
-    keywords |= {"kernel": case.kernel, "variant": variant_of(case, backend)}  # they decide which known issues apply
-    doubtful: list[list[Tensor]] = []
-    with torch_threads(1), backend.running():
-        for count, columns in _doubtful(case, backend, end, progress):
+    """Only results that are not the float64 formula's, correctly rounded, need a budget. Most are."""
+    backend, first = find_backend(case.device), found.results[0]
+    case = case.model_copy(update={"backward": "backward" in first.required, "variant": variant_of(case, backend)})
+    keywords = {key: getattr(case, key) for key in ("require", "kernel", "variant")}  # they select the known issues
+    keywords |= {"environment": first.environment, "grades": False, **case.options}
+    screen = partial(_doubtful, partial(case.operator.formula, **case.options))
+    batch: list[list[Tensor]] = []
+    with torch_threads(1) as cores, backend.running():
+        for count, columns in map_ahead(screen, _launches(case, backend, end, progress), cores):
             found.count += count
-            doubtful.append(columns)
-            if found.count >= end or sum(x.shape[1] for x, *_ in doubtful) >= _BATCH:
-                found.add(judge(case.op, *(torch.cat(parts, 1) for parts in zip(*doubtful, strict=True)), **keywords))
-                doubtful.clear()
+            batch.append(columns)
+            if found.count >= end or sum(x.shape[1] for x, *_ in batch) >= CHUNK:
+                found.add(judge(case.op, *(torch.cat(parts, 1) for parts in zip(*batch, strict=True)), **keywords))
+                batch.clear()
             if not found.passed:
                 return
 
 
-def _doubtful(case: Case, backend: Backend, end: int, progress: bool) -> Iterator[tuple[int, list[Tensor]]]:
-    """For each chunk, the inputs and results that are not simply the float64 formula's, correctly rounded.
-
-    Only those few need a budget. The formula runs on the device if that has float64.
-    """
-    device, op = backend.device, case.operator
-    where = device if device.type in ("cuda", "xpu") else torch.device("cpu")
-    size = CHUNK if where.type == "cpu" else 2**24
-    call = Call(op, [_inputs(case, 0, size, torch.device("cpu"))], case.options)
-    kernel = kernel_for(case.changed(variant=variant_of(case, backend)), call, backend)
-    kernel, formula = partial(kernel, **options_for(kernel, call)), partial(op.formula, **case.options)
-    upstream = _upstream(case, call.inputs[0])
+def _launches(case: Case, backend: Backend, end: int, progress: bool) -> Iterator[list[Tensor]]:
+    """For each chunk x and y, then the gradients of y and of x. They stay on a device that has float64."""
+    where = backend.device if backend.device.type in ("cuda", "xpu") else torch.device("cpu")
+    size = 2 * CHUNK if where.type == "cpu" else 2**24
+    call = Call(case.operator, [_inputs(case, 0, size, torch.device("cpu"))], case.options)
+    kernel = kernel_for(case, call, backend)
+    kernel, upstream = partial(kernel, **options_for(kernel, call)), _upstream(case, call.inputs[0])
     console = Console(stderr=True)
     shown = progress and (console.is_terminal or console.is_jupyter)
     for start in track(range(CHUNK, end, size), "Sweeping", console=console, transient=True, disable=not shown):
         x = _inputs(case, start, min(size, 2**32 - start), where)
-        grad = None if upstream is None else upstream[:, : x.shape[1]].to(where)
-        got = [y.to(where) for y in _both_passes(kernel, backend.to_device(x.clone()), grad)]
-        wanted = [y.to(x.dtype) for y in _both_passes(formula, x.double(), grad)]
-        differs = [(a != b) & ((a == a) | (b == b)) for a, b in zip(got, wanted, strict=True)]
-        at = torch.cat(differs).any(0).nonzero()[:, 0]
-        tensors = [x, got[0], *([] if grad is None else [grad, got[1]])]
-        yield x.shape[1], [tensor.index_select(1, at).cpu() for tensor in tensors]
+        grads = [] if upstream is None else [upstream[:, : x.shape[1]].to(where)]
+        # Copied, since a kernel may hand out the same buffer again while another thread reads it.
+        y, *dx = (t.to(where, copy=True) for t in _both_passes(kernel, backend.to_device(x.clone()), *grads))
+        yield [x, y, *grads, *dx]
 
 
-def _both_passes(function: Any, x: Tensor, grad: Tensor | None) -> list[Tensor]:
+def _doubtful(formula: Formula, tensors: list[Tensor]) -> tuple[int, list[Tensor]]:
+    x, got = tensors[0], tensors[1::2]
+    wanted = [y.to(x.dtype) for y in _both_passes(formula, x.double(), *tensors[2:3])]
+    unequal = torch.cat([bits_of(a) != bits_of(b) for a, b in zip(got, wanted, strict=True)])
+    at = (unequal[0] if len(unequal) == 1 else unequal.any(0)).nonzero()[:, 0]
+    return x.shape[1], [tensor[:, at].cpu() for tensor in tensors]
+
+
+def _both_passes(function: Any, x: Tensor, grad: Tensor | None = None) -> list[Tensor]:
     if grad is None:
         return [function(x)]
     y = function(x.requires_grad_())

@@ -142,14 +142,16 @@ class Library:
             own = 0.0 if x.variance is None else x.variance
             noise = torch.where(noise.isnan() & (self.function(x.value * math.inf) == y.value), own, noise)
         reach = noise.sqrt().mul_(Z_LIMIT)
-        above = self.function(x.value + reach).sub_(y.value).abs_()
-        spread = torch.maximum(above, self.function(x.value - reach).sub_(y.value).abs_())
+        above, below = self.function(x.value + reach), self.function(x.value - reach)
+        at_edge = None if y.finite else y.value.isnan() & ~(above.isnan() & below.isnan())  # of the function's domain
+        spread = torch.maximum(above.sub_(y.value).abs_(), below.sub_(y.value).abs_())
         if self.bounded:
             spread.masked_fill_((spread > MAX_SPREAD), math.nan)
         variance = spread.div_(Z_LIMIT).square_()
         if x.finite and y.finite:
             return variance
-        return torch.where(x.value.isfinite() & y.value.isfinite(), variance, noise * 0)
+        variance = torch.where(x.value.isfinite() & y.value.isfinite(), variance, noise * 0)
+        return variance if at_edge is None else variance.masked_fill_(at_edge, math.nan)
 
 
 RULES.update(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import Terms, with_shared
+from npu_kit.threads import map_ahead
 
-PIECE = 2**17  # elements: enough to hide Python's overhead, few enough to stay in the cache
+PIECE = 2**18  # elements: enough to hide Python's overhead, few enough to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -172,23 +173,32 @@ class _SumOfPieces:
             yield Part(position, box, result.widen(terms.variance(accumulator)))
 
 
-def parts(problem: Problem, cut: Plan) -> Iterator[Part]:
-    """The truth about every element of every result, each exactly once."""
+def parts(
+    problem: Problem, cut: Plan, then: Callable[[Part], Any] = lambda part: part, threads: int = 1
+) -> Generator[Any, None, None]:
+    """`then` of the truth about every element of every result, each exactly once."""
     shapes = [*problem.output_shapes, *(() if x is None else x.shape for x in problem.inputs)]
     counts = cut.summed | {len(problem.output_shapes) + source: count for source, count in cut.shared.items()}
+
+    def piece(sides: tuple[list[Box], list[Box]]) -> tuple[list[Any], list[Part]]:
+        input_boxes, output_boxes = sides
+        grads = problem.grad_outputs and cropped(problem.grad_outputs, output_boxes)
+        estimates = zip(
+            output_boxes + input_boxes, evaluate(problem, cropped(problem.inputs, input_boxes), grads), strict=False
+        )
+        found = [Part(position, *pair) for position, pair in enumerate(estimates) if pair[1] is not None]
+        return [then(part) for part in found if part.position not in counts], [p for p in found if p.position in counts]
+
     sums: dict[int, _SumOfPieces] = {}
-    for input_boxes, output_boxes in boxes(problem, cut):
-        inputs = [None if x is None else x[box] for x, box in zip(problem.inputs, input_boxes, strict=True)]
-        grads = problem.grad_outputs and [
-            None if g is None else g[box] for g, box in zip(problem.grad_outputs, output_boxes, strict=True)
-        ]
-        estimates = zip(evaluate(problem, inputs, grads), output_boxes + input_boxes, strict=False)
-        for position, (estimate, box) in enumerate(estimates):
-            if estimate is not None and position not in counts:
-                yield Part(position, box, estimate)
-            elif estimate is not None:
-                if position not in sums:
-                    sums[position] = _SumOfPieces(shapes[position], counts[position])
-                sums[position].add(box, estimate)
+    for finished, shares in map_ahead(piece, boxes(problem, cut), threads):
+        yield from finished
+        for share in shares:
+            if share.position not in sums:
+                sums[share.position] = _SumOfPieces(shapes[share.position], counts[share.position])
+            sums[share.position].add(share.box, share.estimate)
     for position, summed in sums.items():
-        yield from summed.parts(position, problem.backward.accumulator)
+        yield from map(then, summed.parts(position, problem.backward.accumulator))
+
+
+def cropped(tensors: Sequence[Any], sides: Sequence[Box]) -> list[Any]:
+    return [None if x is None else x[box] for x, box in zip(tensors, sides, strict=True)]

@@ -181,6 +181,7 @@ def is_truncated(points: Points) -> bool:
     """Whether results are cut toward zero, not rounded. One ulp of that bias hides in a stepwise budget."""
     with np.errstate(invalid="ignore"):
         inexact = points.typical & np.isfinite(points.sigma + points.error) & (np.abs(points.want) > points.ulp)
+        inexact &= points.error < 2 * points.ulp  # a larger error has another cause
         fraction = np.abs(points.want[inexact]) / points.ulp[inexact] % 1
         shortfall = (np.abs(points.want[inexact]) - np.abs(points.got[inexact])) / points.ulp[inexact]
     # Where rounding goes up by a clear margin, only truncation goes down nearly every time.

@@ -1,0 +1,39 @@
+"""Use several cores on cache-sized pieces. Each thread takes whole pieces, since torch's own threads would split
+every small operation, and run many times slower as soon as they have to share cores."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+A = TypeVar("A")
+B = TypeVar("B")
+_MAX_THREADS = 3  # beyond this they wait for Python's lock
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[int]:
+    """Gives the number there were before."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield before
+    finally:
+        torch.set_num_threads(before)
+
+
+def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
+    """`map`, with a few calls running ahead in other threads. The items are made in this one."""
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    running: deque[Future[B]] = deque()
+    with ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > _MAX_THREADS:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)

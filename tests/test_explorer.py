@@ -28,6 +28,10 @@ def test_the_result_and_the_picture_follow_the_controls(explorer):
     assert bytes(explorer.picture.value) != before and style.EMULATED in explorer.figures.value
 
 
+def test_it_displays_as_a_widget(explorer):
+    assert "application/vnd.jupyter.widget-view+json" in explorer._repr_mimebundle_()
+
+
 def test_another_op_brings_its_own_shape_and_options(explorer):
     change(explorer, dtype="float16", op="attention", is_causal=True, mask="padding")
     assert "dim" not in explorer.controls

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from PIL import Image
@@ -21,6 +21,7 @@ from npu_kit.report.sketch import sketch_of
 from npu_kit.report.story import chart_of, overlay_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning:matplotlib")
+ANY_OPS = ("relu", "exp", "log", "softmax")
 
 
 def check(op, **keywords):
@@ -191,6 +192,13 @@ def test_every_value_has_a_place_on_its_scale(values):
     (low, high), placed = scale.limits, scale.place(np.array(values))
     assert low < high and ((low <= placed) & (placed <= high)).all()
     assert len({text for _, text in scale.ticks}) == len(scale.ticks)
+
+
+@given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), min_size=1, max_size=6), st.sampled_from(ANY_OPS))
+@example([(-3.4028234663852886e38, 1.0), (-3.4028234663852886e38, 1.0), (0.5, 0.0)], "softmax")  # a masked row
+def test_any_inputs_and_outputs_can_be_charted(pairs, op):
+    x, y = torch.tensor(pairs).T
+    assert_all_is_in_view(chart_of(nk.judge(op, [x], [y], grades=False)))
 
 
 @given(st.integers(1, 2**40))

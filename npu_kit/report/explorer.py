@@ -22,6 +22,7 @@ from npu_kit.result import Result
 
 LARGEST = 2**25  # elements of an input or an intermediate: the widgets are frozen while a case runs
 _NOTHING, _WORST = "nothing", "the worst"
+_Shown = tuple[Chart, str, str]  # with the figures as HTML, and the Python that gives the same
 
 
 def explore(op: str | Op = "gelu", **keywords: Any) -> "Explorer":
@@ -36,11 +37,11 @@ class Explorer(VBox):
         self.results: list[Result] = []
         self._form = CaseForm(start, self._changed)
         self._view = {
-            "overlay": control(Dropdown, "overlay another", 190, options=[_NOTHING, "device", "dtype", "kernel"]),
-            "other": control(Dropdown, "namely", 200),
-            "vary": control(Dropdown, "or vary", 190),
-            "over": control(Text, "over", 190),
-            "tensor": control(Dropdown, "plot", 140, options=[_WORST]),
+            "overlay": control(Dropdown, "overlay another", 185, options=[_NOTHING, "device", "dtype", "kernel"]),
+            "other": control(Dropdown, "namely", 190),
+            "vary": control(Dropdown, "or vary", 180),
+            "over": control(Text, "over", 180),
+            "tensor": control(Dropdown, "plot", 130, options=[_WORST]),
         }
         self.message, self.figures = HTML(), HTML()
         self.picture = Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
@@ -50,6 +51,9 @@ class Explorer(VBox):
         self._form.listen(self._view)
         with self._form.quietly():
             self._changed("op")
+
+    def __repr__(self) -> str:
+        return "<The explorer's widgets: run this cell in JupyterLab to see them>"
 
     @property
     def result(self) -> Result | None:
@@ -82,34 +86,33 @@ class Explorer(VBox):
     def _refresh(self) -> None:
         self.message.value = "Running…"
         try:
-            chart = self._compare() if self._view["vary"].value == _NOTHING else self._vary()
-            self.picture.value = draw(chart).png()
+            chart, figures, python = self._overlaid() if self._view["vary"].value == _NOTHING else self._varied()
+            picture = draw(chart).png()
         except (Exception, KeyboardInterrupt) as error:  # JupyterLab would put it in a log that nobody has open
             text = str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
             self.message.value = str(Markup("{} {}").format(macros().badge("error", "Not run"), text))
             self.results, self.outcome.layout.display = [], "none"  # the last verdict is not this case's
-        else:
-            self.message.value, self.outcome.layout.display = "&nbsp;", None
-            self.grid.value = _grid_entries(self.results)
-            self.python.rows, self.grid.rows = (2 + min(box.value.count("\n"), 5) for box in (self.python, self.grid))
+            return
+        self.picture.value, self.figures.value = picture, figures
+        for box, text in ((self.python, python), (self.grid, _grid_entries(self.results))):
+            box.value, box.rows = text, 2 + min(text.count("\n"), 5)
+        self.message.value, self.outcome.layout.display = "&nbsp;", None
 
-    def _compare(self) -> Chart:
+    def _overlaid(self) -> _Shown:
         key, cases = self._view["overlay"].value, [self._form.case()]
         cases += [] if key == _NOTHING else [self._form.case(**{key: self._view["other"].value})]
         self.results = _run(cases)
-        self.figures.value = "<br>".join(map(result_html, self.results))
-        self.python.value = "\n".join(result.as_python() for result in self.results)
-        return overlay_of(self.results, self._tensor())
+        python = "\n".join(result.as_python() for result in self.results)
+        return overlay_of(self.results, self._tensor()), "<br>".join(map(result_html, self.results)), python
 
-    def _vary(self) -> Chart:
+    def _varied(self) -> _Shown:
         case, parameter = self._form.case(), self._view["vary"].value
         settings = read_settings(parameter, self._view["over"].value)
         self.results = _run(varied(case, parameter, settings))
         trend, keywords = trend_of(parameter, settings, self.results), case.keywords(brief=True)
-        self.figures.value = audit_html(trend)
-        leading = map(repr, (keywords.pop("op"), parameter, settings))
-        self.python.value = f"nk.vary({', '.join([*leading, *(f'{k}={v!r}' for k, v in keywords.items())])})"
-        return trend.chart(self._tensor())
+        arguments = [repr(keywords.pop("op")), repr(parameter), repr(settings)]
+        arguments += [f"{key}={value!r}" for key, value in keywords.items()]
+        return trend.chart(self._tensor()), audit_html(trend), f"nk.vary({', '.join(arguments)})"
 
     def _tensor(self) -> str | None:
         chosen = self._view["tensor"]

@@ -48,7 +48,7 @@ class CaseForm(VBox):
             "dtype": control(Dropdown, "dtype", 140, options=list(DTYPES)),
             "shape": control(Text, "shape", 170),
             "values": control(Combobox, "values", 270, options=_RANGES),
-            "kernel": control(Combobox, "kernel", 350, placeholder="the device's own, or module:function"),
+            "kernel": control(Combobox, "kernel", 440, placeholder="the device's own, or module:function"),
             "variant": control(Dropdown, "variant", 170, options=[DEFAULT]),
             "form": control(Dropdown, "form", 120, options=FORMS),
             "layout": control(Dropdown, "layout", 150, options=[DEFAULT, *LAYOUTS[1:]]),
@@ -114,7 +114,7 @@ class CaseForm(VBox):
         self._common["values"].placeholder = case.inputs[0].values
         self._common["kernel"].options = [*self._kernels, *(each.path for each in specimens() if each.op == op.name)]
         shown = list(self.controls.values())
-        self.children = [row(*shown[:5]), row(*shown[5:10]), row(*shown[10:])]
+        self.children = [row(*shown[:5]), row(*shown[5:9]), row(*shown[9:])]
 
 
 def _control_for(name: str, option: Option) -> Any:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.collections import PolyCollection
@@ -37,7 +38,8 @@ class Picture(Figure):
 
     def png(self) -> bytes:
         canvas, file = FigureCanvasAgg(self), io.BytesIO()
-        canvas.draw()
+        with rc_context({"text.hinting": "no_hinting"}):  # hinting each glyph is slow
+            canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
         image.quantize(255, Image.Quantize.FASTOCTREE).save(file, "png")
         return file.getvalue()

@@ -58,7 +58,7 @@ class Scale:
 
 def _round_steps(low: float, high: float, least: float = 0.0) -> list[float]:
     rough = max((high - low) / _TICKS, least)
-    decade = 10 ** math.floor(math.log10(rough))
+    decade = 10.0 ** math.floor(math.log10(rough))
     step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor >= rough)
     return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
 

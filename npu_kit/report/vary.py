@@ -175,7 +175,7 @@ def _panels(label: str, drawn: list[tuple[float, Layer]]) -> list[Panel]:
     at, rows = np.array([setting for setting, _ in drawn], float), [_measures(layer) for _, layer in drawn]
     column = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     x = log_scale(label, at[0], at[-1]) if 0 < at[0] <= at[-1] / 10 else value_scale(label, at)
-    x = replace(x, ticks=tuple((setting, style.number(setting)) for setting in at)) if len(at) <= 7 else x
+    x = replace(x, ticks=tuple((setting, style.number(setting, 6)) for setting in at)) if len(at) <= 7 else x
     errors, budgets = (np.hstack([column[f"{name}_{what}"] for name in _SUMMARIES]) for what in ("error", "budget"))
     y = absolute_scale(errors[~np.isnan(errors)], budgets, tails=0)
     lines: list[Dots | Boxes] = []

@@ -1,0 +1,146 @@
+"""What nbval does not check of the committed notebooks, and that it does turn red."""
+
+import os
+import subprocess
+import sys
+
+import nbformat
+import papermill
+import pytest
+import torch
+
+import npu_kit as nk
+from npu_kit.case import Case
+from npu_kit.ops import CATALOGUE
+from npu_kit.report import notebook
+from tools.notebooks import FOLDER, TEMPLATE, flaws, in_step, read, tagged
+
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+OWN_OP = """
+from npu_kit.ops.op import Op, Option
+
+leaky = Op("leaky", lambda x, slope: x.clamp_min(0) + slope * x.clamp_max(0), options={"slope": Option(0.5)})
+"""
+
+
+def run_cells(path, **parameters):
+    """The notebook's code in this process, with parameters injected as papermill does."""
+    namespace = {}
+    for cell in read(path).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, namespace)
+            namespace |= parameters if tagged(cell, "parameters") else {}
+    return namespace
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_committed_notebook_is_executed_and_clean(path):
+    assert flaws(read(path)) == [], f"run: python tools/notebooks.py {path.stem}"
+
+
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_an_op_has_a_lesson_and_then_the_shared_cells(op):
+    found = read(FOLDER / f"{op}.ipynb")
+    assert [(c.source, c.metadata) for c in found.cells] == [
+        (c.source, c.metadata) for c in in_step(found, CATALOGUE[op])
+    ], f"run: python tools/notebooks.py {op}"
+    assert "Where it loses precision" in found.cells[0].source
+    assert any("image/png" in output.get("data", ()) for cell in found.cells for output in cell.get("outputs", ()))
+
+
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_the_parameters_are_the_keywords_of_check_with_its_defaults(op):
+    path = FOLDER / f"{op}.ipynb"
+    assert set(papermill.inspect_notebook(str(path))) == {*Case.keys(CATALOGUE[op]), "strict", "saved"}
+    namespace = {}
+    exec(next(cell.source for cell in read(path).cells if tagged(cell, "parameters")), namespace)
+    assert notebook.case_from(namespace) == Case.parse(op).keywords(brief=True)
+
+
+def test_the_guard_refuses_a_notebook_that_was_never_executed():
+    blank = read(FOLDER / "gelu.ipynb")
+    for cell in blank.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+    assert "it was not executed from top to bottom" in flaws(blank)
+
+
+@pytest.mark.parametrize("path", ["/home/someone/run.py", r"C:\Users\someone", f"{FOLDER}/gelu.ipynb"])
+def test_the_guard_refuses_a_machine_path(path):
+    leaky = read(FOLDER / "gelu.ipynb")
+    leaky.cells[1].outputs[0].text = f"saved to {path}"
+    assert "a path of this machine" in flaws(leaky)[0]
+
+
+def test_a_wrong_kernel_turns_a_notebook_red_under_nbval(tmp_path):
+    """The notebook is the committed one, untouched. The kernels behind it compute abs(x)."""
+    startup = tmp_path / "ipython" / "profile_default" / "startup"
+    startup.mkdir(parents=True)
+    (startup / "fault.py").write_text(
+        "import npu_kit.checking\nnpu_kit.checking.kernel_for = lambda *_: lambda x: x.abs()\n"
+    )
+    nbformat.write(read(FOLDER / "relu.ipynb"), tmp_path / "relu.ipynb")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "--color=no", "relu.ipynb"],
+        cwd=tmp_path,
+        env=os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 1
+    assert "relu in float32: fail" in done.stdout  # an output that differs from the committed one
+    assert "AssertionError" in done.stdout and "FAIL: relu" in done.stdout  # and the closing assertion
+    assert "2 failed" in done.stdout
+
+
+def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'dtpye'. Did you mean 'dtype'"):
+        papermill.execute_notebook(
+            FOLDER / "gelu.ipynb", tmp_path / "out.ipynb", {"dtpye": "float16"}, progress_bar=False
+        )
+
+
+def test_parameters_may_be_the_strings_that_papermill_sends():
+    strings = {"shape": "[4, 6]", "backward": "false", "dim": "0", "prec": "1e-3", "strict": "false", "format": "29"}
+    ran = run_cells(FOLDER / "glu.ipynb", device="emu", **strings)
+    assert ran["result"].formats == {"x": 29} and ran["result"].figures["y"].shape == (2, 6)
+    assert ran["cpu"].passed and "format" not in ran["cpu"].case
+
+
+def test_strict_fails_a_known_deviation():
+    assert run_cells(FOLDER / "gelu.ipynb", device="emu:a2")["result"].verdict == "known"
+    with pytest.raises(AssertionError, match="KNOWN"):
+        run_cells(FOLDER / "gelu.ipynb", device="emu:a2", strict="true")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "verdict"), [({"kernel": lambda x: 1 / 0}, "ERROR"), ({"format": 29}, "UNSUPPORTED")]
+)
+def test_without_figures_only_the_last_cell_raises(parameters, verdict):
+    with pytest.raises(AssertionError, match=verdict):
+        run_cells(FOLDER / "relu.ipynb", device="cpu", **parameters)
+
+
+@pytest.mark.parametrize("parameters", [{"options": {"slope": 0.25}}, {"slope": "0.25"}])
+def test_any_op_runs_an_own_op(tmp_path, monkeypatch, parameters):
+    (tmp_path / "notebook_ops.py").write_text(OWN_OP)
+    monkeypatch.syspath_prepend(tmp_path)
+    result = run_cells(TEMPLATE, op="notebook_ops:leaky", device="cpu", **parameters)["result"]
+    assert result.passed and result.case["slope"] == 0.25
+
+
+def test_a_notebook_reopens_a_saved_call(tmp_path):
+    with nk.watch(tmp_path, require="exact", quiet=True):  # so that it fails, and is saved
+        torch.nn.functional.gelu(torch.linspace(-3, 3, 35).view(5, 7))
+    with pytest.raises(AssertionError, match="FAIL: gelu float32 5x7"):
+        run_cells(FOLDER / "gelu.ipynb", saved=str(next(tmp_path.rglob("*.safetensors"))))
+
+
+def test_the_cpu_path_leaves_out_a_huge_case(capsys):
+    assert notebook.cpu_path({"op": "glu", "shape": [8, 4000, 35000]}) is None
+    assert "large" in capsys.readouterr().out
+
+
+def test_the_cpu_path_never_calls_the_users_kernel():
+    assert notebook.cpu_path({"op": "gelu", "kernel": lambda x: 1 / 0, "variant": "fused", "device": "emu"}).passed

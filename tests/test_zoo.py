@@ -57,8 +57,9 @@ def test_the_audit_is_right(specimen):
     assert trial.outcome == ("passed" if specimen.sound else "explained"), trial.cause
 
 
-def test_a_right_nan_is_not_counted_against_another_rule():
-    assert run_trial(*specimens("relu:select"), "float32").rejected_by == {"one case": set(), "hard cases": set()}
+def test_another_rule_that_refuses_a_right_nan_has_caught_nothing():
+    trial = run_trial(*specimens("relu:overwrites_input"))  # its numbers are right
+    assert trial.rejected_by == {"one case": {OURS}, "hard cases": {OURS}}
 
 
 def test_outcomes_and_mistakes_are_counted():

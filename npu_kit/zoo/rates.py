@@ -53,8 +53,10 @@ def run_trial(specimen: Specimen, dtype: str | None = None, *, tier: str = "quic
 
 def _rejects(rule: str, result: Result) -> bool:
     """A warning rejects nothing. Most rules refuse even a right NaN or Inf, and are not blamed for that."""
-    failed = result.verdict is Verdict.FAIL
-    return failed if rule == OURS else result.rules.get(rule) == "fail" and (failed or _is_finite(result))
+    if rule == OURS:
+        return result.verdict is Verdict.FAIL
+    is_wrong = not all(figures.passed for figures in result.figures.values())
+    return result.rules.get(rule) == "fail" and (is_wrong or _is_finite(result))
 
 
 def _is_finite(result: Result) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from npu_kit.audit.suspects import wrong_points
 from npu_kit.budget.tally import Figures
+from npu_kit.ops.reductions import TILES
 from npu_kit.result import Evidence
 
 _TELLING = 8  # elements: fewer could fall into a pattern by chance
@@ -19,29 +20,31 @@ def common_place(failures: Sequence[Evidence]) -> str | None:
 
 
 def _place(evidence: Evidence) -> str | None:
-    """A run of indices that holds every failed element, where that is no accident."""
-    figures = evidence.assessment.failing[0]
-    box = list(zip(figures.failed_from, figures.failed_to, figures.shape, strict=False))
-    spans = np.prod([last + 1 - first for first, last, _ in box])
-    flat = [np.ravel_multi_index(corner, figures.shape) for corner in (figures.failed_from, figures.failed_to) if box]
-    for axis, (first, last, length) in enumerate(box):
-        if figures.failed >= max(_TELLING, spans / 2) and (words := _run(first, last, length)):
-            return f"{words} along axis {axis}"
-    points, wrong = wrong_points(evidence)
-    if flat and len(points.z) == figures.count:
-        at = np.flatnonzero(wrong)
-        if at[-1] == figures.count - 1 and len(at) > (at[-1] - at[0]) / 2 and (len(at) >= _TELLING or at[0] % 8 == 0):
-            return _run(at[0], at[-1], figures.count)
-    return None
+    """A run of indices that holds every failed element, along one axis or in the order of memory."""
+    figures, (points, wrong) = evidence.assessment.failing[0], wrong_points(evidence)
+    if not figures.failed_from:
+        return None
+    flat = np.ravel_multi_index(points.index[wrong].T, figures.shape)
+    box = list(enumerate(zip(figures.failed_from, figures.failed_to, figures.shape, strict=True)))
+    runs = [(f" along axis {axis}", run) for axis, run in box] + [
+        ("", (int(flat.min()), int(flat.max()), figures.count))
+    ]
+    found = [words + axis for axis, run in runs if (words := _run(*run, figures.failed))]
+    return max(found, key=lambda words: "tile" in words, default=None)
 
 
-def _run(first: int, last: int, length: int) -> str | None:
-    tile = first & -first
-    if last == length - 1 and tile >= 4 and length - first < tile:
-        return f"only in the last, partial tile (the tail, from index {first} of {length})"
-    if last == length - 1 and first >= 16:
+def _run(first: int, last: int, length: int, failed: int) -> str | None:
+    def no_accident(span: int) -> bool:
+        return (span / length) ** failed < 1e-3
+
+    tails = (length % tile for tile in TILES if tile < length)
+    if (tail := next((tail for tail in tails if length - tail <= first), 0)) and no_accident(tail):
+        return f"only in the last, partial tile (the tail, from index {length - tail} of {length})"
+    if failed < _TELLING or not no_accident(last + 1 - first):
+        return None
+    if first >= 16 and length - last <= (length - first) / 4 + 1:
         return f"only beyond a size: from index {first} of {length}"
-    return f"only at the indices {first} to {last} of {length}" if 4 * (last - first + 1) <= length else None
+    return f"only at the indices {first} to {last} of {length}" if 4 * (last + 1 - first) <= length else None
 
 
 def inputs(evidence: Evidence) -> str | None:

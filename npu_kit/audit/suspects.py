@@ -119,10 +119,7 @@ def _other_results(evidence: Evidence) -> Iterator[Suspect]:
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
     yield _shown("does not propagate NaN: it returns a number for it", lambda p, w: np.isnan(p.want[w]))
-    yield _shown(
-        f"saturates: it clamps {name} at ±{limit:.6g}",
-        lambda p, w: 0 < limit < np.inf and (abs(p.got[w]) == limit) & (p.want[w] / p.got[w] > 1),
-    )
+    yield _shown(f"saturates: it clamps {name} at ±{limit:.6g}", partial(_is_clamped, limit=limit))
     yield _shown(f"flushes small results to zero, as if all below about {smallest:.2g} were subnormal", _is_flushed)
     yield _shown(f"truncates {name} toward zero instead of rounding to nearest", partial(_is_cut, toward=0))
     yield _shown(f"truncates {name} downward instead of rounding to nearest", partial(_is_cut, toward=-1))
@@ -137,6 +134,13 @@ def _other_results(evidence: Evidence) -> Iterator[Suspect]:
 
 def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:
     return points.got / points.want, points.got - points.want
+
+
+def _is_clamped(points: Points, wrong: np.ndarray, limit: float) -> bool:
+    """At one end or both, and nothing gets past such an end."""
+    got, ends = points.got[wrong], np.unique(np.sign(points.got[wrong]))
+    held = all(not (points.got * end > limit).any() for end in ends)
+    return bool(0 < limit < np.inf and held and ((abs(got) == limit) & (points.want[wrong] / got > 1)).all())
 
 
 def _is_flushed(points: Points, wrong: np.ndarray) -> bool:

@@ -26,7 +26,9 @@ from npu_kit.result import Outcome, Result, Verdict
 from npu_kit.threads import map_ahead, torch_threads
 
 CHUNK = 2**16  # inputs judged in full before the rest is streamed
-_STEP = 2**16 + 1  # odd, so its multiples visit all 2^32 patterns; and each chunk spans the whole range
+_STEP = (
+    106039  # odd, so its multiples visit all 2^32 patterns. Each chunk spans the range, and falls between the others
+)
 
 
 @dataclass(repr=False, eq=False)

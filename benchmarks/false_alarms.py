@@ -1,0 +1,49 @@
+"""torch's CPU kernels over many seeds, from one element to a million: `python benchmarks/false_alarms.py [OP...]`."""
+
+import math
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+
+import npu_kit as nk
+from npu_kit.dtypes import DTYPES
+
+FOUNDING = ["relu", "gelu", "glu", "lstm_cell", "gru"]
+
+
+def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
+    """The size of the first output grows evenly in its logarithm with the seed."""
+    elements = 10 ** (6 * seed / (seeds - 1))
+    side = round(math.sqrt(elements))
+    if op == "lstm_cell":
+        hidden = min(side, 96)
+        return {"shape": (round(elements / hidden), 1 + seed % 40), "hidden_size": hidden}
+    if op == "gru":
+        steps, hidden = (min(round(elements ** (1 / 3)), most) for most in (1 + seed % 24, 48))
+        options = {"num_layers": 1 + seed % 2 * (elements < 1e5), "bidirectional": seed % 3 == 1, "bias": seed % 5 > 0}
+        return {"shape": (steps, round(elements / steps / hidden), 1 + seed % 40), "hidden_size": hidden, **options}
+    return {
+        "shape": (side, side * (2 if op == "glu" else 1)),
+        **({"approximate": "tanh"} if op == "gelu" and seed % 2 else {}),
+    }
+
+
+def main(ops: Annotated[list[str] | None, typer.Argument()] = None, seeds: int = 200) -> None:
+    """Exits with 1 unless every case passes."""
+    passed = True
+    for op in ops or FOUNDING:
+        for dtype in DTYPES:
+            verdicts, max_z = Counter[str](), 0.0
+            for seed in range(seeds):
+                result = nk.check(op, dtype=dtype, device="cpu", seed=seed, grades=False, **case_of(op, seed, seeds))
+                verdicts[str(result.verdict)] += 1
+                max_z, passed = max(max_z, result.max_z), passed and result.passed
+                if not result.passed:
+                    print(result)
+            print(f"{op} {dtype}: {dict(verdicts)}, largest z {max_z:.1f}", flush=True)
+    raise typer.Exit(not passed)
+
+
+if __name__ == "__main__":
+    typer.run(main)

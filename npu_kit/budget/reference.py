@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,7 @@ class Problem:
     backward: Arithmetic
     axes: Sequence[Axis] = ()
     work: int = 0  # elements in the largest intermediate
+    frozen: Collection[int] = ()  # inputs whose gradient nobody asks for
 
 
 Box = tuple[slice, ...]
@@ -58,18 +59,23 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[
     """Estimates of the outputs, then of each input's gradient (None for an input that has none)."""
     arithmetic = replace(problem.forward)
     leaves = [_lift(x, arithmetic) for x in inputs]
-    wanted = [x.requires_grad_() for x in leaves if isinstance(x, Noisy)] if grads else []
+    live = (x for at, x in enumerate(leaves) if grads and isinstance(x, Noisy) and at not in problem.frozen)
+    wanted = [x.requires_grad_() for x in live]
     with torch.set_grad_enabled(bool(wanted)):
         returned = problem.formula(*leaves)
     outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
     estimates = [_lower(y) for y in outputs]
-    if not grads:
+    if not (grads and wanted):
         return estimates
     vars(arithmetic).update(vars(problem.backward))  # saved values are now read at the backward pass's precision
     seeded = [
         (y, _lift(g, arithmetic)) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
     ]
-    found = torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
+    found = (
+        torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
+        if seeded
+        else [None] * len(wanted)
+    )
     gradients = {id(x): torch.zeros_like(x) if dx is None else dx for x, dx in zip(wanted, found, strict=True)}
     return estimates + [_slope_at(x, gradients[id(x)]) if id(x) in gradients else None for x in leaves]
 

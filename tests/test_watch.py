@@ -1,16 +1,18 @@
 """`with nk.watch()`: places, sampling, saved calls, and that the program cannot tell."""
 
 import json
+import math
 import os
 import random
 import sys
 import threading
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +20,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from watch_helpers import Skewed, skew_layer
 
 import npu_kit as nk
-from npu_kit.watching import findings, reopen, sampling, watch, watcher
+from npu_kit.watching import findings, reopen, sampling, screening, watch, watcher
+from npu_kit.watching.recorded import Recorded
 
 
 def layers():
@@ -124,6 +127,26 @@ def test_linear_is_held_to_the_fused_grade_unless_torch_splits_it():
     assert {r.case["shape"][0]: r.required["forward"] for r in found.results} == {4: "fused", 6: "stepwise"}
 
 
+@settings(max_examples=8)
+@given(
+    st.sampled_from([torch.bfloat16, torch.float16]),
+    st.tuples(st.integers(0, 199), st.integers(0, 47)),
+    st.sampled_from([1, 1.02, 0, math.nan]),
+)
+def test_short_cut_for_large_weights_gives_the_verdict_of_the_whole(dtype, element, factor):
+    torch.manual_seed(sum(element))
+    x, weight, grad = (torch.randn(shape).to(dtype) for shape in ((2, 5, 48), (200, 48), (2, 5, 200)))
+    grad_weight = (grad.flatten(0, 1).T.float() @ x.flatten(0, 1).float()).to(dtype)
+    grad_weight[element] *= factor
+    call = Recorded("linear", {}, [x, weight, None], [F.linear(x.float(), weight.float()).to(dtype)], [grad])
+    call.grad_inputs = [None, grad_weight, None]
+    with patch.object(screening, "LARGE", 1):
+        screened = call.judge()
+    assert screened.verdict == call.judge_whole().verdict == ("pass" if factor == 1 else "fail")
+    assert (screened.figures["grad weight"].count < weight.numel()) == screened.passed
+    assert screened.passed or screened.figures["grad weight"].failed_from == element
+
+
 def test_recurrent_op_that_autocast_only_partly_narrows_is_not_covered():
     with watch(quiet=True) as found, torch.autocast("cpu"):
         nn.GRU(8, 8)(torch.randn(3, 2, 8))
@@ -191,6 +214,21 @@ def test_partial_repeated_and_second_order_backward_passes():
         dx.backward(torch.randn(6, 6))
     assert found.passed
     assert {r.op: list(r.figures) for r in found.results} == {"tanh": ["y", "grad x"], "matmul": ["y", "grad a"]}
+
+
+def test_calls_inside_a_custom_function_are_judged():
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.sigmoid()
+
+    with watch(quiet=True) as found:
+        Custom.apply(torch.randn(4, requires_grad=True)).backward(torch.randn(4))
+    assert found.passed and {r.op for r in found.results} == {"tanh", "sigmoid"}
 
 
 def test_input_that_is_overwritten_later_is_judged_as_it_was():

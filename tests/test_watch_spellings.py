@@ -103,6 +103,7 @@ def test_fault_in_backward_alone_is_caught(name):
     started = []
     with watch(quiet=True) as found, Skewed(when=lambda: started):
         run(function, shapes, lambda: started.append(True))
+    assert len(found.calls) == 1
     if op == "sum":  # its backward pass only makes a view, so there is no kernel to skew
         assert found.passed
     else:

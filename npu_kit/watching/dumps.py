@@ -128,7 +128,7 @@ class Dump:
     @cached_property
     def _stacks(self) -> dict[str, Any]:
         """stack.json maps a key to its frames, or a number to [keys, frames]."""
-        stacks = {}
+        stacks: dict[str, Any] = {}
         for key, value in self._beside("stack.json").items():
             is_shared = isinstance(value, list) and len(value) == 2 and isinstance(value[0], list)
             stacks.update(dict.fromkeys(map(str, value[0]), value[1]) if is_shared else {key: value})

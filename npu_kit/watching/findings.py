@@ -57,7 +57,7 @@ class Finding:
     def __str__(self) -> str:
         heading = f"{self.result.verdict.upper()}: {self.result.title}"
         lines = [heading + (f", in {self.place}" if str(self.place) else ""), self.result.cause]
-        return "\n  ".join(filter(None, [*lines, self.saved and f"saved as {self.saved}"]))
+        return "\n  ".join(filter(None, [*lines, f"saved as {self.saved}" if self.saved else None]))
 
 
 def _rank(result: Result) -> tuple[int, float]:

@@ -71,7 +71,7 @@ def npu_gru(
     *without_effect: Any,
     **_: Any,
 ) -> Reading:
-    weights = [Operand(weight_input, torch.t), Operand(weight_hidden, torch.t), bias_input, bias_hidden]
+    weights: list[Any] = [Operand(weight_input, torch.t), Operand(weight_hidden, torch.t), bias_input, bias_hidden]
     return Reading("gru", [input, _state(hx), *weights], outputs=[Output(0), _last_step(1)])
 
 
@@ -95,8 +95,10 @@ def npu_lstm(
     only_if(not flag_seq and not direction, "a sequence mask or the reverse direction")
     width = input.shape[-1]
     weights = [Operand(weight, lambda w: w[:width].t()), Operand(weight, lambda w: w[width:].t())]
-    inputs = [input, _state(h), _state(c), *weights, bias, Operand(bias, torch.zeros_like, has_gradient=False)]
-    return Reading("lstm", inputs, outputs=[Output(0), _last_step(1), _last_step(2)])
+    biases = [Operand(bias), Operand(bias, torch.zeros_like, has_gradient=False)]
+    return Reading(
+        "lstm", [input, _state(h), _state(c), *weights, *biases], outputs=[Output(0), _last_step(1), _last_step(2)]
+    )
 
 
 def _as_bnsd(layout: str, width: int) -> Arrange:

@@ -35,7 +35,7 @@ _SIZES: dict[str, Callable[..., dict[str, Any]]] = {
 
 
 def _range(statistics: dict[str, Any]) -> str | None:
-    ends = [statistics.get(f"{end}_except_inf_nan", statistics.get(end)) for end in ("Min", "Max")]
+    ends: list[Any] = [statistics.get(f"{end}_except_inf_nan", statistics.get(end)) for end in ("Min", "Max")]
     try:
         low, high = map(float, ends)
     except (TypeError, ValueError):

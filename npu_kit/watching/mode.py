@@ -49,7 +49,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._watcher.process != os.getpid():
+        if torch.compiler.is_compiling() or self._watcher.process != os.getpid() or _is_step_of_a_kernel():
             return func(*args, **kwargs)
         name, caller = name_of(func), sys._getframe(1)
         if name in READERS and (name in FUSED_READERS or not is_own_work(caller)):
@@ -64,6 +64,13 @@ class _Mode(TorchFunctionMode):
         if func in _OPENED:
             self._watcher.judge_finished()
         return result
+
+
+def _is_step_of_a_kernel() -> bool:
+    """A kernel that is written in Python finds the mode switched on when a backward pass calls it."""
+    return torch._C._current_graph_task_id() != -1 and torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.AutogradFunctionality
+    )
 
 
 def _is_floating(result: Any) -> bool:

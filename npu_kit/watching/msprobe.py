@@ -152,5 +152,6 @@ def _is_last_step(name: str, tensors: list[Tensor], arriving: Tensor | None, fir
     if name == "cross_entropy":  # the gradient of the log-probabilities is zero but at the target
         return bool((torch.atleast_2d(first).count_nonzero(1) <= 1).all())
     if name == "rms_norm":  # a multiplication by the weight, or a cast
-        return any(torch.equal(first, (arriving * factor).to(first.dtype)) for factor in (1, *tensors[1:]))
+        steps = [arriving, *(arriving * weight for weight in tensors[1:])]
+        return any(torch.equal(first, grad.to(first.dtype)) for grad in steps)
     return False

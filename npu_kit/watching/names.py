@@ -45,7 +45,7 @@ def name_of(function: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def computes(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
     return name not in _NO_ARITHMETIC.split() and not any(overload.is_view for overload in overloads)
 

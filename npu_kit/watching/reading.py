@@ -111,7 +111,7 @@ class Reading:
         if any(index not in defined and grad.any() for index, grad in arriving.items()):
             recorded.notes.append("Judged forward only: a gradient arrived at a result that the op does not define.")
             return
-        grad_outputs = []
+        grad_outputs: list[Any] = []
         for output, y in zip(self.outputs, recorded.outputs, strict=True):
             shares = [output.arrange(arriving[i]).reshape(y.shape) for i in output.sources if i in arriving]
             grad_outputs.append(sum(shares[1:], shares[0]) if shares else None)

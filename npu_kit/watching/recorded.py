@@ -12,6 +12,7 @@ from npu_kit.call import Call, Observed
 from npu_kit.checking import check, judge
 from npu_kit.dtypes import dtype_name
 from npu_kit.result import Result, Verdict
+from npu_kit.watching.screening import screened
 
 UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
 
@@ -47,8 +48,16 @@ class Recorded:
         call = Call.of(self.op, self.inputs, self.options)
         if mismatch := Observed(self.outputs, self.grad_inputs).mismatch(call):
             return self.result(Verdict.FAIL, f"The kernel's results do not fit: {mismatch}.")
+        result = screened(self) or self.judge_whole()
+        result.notes += self.notes + [_SPLIT] * self.is_split
+        if self.imposed and (result.passed or self.imposed[0] is Verdict.FAIL):
+            result.verdict, result.cause = self.imposed
+        return result
+
+    def judge_whole(self) -> Result:
+        """By the numbers alone, and with no short cut."""
         has_variants = self.environment["device"].startswith(("npu", "emu")) or self.variant != "torch"
-        result = judge(
+        return judge(
             self.op,
             self.inputs,
             self.outputs,
@@ -60,10 +69,6 @@ class Recorded:
             require=self.require or ("stepwise" if self.is_split else None),
             **self.options,
         )
-        result.notes += self.notes + [_SPLIT] * self.is_split
-        if self.imposed and (result.passed or self.imposed[0] is Verdict.FAIL):
-            result.verdict, result.cause = self.imposed
-        return result
 
     def replay(self, device: str) -> tuple[Result, Recorded]:
         """Run the same inputs on `device`. Returns the verdict, and the call with that device's results."""
@@ -84,7 +89,7 @@ class Recorded:
         return result, replace(
             self,
             outputs=list(observed.outputs),
-            grad_inputs=observed.grads and list(observed.grads) or None,
+            grad_inputs=list(observed.grads) if observed.grads else None,
             environment=result.environment,
             variant=variant,
             hf32=backend.hf32(self.op),

@@ -18,7 +18,7 @@ SMALL = 2**14  # elements in a call's arguments
 BACKWARD_TRIES = 3
 
 
-def form_of(value: Any) -> Hashable:
+def form_of(value: Any) -> Any:
     """All of an argument that may choose a kernel: everything but a tensor's values."""
     if isinstance(value, Tensor):
         device = value.device

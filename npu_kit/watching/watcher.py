@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -89,7 +89,8 @@ class Watcher:
             reading = read(group.name, *copies)
         if reading is None:
             return run()
-        with noticing_fallbacks() if first.device.type == "npu" else nullcontext([]) as fallbacks:
+        with ExitStack() as stack:
+            fallbacks = stack.enter_context(noticing_fallbacks()) if first.device.type == "npu" else []
             result = run()
         with _excused(group):
             returned = list(result) if isinstance(result, tuple | list) else [result]

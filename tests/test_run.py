@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import nbformat
@@ -12,6 +13,7 @@ import psutil
 import pytest
 from runs import calls, is_running, numbers, records, started, verdicts, wait_for, write_grid
 
+from npu_kit import BadInput
 from npu_kit.batch.folder import locked
 from npu_kit.batch.jobs import Job
 from npu_kit.batch.pool import run_jobs
@@ -32,7 +34,7 @@ def notebook_of(record):
 def test_a_crash_or_a_hang_costs_one_case(cli, command):
     write_grid("raises", "aborts", "exits", "hangs", "wrong", "declines", "sound")
     before = set(psutil.Process().children(recursive=True))
-    status, printed = cli(*command, "--workers", 1, "--timeout", 2 if command is PLAIN else 10)
+    status, printed = cli(*command, "--workers", 1, "--timeout", 5)
     assert (status, verdicts()) == (1, [*["error"] * 4, "fail", "unsupported", "pass"])
     raised, aborted, exited, hung = (record["cause"] for record in records()[:4])
     assert "[red]<queue> &" in raised and "[red]<queue> &" in printed
@@ -238,3 +240,29 @@ def test_jobs_run_side_by_side_only_while_they_fit():
     run_jobs(jobs, [Slot() for _ in range(3)], done.append)
     assert sorted(outcome.job.id for outcome in done) == sorted(job.id for job in jobs)
     assert all(sum(load) < 100 or len(load) == 1 for load in loads)
+
+
+def test_a_worker_that_cannot_start_leaves_its_cases_to_the_others(capsys):
+    def broken(job):
+        tried.set()
+        raise BadInput("npu:1 does not answer.")
+
+    def slot(run):
+        return SimpleNamespace(machine=lambda: ("here", 2**40), run=run, cancel=list, close=list)
+
+    jobs, done, tried = [Job(str(n), "npu", 0, "") for n in range(5)], [], threading.Event()
+    run_jobs(jobs, [slot(broken), slot(lambda job: tried.wait(30) and Done(job, {}))], done.append)
+    assert sorted(outcome.job.id for outcome in done) == list("01234")
+    with pytest.raises(BadInput, match="does not answer"):
+        run_jobs(jobs, [slot(broken), slot(broken)], done.append)
+    assert "The other workers go on" in capsys.readouterr().err
+
+
+def test_a_compiled_kernel_is_compiled_for_every_case(cli):
+    Path("compiled.py").write_text(
+        "import torch\n"
+        "def backend(graph, inputs):\n    print('compiled', 0, file=open('calls', 'a'), flush=True)\n    return graph\n"
+        "relu = torch.compile(lambda x: x.relu(), backend=backend)\n"
+    )
+    write_grid("compiled:relu", seed=[0, 1, 2])
+    assert cli(*PLAIN)[0] == 0 and len(calls()) == 3

@@ -1,6 +1,7 @@
 """Run jobs on a Ray cluster: an actor for each device, with no file system in common."""
 
 import logging
+import math
 import os
 import re
 import secrets
@@ -17,7 +18,7 @@ from typing import Any
 import psutil
 
 from npu_kit.backends import ACCELERATORS, find_backend
-from npu_kit.batch.child import Child
+from npu_kit.batch.child import Child, Lost
 from npu_kit.batch.jobs import Job
 from npu_kit.batch.pool import LocalSlot, Slot
 from npu_kit.batch.sources import UserCode, own_code
@@ -27,7 +28,7 @@ from npu_kit.errors import BadInput
 from npu_kit.known import USER_VARIABLE, known_issue_files
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
-_SCHEDULE_SECONDS = 600  # to wait for a first free device
+_SCHEDULE_SECONDS = 600  # to wait for a free device
 _REAL_HOME = "NPU_KIT_REAL_HOME"  # a local Ray has a home folder of its own, but kernels get the user's
 _LOCAL_RAY = """
 import os, pathlib, signal
@@ -53,10 +54,10 @@ class Station:
         os.environ.update({"HOME": os.environ[_REAL_HOME]} if _REAL_HOME in os.environ else {})
         self._device, self._slot = device, LocalSlot(device, rules)
 
-    def machine(self) -> tuple[str, int, str]:
+    def machine(self) -> tuple[tuple[str, int], str]:
         import ray
 
-        return ray.util.get_node_ip_address(), psutil.virtual_memory().available, own_code()
+        return (ray.util.get_node_ip_address(), psutil.virtual_memory().available), own_code()
 
     def environment(self) -> dict[str, Any]:
         return find_backend(self._device).environment()
@@ -73,14 +74,11 @@ class _RemoteSlot:
     def __init__(self, cluster: "Cluster", device: str, rules: Rules, files: dict[str, bytes]) -> None:
         self._cluster, self._device, self._arguments = cluster, device, (device, rules, files)
         self._actor: Any = None
+        self._machine = ("", 0)
         self._cancelled = threading.Event()
 
-    def ask(self, method: str, *arguments: Any, seconds: float = float("inf")) -> Any:
+    def _wait(self, answer: Any, seconds: float = math.inf) -> Any:
         ray = self._cluster.ray
-        self._actor = self._actor or ray.remote(Station).options(**self._cluster.needs(self._device)).remote(
-            *self._arguments
-        )
-        answer = getattr(self._actor, method).remote(*arguments)
         while not ray.wait([answer], timeout=0.5)[0]:
             if self._cancelled.is_set() or (seconds := seconds - 0.5) < 0:
                 raise BadInput(f"The Ray cluster has had no free device for {self._device} in {_SCHEDULE_SECONDS} s.")
@@ -89,31 +87,34 @@ class _RemoteSlot:
         except ray.exceptions.RayTaskError as error:
             raise BadInput(f"On the Ray cluster: {error.cause}") from None
 
-    def start(self, method: str, seconds: float = float("inf")) -> Any:
-        """An actor that is killed once is bad luck; twice, it cannot start."""
+    def start(self, method: str) -> Any:
+        """Make an actor, and call its method. One that dies at that is bad luck; two, and it cannot start."""
+        ray = self._cluster.ray
         for _ in range(2):
+            self._actor = ray.remote(Station).options(**self._cluster.needs(self._device)).remote(*self._arguments)
             try:
-                return self.ask(method, seconds=seconds)
-            except self._cluster.ray.exceptions.RayError as error:
+                return self._wait(getattr(self._actor, method).remote(), _SCHEDULE_SECONDS)
+            except ray.exceptions.RayError as error:
                 self.close()
                 reason = _last_line(error)
         raise BadInput(f"Cannot start a worker on the Ray cluster, whose nodes all need npu_kit: {reason}")
 
     def machine(self) -> tuple[str, int]:
-        name, free, code = self.start("machine")
-        if code != own_code():
-            raise BadInput(f"The node {name} has another version of npu_kit than this machine. Install the same.")
-        return name, free
+        if not self._actor:
+            self._machine, code = self.start("machine")
+            if code != own_code():
+                raise BadInput(f"The node {self._machine[0]} has another version of npu_kit than this machine.")
+        return self._machine
 
     def run(self, job: Job) -> Done:
-        for attempt in range(2):  # the kernel runs in a child, so a lost actor is seldom the case's fault
-            try:
-                if attempt or not self._actor:
-                    self.machine()
-                return self.ask("run", job)
-            except self._cluster.ray.exceptions.RayError as error:
-                self.close()
-                cause = f"The case lost its Ray worker twice: {_last_line(error)}"
+        try:
+            return self._wait(self._actor.run.remote(job))
+        except self._cluster.ray.exceptions.RayError as error:
+            self.close()
+            cause = f"The case lost its Ray worker twice: {_last_line(error)}"
+        if job.id not in self._cluster.lost:  # the kernel runs in a child, so a lost actor is seldom its fault
+            self._cluster.lost.add(job.id)
+            raise Lost
         return Done(job, error_record(job, self._device, self._cluster.environment(self._device), cause))
 
     def cancel(self) -> None:
@@ -133,6 +134,7 @@ def _last_line(error: Exception) -> str:
 class Cluster:
     def __init__(self, ray: Any) -> None:
         self.ray = ray
+        self.lost: set[str] = set()  # the jobs that were running when an actor died
         self._resources = ray.cluster_resources()
         self._environments: dict[str, dict[str, Any]] = {}
 
@@ -142,8 +144,9 @@ class Cluster:
         return _RESOURCES.get(device, "CPU")
 
     def needs(self, device: str) -> dict[str, Any]:
-        by_resource = {"NPU": {"resources": {"NPU": 1}}, "GPU": {"num_gpus": 1}, "CPU": {"num_cpus": 1}}
-        return {"num_cpus": 0, **by_resource[self._resource(device)]}  # type: ignore[dict-item]
+        resource = self._resource(device)
+        npu = {"NPU": 1} if resource == "NPU" else {}
+        return {"num_cpus": int(resource == "CPU"), "num_gpus": int(resource == "GPU"), "resources": npu}
 
     def check_device(self, device: str) -> None:
         kind, _, number = device.partition(":")
@@ -159,7 +162,7 @@ class Cluster:
             self.check_device(device)
             slot = _RemoteSlot(self, device, Rules(), {})
             try:
-                self._environments[device] = slot.start("environment", _SCHEDULE_SECONDS)
+                self._environments[device] = slot.start("environment")
             finally:
                 slot.close()
         return self._environments[device]

@@ -3,6 +3,7 @@
 import logging
 import math
 import pickle
+import re
 import secrets
 import time
 from pathlib import Path
@@ -26,6 +27,8 @@ from npu_kit.case import Case
 
 _LOG = logging.getLogger(__name__)
 _LOG.addHandler(logging.NullHandler())  # what nbclient would log becomes a result's cause
+_CHECKS = re.compile(r"^result\s*=", re.MULTILINE)  # the cell that runs the kernel
+_PLOT_SECONDS = 120  # at least, for any other cell: a short time limit is meant for the kernel
 _KERNEL_OPTIONS = (
     "--HistoryManager.enabled=False",
     "--InteractiveShell.xmode=Minimal",
@@ -51,16 +54,21 @@ class _WarmEngine(Engine):
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **keywords: Any) -> None:
         seconds, client = keywords["seconds"], keywords["client"]
         keywords["executed"].append(nb_man.nb)
-        runner = PapermillNotebookClient(
-            nb_man, km=SimpleNamespace(has_kernel=True), timeout=math.ceil(seconds), iopub_timeout=60, log=_LOG
-        )
+        runner = PapermillNotebookClient(nb_man, km=SimpleNamespace(has_kernel=True), iopub_timeout=60, log=_LOG)
         runner.kc, runner.on_cell_start = client, lambda **_: client.child.forget_output()
+        limits = []
+
+        def time_limit(cell: Any) -> int:
+            limits.append(seconds if _CHECKS.search(cell.source) else max(seconds, _PLOT_SECONDS))
+            return math.ceil(limits[-1])
+
+        runner.timeout_func, runner.timeout = time_limit, _PLOT_SECONDS
         try:
             runner.execute()
         except DeadKernelError:
             raise client.child.died() from None
         except CellTimeoutError:
-            raise client.child.hung(seconds) from None
+            raise client.child.hung(limits[-1]) from None
 
 
 papermill_engines.register("npu_kit", _WarmEngine)
@@ -146,7 +154,7 @@ class NotebookWorker(Worker):
                 )
             except papermill.PapermillExecutionError as error:
                 raised = error
-            record, is_clean = self._step(child, "finish", None, max(seconds, 60))
+            record, is_clean = self._step(child, "finish", None, max(seconds, _PLOT_SECONDS))
         except Lost as lost:
             executed[-1].cells.insert(0, nbformat.v4.new_raw_cell(f"ERROR: {lost}"))
             record, is_clean = self._error(job, lost), False

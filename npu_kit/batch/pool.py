@@ -3,7 +3,9 @@
 import math
 import os
 import queue
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -11,8 +13,10 @@ from typing import Any, Protocol
 import psutil
 
 from npu_kit.backends import available_devices, find_backend
+from npu_kit.batch.child import Lost
 from npu_kit.batch.jobs import Job
 from npu_kit.batch.workers import Done, PlainWorker, Rules, Worker
+from npu_kit.errors import BadInput
 
 _WORKER_BYTES = 2**29  # an idle worker, with torch and matplotlib
 _DEFAULT_WORKERS = 4  # at most: a container sees all of its host's cores
@@ -23,7 +27,8 @@ class Slot(Protocol):
     def machine(self) -> tuple[str, int]:
         """Waits until the slot is ready. Returns its machine's name, and the memory that is free there."""
 
-    def run(self, job: Job) -> Done: ...
+    def run(self, job: Job) -> Done:
+        """Raises `Lost` to hand the job back, and `BadInput` to do that and take no other."""
 
     def cancel(self) -> None:
         """From another thread: make `machine` and `run` return or raise soon."""
@@ -34,14 +39,14 @@ class Slot(Protocol):
 class LocalSlot:
     def __init__(self, device: str, rules: Rules) -> None:
         self._workers: list[Worker] = [PlainWorker(device, rules)] if rules.failures_only or not rules.templates else []
-        self._rules = rules
+        self._rules, self._free = rules, psutil.virtual_memory().available
         if rules.templates:
             from npu_kit.batch.notebooks import NotebookWorker  # a run without notebooks needs no Jupyter
 
             self._workers.append(NotebookWorker(device, rules))
 
     def machine(self) -> tuple[str, int]:
-        return "here", psutil.virtual_memory().available
+        return "here", self._free
 
     def run(self, job: Job) -> Done:
         done = self._workers[0].run(job)
@@ -104,43 +109,65 @@ class _Memory:
                 self._changed.notify_all()
 
 
-def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], None]) -> None:
-    """`keep` is called in this thread, as results arrive. No worker is left when this returns or raises."""
-    waiting, stopped = iter(jobs), threading.Event()
-    arrived: queue.Queue[tuple[Done | BaseException, threading.Event]] = queue.Queue()
-    machines: dict[str, _Memory] = {}
+class _Crew:
+    """What the slots' threads share."""
 
-    def work(slot: Slot) -> None:
-        kept = threading.Event()
+    def __init__(self, jobs: Sequence[Job], slots: int) -> None:
+        self.waiting, self.stopped = deque(jobs), threading.Event()
+        self.arrived: queue.Queue[tuple[Done | BaseException, threading.Event]] = queue.Queue()
+        self._machines: dict[str, _Memory] = {}
+        self._idle_bytes = _WORKER_BYTES * slots
+
+    def work(self, slot: Slot) -> None:
         try:
-            name, free = slot.machine()
-            memory = machines.setdefault(name, _Memory(int(0.9 * free) - _WORKER_BYTES * len(slots)))
-            for job in waiting:
-                with memory.holding(job.memory):
-                    if stopped.is_set():
-                        return
-                    done = slot.run(job)
-                kept.clear()
-                arrived.put((done, kept))
-                while not (kept.wait(0.1) or stopped.is_set()):  # so a kill costs only the cases that are running
-                    pass
+            while not self.stopped.is_set():
+                self._take_one(slot)
         except BaseException as error:
-            arrived.put((error, kept))
+            self.arrived.put((error, threading.Event()))
         finally:
             slot.close()
 
-    threads = [threading.Thread(target=work, args=(slot,), daemon=True) for slot in slots]
+    def _take_one(self, slot: Slot) -> None:
+        name, free = slot.machine()
+        memory = self._machines.setdefault(name, _Memory(int(0.9 * free) - self._idle_bytes))
+        try:
+            job = self.waiting.popleft()
+        except IndexError:  # another slot may yet hand one back
+            self.stopped.wait(0.2)
+            return
+        try:
+            with memory.holding(job.memory):
+                done = slot.run(job)
+        except (Lost, BadInput) as trouble:
+            self.waiting.appendleft(job)
+            if isinstance(trouble, Lost):
+                return
+            raise
+        kept = threading.Event()
+        self.arrived.put((done, kept))
+        while not (kept.wait(0.1) or self.stopped.is_set()):  # so a kill costs only the cases that are running
+            pass
+
+
+def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], None]) -> None:
+    """`keep` is called in this thread, as results arrive. No worker is left when this returns or raises."""
+    crew, missing, working = _Crew(jobs, len(slots)), len(jobs), len(slots)
+    threads = [threading.Thread(target=crew.work, args=(slot,), daemon=True) for slot in slots]
     try:
         for thread in threads:
             thread.start()
-        for _ in jobs:
-            outcome, kept = arrived.get()
-            if isinstance(outcome, BaseException):
+        while missing:
+            outcome, kept = crew.arrived.get()
+            if isinstance(outcome, Done):
+                keep(outcome)
+                kept.set()
+                missing -= 1
+            elif isinstance(outcome, BadInput) and (working := working - 1):  # one broken card does not end the run
+                print(f"{outcome} The other workers go on.", file=sys.stderr)
+            else:
                 raise outcome
-            keep(outcome)
-            kept.set()
     finally:
-        stopped.set()
+        crew.stopped.set()
         for slot in slots:
             slot.cancel()
         for thread in filter(threading.Thread.is_alive, threads):

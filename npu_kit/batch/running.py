@@ -34,12 +34,16 @@ class Run:
         code = judging_code()
         users = {names: UserCode(names).digest() if names else "" for names in {job.user_names for job in grid}}
         self._basis = cache(lambda device, names: digest(code, users[names], self.environments[device]))
-        self._template_stamp = cache(lambda op: digest(rules.templates[op], rules.strict))
+        self._template_stamp = cache(lambda op: digest(rules.templates[op]))
 
     def _stamp(self, job: Job, record: Record) -> str:
         """An error might not happen under another time limit."""
         limit = job.time_limit(self._rules.timeout) if record["verdict"] == "error" else None
         return digest(job.encoded, self._basis(job.device, job.user_names), limit)
+
+    def _notebook_stamp(self, job: Job, record: Record) -> str:
+        """`strict` decides whether a known issue raises in the notebook."""
+        return digest(self._template_stamp(job.keywords["op"]), self._rules.strict and record["verdict"] == "known")
 
     def resume(self, redo: Callable[[Record], bool]) -> int:
         """Returns how many earlier results were set aside."""
@@ -53,7 +57,7 @@ class Run:
             if redo(record) or (record["verdict"] == "unsupported" and "memory" in record["cause"]):
                 return False
             return not self._rules.wants_notebook(record["verdict"]) or (
-                record.get("notebook_stamp") == self._template_stamp(job.keywords["op"])
+                record.get("notebook_stamp") == self._notebook_stamp(job, record)
                 and (self._folder / record["notebook"]).is_file()
             )
 
@@ -67,7 +71,7 @@ class Run:
         def keep(done: Done) -> None:
             record = done.record | {"id": done.job.id, "stamp": self._stamp(done.job, done.record)}
             if done.notebook is not None:
-                record["notebook_stamp"] = self._template_stamp(done.job.keywords["op"])
+                record["notebook_stamp"] = self._notebook_stamp(done.job, record)
             self._results.add(record, done.notebook)
             on_record(record)
 

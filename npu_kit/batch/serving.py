@@ -58,6 +58,12 @@ class Session:
         """False if something is left that only a new process is free of."""
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
+        compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        if compiled.get(
+            "frames"
+        ):  # torch.compile adapts to the shapes it has seen, and after eight falls back to eager
+            torch.compiler.reset()
+            compiled.clear()
         if self._is_large:
             gc.collect()
             getattr(getattr(torch, self._backend.device.type), "empty_cache", gc.collect)()

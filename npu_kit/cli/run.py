@@ -96,8 +96,8 @@ def _templates(jobs: list[Job], folder: Path | None) -> dict[str, str]:
 def _announce(current: Run, cases: int, repeats: int, replaced: int) -> None:
     out = console()
     for device, environment in current.environments.items():
-        name = environment["device"] + (" (emulated)" if environment["emulated"] else "")
-        out.print(f"Device: {name}, {environment['chip']}" + (", chosen by auto." if device == "auto" else "."))
+        kind = "emulated" if environment["emulated"] else environment["chip"]
+        out.print(f"Device: {environment['device']} ({kind})" + (", chosen by auto." if device == "auto" else "."))
     waiting = len(current.waiting)
     out.print(f"{cases} cases: {waiting} to run, {cases - waiting} reused.")
     if repeats:
@@ -136,7 +136,7 @@ def _stoppable(folder: Path) -> Iterator[None]:
         console().print(f"Stopped. The results so far are in {folder}; the same command resumes.")
         raise typer.Exit(130) from None
     except OSError as error:
-        raise BadInput(f"Cannot go on writing to {folder}: {error}. The same command resumes.") from None
+        raise BadInput(f"The run into {folder} cannot go on: {error}. The same command resumes.") from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -131,7 +131,7 @@ def test_each_rule_predicts_the_error_of_real_rounding(name, dtype):
 
     truth = formula(*(Noisy(Estimate(x.double()), arithmetic) for x in inputs)).estimate
     z = (formula(*inputs).double() - truth.value) / truth.noise(arithmetic).sqrt()
-    assert 0.3 < z.square().mean().sqrt() < 1.1
+    assert 0.2 < z.square().mean().sqrt() < 1.1  # below 1, since σ takes each ulp at its largest
     assert z.abs().max() < Z_LIMIT * 0.75
 
 

@@ -63,11 +63,11 @@ def test_the_usual_figures():
 
 def test_other_rules_are_shown_beside_the_verdict_and_do_not_decide_it():
     def slightly_off(x):
-        return F.gelu(x) * (1 + 2e-5)
+        return F.silu(x) * (1 + 2e-5)
 
-    result = check(kernel=slightly_off, backward=False)
+    result = check("silu", kernel=slightly_off, backward=False)
     assert (result.verdict, result.rules["assertRtolEqual"], result.rules["assert_close"]) == ("fail", "pass", "fail")
-    assert check(kernel=slightly_off, backward=False, prec=1e-7).rules["assertRtolEqual"] == "fail"
+    assert check("silu", kernel=slightly_off, backward=False, prec=1e-7).rules["assertRtolEqual"] == "fail"
 
 
 def test_the_seed_decides_the_inputs():

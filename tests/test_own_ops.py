@@ -96,13 +96,15 @@ FORMULAS = {
     "mlp on a vector": (lambda x, w, v: F.linear(F.gelu(F.linear(x, w)), v), {"x": "d", "w": "h d", "v": "d h"}),
     "attention": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), {"q": "2 2 s 8"}),
     "biased attention": (lambda q, k, v, b: F.scaled_dot_product_attention(q, k, v, b), {"q": "2 s 8", "b": "s s"}),
-    "causal convolution": (lambda x, w: F.conv1d(F.pad(x, (3, 0)), w, groups=len(w)), {"x": "1 c l", "w": "c 1 4"}),
+    "causal filter": (lambda x, w: (F.pad(x, (3, 0)).unfold(-1, 4, 1) * w).sum(-1), {"x": "c l", "w": "c 1 4"}),
     "rotary": (rotary_with_angles, {"x": "s 2*d", "sizes": {"s": 300, "d": 4}}),
     "lookup": (lambda x, i: 3 * x[i] + F.embedding(i, x), {"x": "v d", "i": "n: index(v)"}),
     "capped loss": (lambda x, t: F.cross_entropy(30 * torch.tanh(x / 30), t), LABELLED),
     "picked loss": (lambda x, t: x.logsumexp(-1) - x.gather(1, t[:, None]).squeeze(1), LABELLED),
     "router": (lambda x: tuple(x.softmax(-1).topk(2)), {"x": "n 6"}),
     "largest product": (lambda x, w: ((x * w).amax(-1), *(x * w).min(-1)), SCALED),
+    "any": (lambda x, y: (x + y) * (x * y > 1.1).any(-1, keepdim=True), {"x": "n 4", "shape": (1000, 4)}),
+    "narrower inside": (lambda x: (x.bfloat16() * 3).sin().to(x.dtype), {}),
     "quantise": (quantise, ROWS),
     "dequantise": (lambda x, q, s: x @ (q.to(x.dtype) * s), {"x": "n d", "q": "d k: int8", "s": "k: uniform(0, 0.01)"}),
 }
@@ -131,11 +133,13 @@ def test_sound_kernels_pass_and_a_slightly_wrong_one_fails(name):
         assert result.verdict == "pass", result
         assert "grad " + op.input_names[0] in result.figures
     call = drawn(op, backward=False)
-    outputs = [y * 1.001 if y.is_floating_point() else y for y in run(op, call)[0]]
+    outputs = [
+        y * (1.2 if name == "narrower inside" else 1.001) if y.is_floating_point() else y for y in run(op, call)[0]
+    ]
     assert not assess(call, Observed(outputs), Standard()).passed
 
 
-@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"capped norm", "rotary", "quantise"}))
+@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"capped norm", "rotary", "quantise", "narrower inside"}))
 def test_the_truth_is_the_formula_in_float64(name):
     call = drawn(small(name))
     outputs, grads = run(call.op, call, torch.float64)
@@ -232,6 +236,23 @@ def test_a_rival_becomes_the_cause():
 
     op = define(lambda x, cap=3.0: cap * torch.tanh(x / cap), rivals={"forgets the cap": uncapped}, shape=99)
     assert "forgets the cap" in check(op, kernel=uncapped).cause
+
+
+def test_an_option_that_is_left_out_or_ignored_becomes_the_cause():
+    op, tiny = define(capped_norm, **CAPPED), "normal(0, 0.001)"
+    assert "leaves out eps" in check(op, values=tiny, kernel=lambda x, w, b: op(x, w, b, eps=0)).cause
+    assert "ignores the option cap" in check(op, cap=2, kernel=lambda x, w, b, cap: op(x, w, b)).cause
+
+
+def test_the_catalogues_faults_are_recognised_in_a_formulas_layers():
+    op = define(lambda x, w: F.layer_norm(F.gelu(x), w.shape) * w, **SCALED, shape=(6, 20))
+
+    def n_minus_one(x, w):
+        return (F.gelu(x) - F.gelu(x).mean(-1, keepdim=True)) * (F.gelu(x).var(-1, keepdim=True) + 1e-5).rsqrt() * w
+
+    cause = check(op, kernel=lambda x, w: F.layer_norm(F.gelu(x, approximate="tanh"), w.shape) * w).cause
+    assert "tanh approximation of gelu (in the formula's gelu)" in cause
+    assert "n - 1" in check(op, kernel=n_minus_one).cause
 
 
 def test_an_audit_passes_the_formula_and_finds_a_fault_at_an_awkward_size():
@@ -341,6 +362,8 @@ def writes_into_a_view(x):
         (lambda x: x.mul_(2), {}, "writes into its input x"),
         (lambda x: F.rms_norm(x, x.shape[-1:]), {}, "Give rms_norm an eps"),
         (lambda x: x.no_such_method(), {}, "raised AttributeError"),
+        (lambda x: x.double(), {}, "float64"),
+        (lambda x: x.float().view(torch.int32), {}, r"view\(dtype\)"),
         (lambda x: {"y": x}, {}, "must return a tensor"),
         (lambda x, w: x @ w, {}, r"shapes x \(64, 257\), w \(64, 257\)"),
         (lambda x, weight: x, {"wieght": "d"}, "Did you mean 'weight'"),

@@ -90,6 +90,8 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
     )
     if name == "gather":
         return result.give_up(doubt)
+    if name == "embedding" or (name == "index" and len(arguments[1]) == 1 and index.value.dtype is not torch.bool):
+        return result.give_up(doubt[(..., *[None] * (result.value.dim() - doubt.dim()))])
     if name in ("scatter", "scatter_add") and (rows := doubt.any(arguments[1], keepdim=True)).dim():
         fits = all(n in (1, m) for n, m in zip(rows.shape, result.value.shape, strict=True))
         return result.give_up(rows if fits else doubt.any())

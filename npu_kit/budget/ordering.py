@@ -63,6 +63,14 @@ def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: An
     return result.widen(torch.where(close & (a.value != b.value), JUMP, doubt * 0))
 
 
+def _over_flags(reduce: Callable[..., Tensor], arithmetic: Arithmetic, x: Estimate, *along: Any, **named: Any) -> Any:
+    """`any` and `all` are in doubt wherever one of their flags is."""
+    if x.variance is None or x.value.is_floating_point():
+        return reduce(x.value, *along, **named)
+    return Estimate(reduce(x.value, *along, **named), JUMP * torch.ops.aten.any(x.variance, *along, **named).double())
+
+
+RULES.update(any=partial(_over_flags, torch.ops.aten.any), all=partial(_over_flags, torch.ops.aten.all))
 RULES.update(argmax=partial(_place_of, True), argmin=partial(_place_of, False))
 RULES.update(max=partial(_extreme_and_place, "max"), min=partial(_extreme_and_place, "min"))
 RULES.update(eq=partial(_equality, torch.eq), ne=partial(_equality, torch.ne))

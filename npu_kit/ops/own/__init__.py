@@ -18,6 +18,7 @@ from npu_kit.case import Case, parse_shape
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops import CATALOGUE, OWN_OPS
 from npu_kit.ops.op import Formula, Grade, Option
+from npu_kit.ops.own.layers import faults_of_layers
 from npu_kit.ops.own.op import OwnOp
 from npu_kit.ops.own.patterns import ANY, Pattern, default_shape
 
@@ -53,7 +54,7 @@ def define_op(formula: Formula | None = None, /, **keywords: Any) -> Any:
         return partial(define_op, **keywords)
     if not callable(formula):
         raise BadInput(f"define_op needs a function, not {formula!r}. Give a name as name=.")
-    op = _with_outputs(*_declared(formula.formula if isinstance(formula, OwnOp) else formula, **keywords))
+    op = _traced(*_declared(formula.formula if isinstance(formula, OwnOp) else formula, **keywords))
     _try_budget(op)
     OWN_OPS[op.name.lower()] = op
     return op
@@ -81,9 +82,9 @@ def _declared(
     patterns = {p.name: Pattern.parse(p.name, described.get(p.name, str(first).partition(":")[0])) for p in inputs}
     sizes = {axis.lower(): Option(0, kind=NonNegativeInt).parse(axis, n) for axis, n in (sizes or {}).items()}
     others = _other_axes(name, patterns, sizes)
-    for key in [*options, *others]:
+    for key in [*options, *others, *(p.name for p in inputs if p.default is None and not p.name.islower())]:
         if key in _RESERVED or key != key.lower() or (key in options and key in others):
-            raise BadInput(f"{name}: rename {key!r}. Options and axes need lower-case names that check does not use.")
+            raise BadInput(f"{name}: rename {key!r}. check needs a lower-case name for it, and none of its own keys.")
     op = OwnOp(
         name,
         formula,
@@ -94,6 +95,8 @@ def _declared(
         grade=grade,
         backward_grade=backward_grade,
         rivals=dict(rivals or {}),
+        # Where inputs are added, an intermediate is small only if all of them are. Only then does an eps matter.
+        hard_cases=[{"values": {"all": f"normal(0, {scale})"}} for scale in (1e-2, 1e-3, 1e-4) if len(inputs) > 1],
         patterns=patterns,
         optional=frozenset(p.name for p in inputs[1:] if p.default is None),
     )
@@ -163,20 +166,33 @@ def _other_axes(name: str, patterns: Mapping[str, Pattern], sizes: Mapping[str, 
     return [axis for axis in axes if axis not in first.names]
 
 
-def _with_outputs(op: OwnOp, output_names: list[str]) -> OwnOp:
+def _traced(op: OwnOp, output_names: list[str]) -> OwnOp:
+    """With what running the formula tells: its outputs, and the layers that it uses."""
     settings = op.settings({})
     specs, options = op.describe(op.shape, settings), {name: settings[name] for name in op.options}
     shapes, dtypes = [spec.shape for spec in specs], [spec.dtype or torch.bfloat16 for spec in specs]
-    outputs = op.trace(shapes, dtypes, options).outputs
+    trace = op.trace(shapes, dtypes, options)
+    outputs = trace.outputs
     op.expect(outputs and all(isinstance(y, Tensor) for y in outputs), "the formula must return a tensor or a tuple")
+    op.expect(all(y.itemsize <= 4 or y.dtype is torch.int64 for y in outputs), "no output may be float64 or complex")
     names = output_names or (["y"] if len(outputs) == 1 else [f"y{i}" for i in range(len(outputs))])
     op.expect(len(set(names)) == len(names) == len(outputs), f"its {len(outputs)} outputs need as many distinct names")
     return replace(
         op,
+        rivals={**op.rivals, **_without_options(op), **faults_of_layers(op.formula, trace.called, "rivals")},
+        weaknesses=faults_of_layers(op.formula, trace.called, "weaknesses"),
         output_names=tuple(names),
         output_dtypes=tuple(None if y.dtype is torch.bfloat16 else y.dtype for y in outputs),
         backward_grade=op.backward_grade if any(y.is_floating_point() for y in outputs) else None,
     )
+
+
+def _without_options(op: OwnOp) -> dict[str, Formula]:
+    def without(name: str, /, *inputs: Any, **options: Any) -> Any:
+        return op.formula(*inputs, **options | {name: 0.0})
+
+    numbers = [name for name, option in op.options.items() if isinstance(option.default, float) and option.default]
+    return {f"leaves out {name}, as if it were 0": partial(without, name) for name in numbers}
 
 
 def _try_budget(op: OwnOp) -> None:

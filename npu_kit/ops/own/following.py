@@ -4,7 +4,8 @@ The budget's tensors are all float64. Here each also has the dtype that it would
 `finfo(x.dtype)` and `.to(x.dtype)` mean what their writer meant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from npu_kit.budget.estimate import Estimate, rounding_variance
+from npu_kit.budget.marks import with_backward
 from npu_kit.budget.movement import Cast
 from npu_kit.budget.noisy import Noisy
 from npu_kit.ops.op import Formula
-from npu_kit.ops.own.layers import as_in_catalogue
+from npu_kit.ops.own.layers import Layers, Swapped
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "short", "char", "byte")
 
@@ -27,7 +29,8 @@ def followed(formula: Formula, dtypes: Sequence[torch.dtype | None]) -> Formula:
         for x, dtype in zip(inputs, dtypes, strict=True):
             if isinstance(x, Noisy):
                 x.nominal = dtype
-        with _AsWritten():
+        as_written = _AsWritten(formula.layers if isinstance(formula, Swapped) else {}, max(map(_eps, dtypes)))
+        with torch.compiler.set_stance("force_eager"), as_written:
             returned = formula(*inputs, **options)
         return [_before_last_cast(y) for y in (returned if isinstance(returned, tuple | list) else [returned])]
 
@@ -46,7 +49,15 @@ def _dtype_of(x: Tensor) -> torch.dtype:
     return getattr(x, "nominal", None) or x.dtype
 
 
+def _eps(dtype: torch.dtype | None) -> float:
+    return torch.finfo(dtype).eps if dtype and dtype.is_floating_point else 0
+
+
+@dataclass
 class _AsWritten(TorchFunctionMode):
+    swapped: Mapping[str, Formula]
+    eps: float  # of the coarsest input
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name, keywords = getattr(function, "__name__", ""), keywords or {}
         given = tree_leaves((arguments, keywords))
@@ -55,16 +66,25 @@ class _AsWritten(TorchFunctionMode):
         if function == Tensor.dtype.__get__:  # type: ignore[attr-defined]
             return _dtype_of(arguments[0])
         if name in _CASTS:
-            return _cast(function, arguments, keywords)
+            return self._narrowed(_cast(function, arguments, keywords), given, is_rounded=True)
         if name == "__setitem__":
             return _assign(*arguments)
         dtype = next((x for x in given if isinstance(x, torch.dtype)), None) or _promoted(given)
-        returned = as_in_catalogue(name, arguments, keywords, dtype)
+        returned = Layers(dtype, self.swapped)(name, arguments, keywords)
         returned = function(*arguments, **keywords) if returned is None else returned
         for y in tree_leaves(returned):
             if isinstance(y, Noisy) and y.is_floating_point():
                 y.nominal = y.nominal or dtype
-        return returned
+        return self._narrowed(returned, given)
+
+    def _narrowed(self, y: Any, given: list[Any], *, is_rounded: bool = False) -> Any:
+        """A step in a type that is narrower than the case's rounds to it at any grade, and so does its gradient."""
+        if not isinstance(y, Noisy) or _eps(y.nominal) <= self.eps or y.aliased or any(y is x for x in given):
+            return y
+        dtype = y.nominal
+        narrow: Any = with_backward(lambda x: (x if is_rounded else x.to(dtype), lambda grad: (grad.to(dtype),)))(y)
+        narrow.nominal = dtype
+        return narrow
 
 
 def _promoted(given: list[Any]) -> torch.dtype:

@@ -30,6 +30,7 @@ _KEEP_APART = {
     *("roll", "sort", "topk", "gather"),
 }
 _LOOKUPS = {"embedding", "index"}  # of which only the indices may have the axis
+_SHAPED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive")
 _EXTREMES = ("max", "min", "amax", "amin", "argmax", "argmin")
 _ESCAPES = {
     **{name: f".{name}()" for name in ("item", "tolist", "numpy", "data_ptr")},
@@ -40,9 +41,15 @@ _ESCAPES = {
 }
 
 
-class _NoEscapes(TorchFunctionMode):
+@dataclass
+class _Calls(TorchFunctionMode):
+    """Notes the functions that a formula calls, and refuses those that leave torch."""
+
+    names: list[str]
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if escape := _ESCAPES.get(getattr(function, "__name__", "")):
+        self.names.append(getattr(function, "__name__", ""))
+        if escape := _ESCAPES.get(self.names[-1]):
             raise BadInput(f"The budget cannot follow {escape}, which leaves torch. Keep the value in a tensor.")
         return function(*arguments, **(keywords or {}))
 
@@ -51,7 +58,7 @@ class _NoEscapes(TorchFunctionMode):
 class Step:
     primitive: Any
     arguments: dict[str, Any]  # by name, with the defaults
-    results: list[Tensor]
+    results: list[Tensor] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -61,6 +68,7 @@ class Step:
 @dataclass
 class Trace(TorchDispatchMode):
     steps: list[Step] = field(default_factory=list)
+    called: list[str] = field(default_factory=list)
     inputs: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
 
@@ -71,25 +79,28 @@ class Trace(TorchDispatchMode):
     def of(cls, formula: Formula, shapes: Sequence[Shape | None], dtypes: Sequence[Any]) -> "Trace":
         pairs = zip(shapes, dtypes, strict=True)
         trace = cls(inputs=[None if s is None else torch.empty(s, dtype=dtype, device="meta") for s, dtype in pairs])
-        with torch.inference_mode(False), torch.no_grad(), _NoEscapes(), trace:
+        eager = torch.compiler.set_stance("force_eager")
+        with torch.inference_mode(False), torch.no_grad(), eager, _Calls(trace.called), trace:
             returned = formula(*trace.inputs)
         trace.outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
         return trace
 
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name = primitive.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in primitive.tags and "attention" not in name:
-            raise BadInput(f"The budget cannot follow {name}, whose result is random. Make that tensor an input.")
-        if name in ("nonzero", "masked_select") or "unique" in name or (name == "index" and _has_mask(arguments[1])):
-            raise BadInput(f"The budget cannot follow {name} where values decide the result's shape. Use torch.where.")
         arguments, keywords = tree_map_only(Tensor, lambda x: x.to("meta"), (arguments, dict(keywords or {})))
         keywords |= {"device": torch.device("meta")} if "device" in keywords else {}
-        returned = primitive(*arguments, **keywords)
-        if name in _EXTREMES and not arguments[0].numel() and any(y.numel() for y in _tensors(returned)):
-            raise BadInput(f"{name} needs an axis that is not empty")  # the meta device lets it pass
         defaults = {parameter.name: parameter.default_value for parameter in primitive._schema.arguments}
-        named = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
-        self.steps.append(Step(primitive, named, _tensors(returned)))
+        step = Step(primitive, defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
+        if torch.Tag.nondeterministic_seeded in primitive.tags and step.arguments.get("dropout_p") != 0:
+            raise BadInput(f"The budget cannot follow {step.name}, whose result is random. Make that tensor an input.")
+        if step.name in _SHAPED_BY_VALUES or (step.name == "index" and _has_mask(arguments[1])):
+            raise BadInput(f"The budget cannot follow {step.name} where values decide the result's shape. Use where.")
+        if primitive is torch.ops.aten.view.dtype:
+            raise BadInput("The budget cannot follow view(dtype), which reads a number's bits.")
+        returned = primitive(*arguments, **keywords)
+        step.results = _tensors(returned)
+        if step.name in _EXTREMES and not arguments[0].numel() and any(y.numel() for y in step.results):
+            raise BadInput(f"{step.name} needs an axis that is not empty")  # the meta device lets it pass
+        self.steps.append(step)
         return returned
 
     def sizes(self) -> list[int]:

@@ -10,7 +10,7 @@ from npu_kit.report.records import Record, extremes, stub_of
 from npu_kit.result import Result
 
 _WORST_ELEMENTS = 5
-_LISTED_CASES = 10  # of an audit
+_LISTED_CASES = 8  # of an audit, for each verdict: many failures must not hide what could not be judged
 
 TEMPLATES = Environment(
     loader=PackageLoader("npu_kit.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
@@ -37,15 +37,15 @@ def result_html(result: Result) -> str:
 def audit_html(audit: Any) -> str:
     """For the outcome of several cases: it has a `verdict`, a `cause` and `results`."""
     results: list[Result] = list(audit.results)
-    ranked = sorted(results, key=lambda result: list(style.VERDICT_COLOURS).index(result.verdict))
-    notable = [result for result in ranked if result.verdict != "pass"]
+    groups = {word: [result for result in results if result.verdict == word] for word in style.VERDICT_COLOURS}
+    listed = [result for word, group in groups.items() if word != "pass" for result in group[:_LISTED_CASES]]
     smallest = getattr(audit, "smallest", None)
     return TEMPLATES.get_template("audit.html").render(
         audit=audit,
         emulated=any(result.emulated for result in results),
-        counts=[(word, n) for word in style.VERDICT_COLOURS if (n := sum(r.verdict == word for r in results))],
-        listed=notable[:_LISTED_CASES],
-        unlisted=max(0, len(notable) - _LISTED_CASES),
+        counts=[(word, len(group)) for word, group in groups.items() if group],
+        listed=listed,
+        unlisted=len(results) - len(groups["pass"]) - len(listed),
         smallest=smallest and (smallest.record(), smallest.title),
     )
 

@@ -28,7 +28,8 @@ def case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
     options = namespace.get("options") or {}
     if not isinstance(options, Mapping):
         raise BadInput(f"options must be a dict, not {options!r}. With papermill -p, give each option by its name.")
-    case = Case.parse(**{key: namespace.get(key) for key in keys} | dict(options))
+    keywords: dict[str, Any] = {key: namespace.get(key) for key in keys} | dict(options)
+    case = Case.parse(**keywords)
     return case.keywords(brief=True) | {"op": case.op} | ({"kernel": case.kernel} if case.kernel else {})
 
 

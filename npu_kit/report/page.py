@@ -118,10 +118,12 @@ class Table:
         if verdict in self._failing:
             self._alike[kind] += 1
         return Row(
-            _RANK[verdict],
-            self._alike[kind],
-            len(self.rows),
-            *(_shared(text) for text in (verdict, stub.op, stub.case["dtype"])),
+            rank=_RANK[verdict],
+            alike=self._alike[kind],
+            position=len(self.rows),
+            verdict=_shared(verdict),
+            op=_shared(stub.op),
+            dtype=_shared(stub.case["dtype"]),
             shape=_shared("x".join(map(str, stub.case["shape"])) or "scalar"),
             rest=" ".join([*places, *rest]),
             device=_shared(stub.environment["device"] + " (emulated)" * stub.emulated),

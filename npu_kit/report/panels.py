@@ -77,9 +77,12 @@ def absolute_scale(errors: np.ndarray, budgets: np.ndarray, tails: float = 0.05)
     """It reaches the largest error, and may leave out that share of the smallest errors and the extreme budgets."""
     seen, budgets = (values[np.isfinite(values) & (values > 0)] for values in (errors, budgets))
     budgets = budgets if len(budgets) else np.array([seen.max(initial=1e-7)])
-    high = min(max(seen.max(initial=0), np.quantile(budgets, 1 - tails), 1e-150), 1e150)
+    widest = min(budgets.max(), 100 * np.quantile(budgets, 1 - tails))
+    high = min(max(seen.max(initial=0), widest, 1e-150), 1e150)
     low = min(np.quantile(seen, tails) if len(seen) else high / 1e3, np.quantile(budgets, tails), high / 100)
-    return error_scale("absolute error |got − true|", errors, max(low, high / 10**_DECADES), high)
+    return error_scale(
+        "absolute error |got − true|", np.append(errors, budgets.max()), max(low, high / 10**_DECADES), high
+    )
 
 
 def ratio_budget(x: Scale, y: Scale) -> list[Dots | Boxes]:
@@ -147,7 +150,7 @@ def against_time(layers: Sequence[Layer], axis: int) -> Panel:
 
 
 def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[Layer]) -> Panel:
-    y = absolute_scale(*(np.hstack(each) for each in zip(*((a.error, a.allowed) for a in layers), strict=True)))
+    y = absolute_scale(np.hstack([layer.error for layer in layers]), np.hstack([layer.allowed for layer in layers]))
     below, dots, above = [], [], []
     for layer, value in zip(layers, values, strict=True):
         dots += layer.dots(x.place(value), y.place(layer.error))

@@ -70,7 +70,8 @@ def draw(chart: Chart) -> Picture:
     legend = _legend_lines(chart.legend)
     head = 18 + _LINE * (len(title) + len(summary)) + 26 * chart.emulated
     height = head + rows * row + _LINE * len(legend) + 8
-    figure = Picture(figsize=(_WIDTH / _DPI, height / _DPI), dpi=_DPI, facecolor="white", layout="none")
+    figure = Picture(figsize=(_WIDTH / _DPI, height / _DPI), dpi=_DPI, facecolor="white")
+    figure.set_layout_engine("none")
 
     def write(left: float, top: float, text: str, **look: Any) -> None:
         figure.text(left / _WIDTH, 1 - top / height, text, va="center", **_TEXT | look)
@@ -87,8 +88,8 @@ def draw(chart: Chart) -> Picture:
         write(10, head + 5 - (len(summary) - n) * _LINE, line)
     for n, panel in enumerate(chart.panels):
         left, bottom = n % columns * _WIDTH / columns + _LEFT, height - head - (n // columns + 1) * row + _BELOW
-        size = np.array([_WIDTH / columns - _LEFT - _RIGHT, row - _ABOVE - _BELOW])
-        _draw_panel(figure.add_axes((left / _WIDTH, bottom / height, *size / (_WIDTH, height))), panel, size)
+        size = _WIDTH / columns - _LEFT - _RIGHT, row - _ABOVE - _BELOW
+        _draw_panel(figure.add_axes((left / _WIDTH, bottom / height, size[0] / _WIDTH, size[1] / height)), panel, size)
     for n, entries in enumerate(legend):
         top = height - 14 - (len(legend) - 1 - n) * _LINE
         for left, style in entries:
@@ -125,7 +126,7 @@ def _line(x: np.ndarray, y: np.ndarray, style: Style, *, joined: bool, size: flo
     return Line2D(x, y, color=style.colour, linestyle="", marker=style.marker, markersize=size, markeredgewidth=edge)
 
 
-def _draw_panel(axes: Axes, panel: Panel, size: np.ndarray) -> None:
+def _draw_panel(axes: Axes, panel: Panel, size: tuple[float, float]) -> None:
     sides = (
         (axes.xaxis, panel.x, axes.set_xscale, axes.set_xlim),
         (axes.yaxis, panel.y, axes.set_yscale, axes.set_ylim),
@@ -146,7 +147,7 @@ def _draw_panel(axes: Axes, panel: Panel, size: np.ndarray) -> None:
     for order, mark in enumerate(panel.marks):
         if isinstance(mark, Boxes):
             corners = mark.edges[:, [[0, 2], [1, 2], [1, 3], [0, 3]]]
-            boxes = PolyCollection(corners, facecolors=mark.style.colour, linewidths=0, antialiaseds=False)
+            boxes = PolyCollection(list(corners), facecolors=mark.style.colour, linewidths=0, antialiaseds=False)
             axes.add_collection(boxes, autolim=False).set_zorder(order / 100)
         else:
             marked = (3 if len(mark.x) > 200 else 4.5 if len(mark.x) > 10 else 6) + (mark.style.marker != "o")

@@ -34,7 +34,7 @@ USUAL_SETTINGS: dict[str, tuple[float, ...]] = {
     "input_scale": (0.01, 0.1, 1, 10, 100),
 }
 _REDUCED_AXIS = {"conv2d": 1}  # where it is neither `dim` nor the last
-_SUMMARIES = {"largest": (np.max, style.PURPLE), "median": (np.median, style.GREEN)}
+_SUMMARIES = {"largest": (1.0, style.PURPLE), "median": (0.5, style.GREEN)}  # each with its quantile
 
 
 @dataclass(repr=False)
@@ -163,11 +163,13 @@ def _measures(layer: Layer | None) -> dict[str, float]:
         return {}
     judged = np.isfinite(layer.allowed) | layer.failed
     measures = {"error_over_budget": float(layer.ratio.max())}
-    for name, (summarise, _) in _SUMMARIES.items():
+    for name, (quantile, _) in _SUMMARIES.items():
         chosen = judged & (layer.points.typical | (name == "largest"))
         for what, values in {"error": layer.error[chosen], "budget": layer.allowed[chosen]}.items():
             values = values[~np.isnan(values)]
-            measures[f"{name}_{what}"] = float(summarise(values)) if len(values) else math.nan
+            measures[f"{name}_{what}"] = (
+                float(np.quantile(values, quantile, method="higher")) if len(values) else math.nan
+            )
     return measures
 
 

@@ -294,6 +294,13 @@ def test_transformer_layer_still_compiles(compiler):
     torch.testing.assert_close(y, model(x))
 
 
+def test_one_watch_inside_another():
+    model, x = nn.MultiheadAttention(16, 2), torch.randn(5, 2, 16)
+    with watch(quiet=True) as outer, watch(quiet=True) as inner:
+        model(x, x, x, need_weights=False)[0].backward(x)
+    assert outer.passed and [has_backward(f) for f in (*inner.calls, *outer.calls)] == [True] * 6
+
+
 def test_each_rank_has_a_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in "01":

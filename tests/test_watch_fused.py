@@ -46,9 +46,15 @@ def test_known_issue_of_the_device_applies(watched):
     assert [(r["op"], r["known"]) for r in watched[1] if r["verdict"] == "known"] == [("gelu", ["ascend-gelu-is-tanh"])]
 
 
+def test_fallback_to_the_cpu_is_inconclusive_also_when_reopened(watched):
+    out, records, _ = watched
+    (record,) = (record for record in records if record["verdict"] == "inconclusive")
+    assert "aten::exp.out fell back" in record["cause"] and reopen(out / record["saved"]).cause == record["cause"]
+
+
 def test_faulty_fused_call_is_reopened_without_the_device(watched):
     out, records, _ = watched
-    (failure,) = (record for record in records if not record["passed"])
+    (failure,) = (record for record in records if record["verdict"] == "fail")
     result = reopen(out / failure["saved"])
     assert (failure["module"], result.op, result.verdict, result.emulated) == ("Faulty", "rms_norm", "fail", True)
     assert reopen(out / failure["saved"], device="emu").passed

@@ -1,5 +1,7 @@
 """A torch_npu program for test_watch_fused.py. For each sound call, it prints the result that it should get."""
 
+import os
+
 import torch
 import torch_npu
 
@@ -16,6 +18,10 @@ class Sound(torch.nn.Module):
 class Drifting(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.exp:  # as torch_npu does for an op without a kernel
+            os.write(
+                2, b"CAUTION: The operator 'aten::exp.out' is not supported and will fall back to run on the CPU\n"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
         return (result[0].roll(1), result[1]) if func is torch_npu.npu_rms_norm else result
@@ -80,3 +86,4 @@ call(torch.softmax, t(4, 32), -1)
 call(torch.lstm_cell, cell[0], cell[3:], t(32, 6, scale=0.3), t(32, 8, scale=0.3), seeded=(0, 1))
 torch.nn.functional.gelu(t(64, 64).float())
 Faulty()(t(4, 32).detach(), t(32).detach())
+torch.exp(t(4, 32).detach().as_subclass(Drifting))

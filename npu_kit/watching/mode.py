@@ -30,7 +30,7 @@ _OPENED = {_ATTENTION, Tensor.backward, torch.autograd.backward, torch.autograd.
 
 def _may_open(function: Any, types: Any) -> bool:
     """Only if nobody else would have handled it. A default device means nothing to attention."""
-    harmless = DeviceContext if function is _ATTENTION else ()
+    harmless = (_Mode, DeviceContext) if function is _ATTENTION else _Mode
     return set(types) <= {Tensor} and all(isinstance(mode, harmless) for mode in _get_current_function_mode_stack())
 
 

@@ -121,6 +121,15 @@ def test_a_case_outside_a_kernels_limits_is_unsupported(op, case, reason):
     assert reason in result.cause
 
 
+@pytest.mark.parametrize(
+    ("table", "mode", "verdict"),
+    [((1000, 2, 1), "half", "pass"), ((1000, 1, 1), "interleave", "pass"), ((1000, 2, 1), "interleave", "unsupported")],
+)
+def test_rotary_takes_a_long_sequence_on_any_axis(table, mode, verdict):
+    inputs = [torch.ones(*shape, 2) for shape in ((1000, 2, 3), table, table)]
+    assert nk.check("rotary", inputs=inputs, device="emu", variant="fused", mode=mode).verdict == verdict
+
+
 @pytest.mark.parametrize("form", ["inplace", "out", "aliased"])
 def test_every_form_is_written_in_place(form):
     assert nk.check("silu", device="emu", dtype="float16", form=form).verdict == "pass"
@@ -146,6 +155,7 @@ def test_glu_rounds_its_sigmoid_in_float16_only():
 def test_the_950_reads_a_subnormal_as_zero_in_log():
     x = torch.tensor([1e-40])
     assert KERNELS["log"](core.Core.default(CHIPS["950"]), x).item() == -math.inf
+    assert nk.check("log", device="emu:950", values="cycle(1e-40, -1e-40, -0, 2)").verdict == "pass"
     assert KERNELS["log"](A2, x).item() == pytest.approx(math.log(1e-40))
 
 

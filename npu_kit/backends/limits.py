@@ -77,16 +77,15 @@ def _rms_norm(call: Call, chip: Chip, jit_compile: bool) -> str | None:
 
 
 def _rotary(call: Call, chip: Chip, jit_compile: bool) -> str | None:
-    """The manual allows the layouts BNSD, BSND and SBND. Tables that vary along one axis mark that axis as S."""
+    """The manual allows the layouts BNSD, BSND and SBND. S is taken as the tables' longest axis."""
     x, cos, sin = call.inputs
     *outer, width = x.shape
     table = (*[1] * (x.dim() - cos.dim()), *cos.shape)
     shared = [length for length, own in zip(outer, table, strict=False) if own == 1]
     over_both = len(shared) >= len(outer) - 1
     half = call.options["mode"] == "half"
-    batch_and_heads = shared if over_both else [outer[0], shared[-1] if shared else min(outer[1:])]
-    if len(batch_and_heads) == len(outer):  # any axis could be S
-        batch_and_heads = sorted(batch_and_heads)[:-1]
+    varying = [length for length, own in zip(outer, table, strict=False) if own != 1]
+    batch_and_heads = [*shared, *sorted(varying)[:-1]] if varying else sorted(shared)[:-1]
     return _first(
         (width >= 896, f"takes a width below 896, not {width}"),
         (cos.shape != sin.shape or table[-1] != width, "needs cos and sin of one shape, at full width"),

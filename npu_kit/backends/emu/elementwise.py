@@ -57,7 +57,7 @@ def _mish_pull(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _flushed(x: Tensor) -> Tensor:
-    return torch.where(x.abs() < torch.finfo(torch.float32).tiny, 0, x)
+    return torch.where(x.abs() < torch.finfo(torch.float32).tiny, x * 0, x)
 
 
 ACTIVATIONS = {

@@ -238,7 +238,7 @@ class Case(BaseModel):
         defaults = {name: field.default for name, field in type(self).model_fields.items()} | op.settings({})
         flat = {name: getattr(self, name) for name in type(self).model_fields if name != "settings"} | self.settings
         shown = {name: value for name, value in flat.items() if not brief or name == "dtype" or value != defaults[name]}
-        plain = {"op": self.op if isinstance(self.op, str) else op.name, "shape": list(self.shape)}
+        plain: dict[str, Any] = {"op": self.op if isinstance(self.op, str) else op.name, "shape": list(self.shape)}
         plain |= {"absent": ", ".join(self.absent) or None}
         plain |= {"kernel": name_of(self.kernel) if callable(self.kernel) else self.kernel}
         pairs = {name: "x".join(map(str, value)) for name, value in self.settings.items() if isinstance(value, tuple)}

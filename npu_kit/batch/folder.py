@@ -57,7 +57,7 @@ class Results:
         self._folder, self._path = folder, folder / "results.jsonl"
         self._starts: dict[str, int] = {}
 
-    def __contains__(self, case_id: str) -> bool:
+    def __contains__(self, case_id: object) -> bool:
         return case_id in self._starts
 
     def resume(self, still_holds: Callable[[Record], bool]) -> int:

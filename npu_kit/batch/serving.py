@@ -72,7 +72,7 @@ class Session:
     def finish(self, result: Result | None) -> tuple[Record | None, bool]:
         """The record is made on a tidy process, since it may hold a plot."""
         is_clean = self.tidy()
-        return result and record_of(result), is_clean
+        return None if result is None else record_of(result), is_clean
 
 
 def serve(address: str, device: str) -> None:

@@ -21,8 +21,8 @@ app = typer.Typer(
 )
 for command in (run.run, audit.audit, audit.sweep, diff.diff, run.report, watch.judge, init.init, doctor.doctor):
     app.command()(command)
-for command in (watch.watch, emulate.emulate):
-    app.command(context_settings=_PASS_THROUGH)(command)
+for launcher in (watch.watch, emulate.emulate):
+    app.command(context_settings=_PASS_THROUGH)(launcher)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,6 +1,5 @@
 """Known issues: deviations that are documented for a device, from known.yml and from the user's own files."""
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from ruamel.yaml import YAML, YAMLError
 from torch import Tensor
 
 from npu_kit.assessment import Standard
+from npu_kit.budget.estimate import underflow_variance
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Grade
@@ -36,7 +36,7 @@ def unsaturate(got: Tensor, want: Tensor) -> Tensor:
     if not got.is_floating_point():
         return got
     top = torch.finfo(got.dtype).max
-    return torch.where((got.abs() == top) & (want.abs() > top), got * math.inf, got)
+    return torch.where((got.abs() == top) & (want * got.sign() > top), want.to(got.dtype), got)
 
 
 class Behaviour(BaseModel):
@@ -55,6 +55,7 @@ class Behaviour(BaseModel):
     def applied_to(self, standard: Standard) -> Standard:
         arithmetic = dict(standard.arithmetic)
         if self.operands:
+            arithmetic["operand_floor"] = underflow_variance(DTYPES[self.operands]) * 12 * self.hf32
             arithmetic["on_operand"] = lambda x, dtype=DTYPES[self.operands]: x.to(dtype).double()
         if self.accumulator:
             arithmetic["accumulator"] = DTYPES[self.accumulator]

@@ -41,7 +41,8 @@ class Hunt:
         self.default, self.pinned, self.info = case, set(pinned), torch.finfo(DTYPES[case.dtype])
         self.random = random.Random(case.seed)
         self.time = self.op.time_axis(case.options) if self.op.time_axis else None
-        short = resized(case, 0, min(case.shape[0], 16)) if self.time is None else resized(case, self.time, 3)
+        # 15 rows, so that a kernel that sees only a flat tensor has a tail too.
+        short = resized(case, 0, min(case.shape[0], 15)) if self.time is None else resized(case, self.time, 3)
         self.base = short or case
         self.floats = [spec for spec in case.inputs if spec.dtype is None and spec.name not in case.absent]
         self.too_large: dict[str, list[int]] = {}  # by length
@@ -172,6 +173,8 @@ class Hunt:
             if length == self.time:
                 yield self._stretched(length, self.tier.steps, max_steps=2 * self.tier.steps)
                 continue
+            wide = resized(self.base, length, 5000)  # enough long sums of either sign for some to cancel
+            yield wide if wide and elements_of(wide) <= self.tier.elements else None
             for n, values in ((300, "uniform(0.5, 1)"), (5000, "constant(0.7)"), (LONG_AXIS, "uniform(0.5, 1)")):
                 yield if_legal(self._stretched(length, n), values={"all": values, "grad": values})
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from npu_kit.assessment import assess, problem_of
 from npu_kit.audit import patterns
 from npu_kit.audit.suspects import Suspect, suspects, wrong_points
@@ -20,8 +22,12 @@ def explain(failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may
     backward = first.assessment.failing[0].is_gradient
     alike = [e for e in failures if e.assessment.failing[0].is_gradient == backward]
     place = patterns.common_place(alike)
-    enough = sum(e.assessment.failing[0].count for e in alike) > 3  # a wide budget fits any one number
+    counts = [e.assessment.failing[0].count for e in alike]
+    enough = sum(counts) > 3 or not np.isfinite(wrong_points(first)[0].got).all()  # a wide budget fits any one number
     found = _best_suspect([_piece_of(e) for e in alike], may_be_noise=may_be_noise and enough and not place)
+    throughout = [e for e in alike if 2 * e.assessment.failing[0].failed > e.assessment.failing[0].count > 2]
+    if place and throughout and not found:  # a small case may lie wholly in the part that is wrong
+        found = _best_suspect(throughout, may_be_noise=False)
     where = [place or (None if found else next(filter(None, map(patterns.inputs, alike)), None))]
     where += [f"only {' and '.join(conditions)}" if conditions else None]
     pattern = ", and ".join(filter(None, where))

@@ -53,7 +53,12 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
         keywords.append(f"out={'out' if case.form == 'out' else names[0]}")
     elif case.form == "inplace" and "inplace" in (parameters_of(launch.kernel) or {}):
         keywords.append("inplace=True")
-    body = [*_call(launch, names, keywords), *_checks(result, launch, names)]
+    faults = " ".join(result.evidence.observed.faults) + " " if result.evidence else ""
+    spoilt = [name for name, own in zip(names, call.names, strict=True) if f"overwrote its input {own} " in faults]
+    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(_call(launch, names, keywords))
+    for name in spoilt:
+        body.append(f"assert torch.allclose({name}.cpu(), {name}_before, 0, 0, equal_nan=True), 'it overwrote {name}'")
+    body += _checks(result, launch, names, out_of_bounds="outside the bounds" in faults)
     repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
     yield from ["", *(repeated if case.repeats > 1 else body)]
 
@@ -119,7 +124,6 @@ def _call(launch: Launch, names: list[str], keywords: list[str]) -> Iterator[str
     floats = [name for name, x in zip(names, call.inputs, strict=True) if x is not None and x.is_floating_point()]
     backward = launch.differentiates
     yield from (f"{name}.requires_grad_()" for name in floats if backward)
-    yield f"before = [t.detach().cpu().clone() for t in [{', '.join(floats)}]]"
     arguments = [f"{names[0]}.clone()" if form == "inplace" and backward else names[0], *names[1:], *keywords]
     yield f"outputs = kernel({', '.join(arguments)})"
     target = "out" if form == "out" else names[0] if form != "plain" and not backward else None
@@ -130,22 +134,15 @@ def _call(launch: Launch, names: list[str], keywords: list[str]) -> Iterator[str
         seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
         for at, grad in seeded:
             yield from _place(launch, f"upstream_{at}", f"grad {call.op.output_names[at]}", "grad", grad)
-        outputs, upstream = (", ".join(pattern.format(at) for at, _ in seeded) for pattern in _SEEDS)
+        outputs = ", ".join(f"outputs[{at}]" for at, _ in seeded)
+        upstream = ", ".join(f"upstream_{at}" for at, _ in seeded)
         yield f"grads = torch.autograd.grad([{outputs}], [{', '.join(floats)}], [{upstream}], materialize_grads=True)"
 
 
-_SEEDS = ("outputs[{}]", "upstream_{}")
-
-
-def _checks(result: Result, launch: Launch, names: list[str]) -> Iterator[str]:
+def _checks(result: Result, launch: Launch, names: list[str], *, out_of_bounds: bool) -> Iterator[str]:
     call = launch.call
     floats = [at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point()]
-    faults = " ".join(result.evidence.observed.faults) if result.evidence else ""
-    for rank, at in enumerate(floats):
-        if f"overwrote its input {call.names[at]} " in f"{faults} ":
-            same = f"torch.allclose({names[at]}.cpu(), before[{rank}], 0, 0, equal_nan=True)"
-            yield f"assert {same}, 'the kernel overwrote {names[at]}'"
-    if "outside the bounds" in faults:
+    if out_of_bounds:
         written, gap = ("out", PREFILL) if launch.case.form == "out" else (names[0], "nan")
         yield f"{written}.fill_({gap})"
         yield f"assert torch.allclose(memory, torch.full_like(memory, {gap}), equal_nan=True), 'written out of bounds'"

@@ -39,6 +39,11 @@ def wrong_points(evidence: Evidence) -> tuple[Points, np.ndarray]:
     return points, points.z > (Z_LIMIT if figures.failed else min(figures.rms_limit, figures.max_z / 2))
 
 
+def _breaks_down(evidence: Evidence) -> bool:
+    points, wrong = wrong_points(evidence)
+    return bool((~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5)
+
+
 def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
     """Only the pass that fails is judged again: a kernel's two passes may be wrong in different ways.
 
@@ -56,8 +61,10 @@ def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit
         return False
     name, (points, wrong) = evidence.assessment.failing[0].name, wrong_points(evidence)
     before, after = evidence.assessment.figures[name], again.figures[name]
-    if after.judged < before.judged and (~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5:
-        return None if nearer and after.judged else True  # the kernel breaks down where this formula does
+    if nearer and not np.isfinite(points.got[wrong]).any():  # many a formula gives NaN or Inf
+        return None
+    if after.judged < before.judged and _breaks_down(evidence):
+        return None if nearer else True  # the kernel breaks down where this formula does
     if after.judged < before.judged / 2:
         return None
     is_nearer = after.max_abs < before.max_abs / 2 or after.mean_ulp < before.mean_ulp * 0.8 or before.max_z == np.inf
@@ -176,12 +183,11 @@ def _other_arithmetic(evidence: Evidence) -> Iterator[Suspect]:
 
 def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:
     dtype, name = evidence.call.dtype, dtype_name(evidence.call.dtype)
-    points, wrong = wrong_points(evidence)
+    points = wrong_points(evidence)[0]
     yield from (_if(claim, loose=True, formula=formula) for claim, formula in evidence.call.op.weaknesses.items())
     narrow = "has a narrow accumulator: it accumulates its sums in {}, not float32"
     if dtype in _SHORT_TYPES:
-        broke = (~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5
-        verb = "overflows or underflows" if broke else "rounds"
+        verb = "overflows or underflows" if _breaks_down(evidence) else "rounds"
         claim = f"{verb} intermediate values in {name}, not float32: it has only the precision of the stepwise grade"
         yield _if(claim, loose=True, require="stepwise", every_step=True)
         yield _if(narrow.format(name), loose=True, require="stepwise", arithmetic={"accumulator": dtype})

@@ -28,6 +28,7 @@ class Arithmetic:
     store: torch.dtype = torch.float32  # values that the formula marks as stored
     accumulator: torch.dtype = torch.float32
     hf32: bool = False
+    operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     # The rest change true values, to replay a suspected fault.
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None

@@ -126,7 +126,7 @@ def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:
     if arithmetic.on_operand:
         x = Estimate(arithmetic.on_operand(x.value))
     # An operand may be truncated, not rounded: a whole ulp, with one sign.
-    return x, total(noise, x.square * (HF32_EPS**2 / 3)) if arithmetic.hf32 else noise
+    return x, total(noise, x.square * (HF32_EPS**2 / 3) + arithmetic.operand_floor) if arithmetic.hf32 else noise
 
 
 def _product(
@@ -174,7 +174,10 @@ def matmul(arithmetic: Arithmetic, a: Any, b: Any, start: Estimate | None = None
 
 @rule("mv", "dot")
 def times_vector(arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
-    return sum_along(arithmetic, mul(arithmetic, a, b), -1)
+    rows, column = as_estimate(a), RULES["unsqueeze"](arithmetic, as_estimate(b), 1)
+    return RULES["view"](
+        arithmetic, matmul(arithmetic, RULES["unsqueeze"](arithmetic, rows, 0), column), rows.value.shape[:-1]
+    )
 
 
 @rule("addmm", "baddbmm")

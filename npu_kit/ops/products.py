@@ -21,7 +21,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return (a[None] @ b).squeeze(-2) if a.dim() == 1 < b.dim() else a @ b
+    """A vector is a matrix of one row or column, so that its gradient too is a matrix unit's product."""
+    y = (a if a.dim() > 1 else a[None]) @ (b if b.dim() > 1 else b[:, None])
+    y = y if a.dim() > 1 else y.squeeze(-2)
+    return y if b.dim() > 1 else y.squeeze(-1)
 
 
 def _first_terms(x: Tensor, tile: int) -> Tensor:

@@ -66,6 +66,11 @@ def _mean_over_all(logits: Tensor, target: Tensor, reduction: str, ignore_index:
     return losses.mean() if reduction == "mean" else losses
 
 
+def _stores_its_sum(logits: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
+    summed = stored(cross_entropy(logits, target, "sum" if reduction == "mean" else reduction, ignore_index))
+    return summed / (target != ignore_index).sum() if reduction == "mean" else summed
+
+
 def _smoothed(logits: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
     return torch.nn.functional.cross_entropy(
         logits, target, reduction=reduction, ignore_index=ignore_index, label_smoothing=0.1
@@ -186,8 +191,8 @@ OPS = (
         backward_grade="stepwise",
         rivals={claim: lambda x, dim, f=f: f(x, dim).log() for claim, f in _WRONG_SOFTMAX.items()},
         weaknesses={
-            _UNSHIFTED: lambda x, dim: x - x.exp().sum(dim, keepdim=True).log(),
             "takes the log of softmax, which underflows to zero": lambda x, dim: softmax(x, dim=dim).log(),
+            _UNSHIFTED: lambda x, dim: x - x.exp().sum(dim, keepdim=True).log(),
         },
         hard_cases=_MASKED,
     ),
@@ -221,6 +226,7 @@ OPS = (
             "divides the mean by all rows, those with ignore_index included": _mean_over_all,
             "applies label smoothing of 0.1": _smoothed,
         },
+        weaknesses={"accumulates the losses in the dtype before it divides, so their sum overflows": _stores_its_sum},
         hard_cases=({"shape": (20000, 100), "values": "constant(0)", "ignored": 0.0, "backward": False},),
     ),
 )

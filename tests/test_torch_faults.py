@@ -1,0 +1,86 @@
+"""The faults of torch's CPU kernels that docs/ops.md lists: each by hand, and then by our verdict."""
+
+import mpmath
+import pytest
+import torch
+import torch.nn.functional as F
+
+import npu_kit as nk
+from npu_kit.backends.torch_kernels import TORCH_KERNELS
+from npu_kit.ops import CATALOGUE
+
+HALF, BF16 = torch.float16, torch.bfloat16
+
+
+def half(values):
+    return torch.tensor(values, dtype=HALF)
+
+
+def bf16(values):
+    return torch.tensor(values, dtype=BF16)
+
+
+# op, inputs, options, upstream gradient, the tensor to look at, its first element's true value, verdict
+FAULTS = {
+    "cross_entropy overflows": (
+        *("cross_entropy", [torch.zeros(20000, 100, dtype=HALF), torch.zeros(20000, dtype=torch.int64)], {}, None),
+        *("loss", mpmath.log(100), "fail"),
+    ),
+    "log_softmax rounds its sum": (
+        *("log_softmax", [bf16([0, -6])], {}, None),
+        *("y", -mpmath.log1p(mpmath.exp(-6)), "known"),
+    ),
+    "softmax rounds its exponentials": (
+        *("softmax", [bf16([[-2], [0]])], {"dim": 0}, None),
+        *("y", 1 / (1 + mpmath.exp(2)), "known"),
+    ),
+    "layer_norm sums in the dtype": (
+        *("layer_norm", [bf16([[0, 1]] * 3), bf16([1, 1]), bf16([0, 0])], {}, bf16([[256, 0], [1, 0], [1, 0]])),
+        *("grad bias", 258, "known"),
+    ),
+    "linear adds its bias late": (
+        *("linear", [bf16([[[256, 0, 1, 0]] * 2] * 2).transpose(0, 1)[..., ::2], bf16([[1, 1]]), bf16([-256])], {}, None),
+        *("y", 1, "known"),
+    ),
+    "conv2d sums in the dtype": (
+        *("conv2d", [half([[[[1]]]] * 3), half([[[[1]]]]), None], {}, half([2048, 1, 1]).view(3, 1, 1, 1)),
+        *("grad weight", 2050, "known"),
+    ),
+    "attention sums in the dtype": (
+        *("attention", [torch.zeros(1, 1, n, 1, dtype=BF16) for n in (131072, 1, 1)] + [None], {}),
+        *(torch.ones(1, 1, 131072, 1, dtype=BF16), "grad v", 131072, "known"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_listed_fault_is_real_and_gets_its_verdict(name):
+    op, inputs, options, upstream, tensor, right, verdict = FAULTS[name]
+    described, options = CATALOGUE[op], {key: o.default for key, o in CATALOGUE[op].options.items()} | options
+    leaves = [x.detach().requires_grad_() if x is not None and x.is_floating_point() else x for x in inputs]
+    y = TORCH_KERNELS[op](*leaves, **options)
+    if upstream is not None:
+        y.backward(upstream)
+    grads = None if upstream is None else [None if x is None else x.grad for x in leaves]
+    got = (grads[described.input_names.index(tensor[5:])] if grads else y).reshape(-1)[0]
+    if got == torch.tensor(float(right)).to(got.dtype):
+        pytest.skip("this CPU takes a kernel without the fault")
+    result = nk.judge(op, inputs, [y], upstream, grads, environment={"device": "cpu"}, **options)
+    assert result.verdict == verdict, result
+    assert result.points[tensor].want[0] == pytest.approx(float(right), rel=1e-12)
+    assert nk.judge(op, inputs, [y], upstream, grads, **options).verdict == "fail"  # from any other device
+
+
+def test_a_known_weakness_of_one_gradient_excuses_no_other_tensor():
+    x, weight, bias = (tensor.requires_grad_() for tensor in (torch.randn(64, 32).bfloat16(), bf16([1] * 32), bf16([0] * 32)))
+    y, upstream = F.layer_norm(x, [32], weight, bias), torch.randn(64, 32).bfloat16()
+    grads = torch.autograd.grad(y, (x, weight, bias), upstream)
+    result = nk.judge("layer_norm", [x, weight, bias], [y * 1.01], [upstream], grads, environment={"device": "cpu"})
+    assert result.verdict == "fail"
+
+
+def test_the_audit_finds_the_float16_cross_entropy_that_overflows():
+    if F.cross_entropy(*FAULTS["cross_entropy overflows"][1]).isfinite():
+        pytest.skip("this CPU takes a kernel without the fault")
+    found = nk.audit("cross_entropy", dtype="float16", device="cpu")
+    assert found.verdict == "fail" and "overflow" in found.cause

@@ -16,9 +16,9 @@ from runs import calls, is_running, numbers, records, started, verdicts, wait_fo
 from npu_kit import BadInput
 from npu_kit.batch.folder import locked
 from npu_kit.batch.jobs import Job
-from npu_kit.batch.pool import run_jobs
+from npu_kit.batch.pool import ThisMachine, run_jobs
 from npu_kit.batch.sources import UserCode
-from npu_kit.batch.workers import Done
+from npu_kit.batch.workers import Done, Rules
 
 pytestmark = pytest.mark.usefixtures("project")
 RUN = ("run", "grid.yml", "--out", "out")
@@ -266,3 +266,15 @@ def test_a_compiled_kernel_is_compiled_for_every_case(cli):
     )
     write_grid("compiled:relu", seed=[0, 1, 2])
     assert cli(*PLAIN)[0] == 0 and len(calls()) == 3
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "cards"),
+    [("npu", None, ["npu"]), ("auto", 3, ["npu:0", "npu:1", "npu:0"]), ("npu:1", 2, ["npu:1", "npu:1"])],
+)
+def test_workers_take_the_cards_in_turn(monkeypatch, device, workers, cards):
+    card = SimpleNamespace(device=SimpleNamespace(type="npu"))
+    monkeypatch.setattr("npu_kit.batch.pool.find_backend", lambda name: card)
+    monkeypatch.setattr("npu_kit.batch.pool.available_devices", lambda: ["npu:0", "npu:1", "cuda:0", "cpu"])
+    monkeypatch.setattr("npu_kit.batch.pool.LocalSlot", lambda name, rules: name)
+    assert ThisMachine().slots(device, range(100), workers, Rules()) == cards

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from npu_kit.errors import BadInput, unknown
 
-_PACKAGE = Path(__file__).parents[1]
-BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent  # a wheel, or a checkout
+PACKAGE = Path(__file__).parents[1]
+BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 
 
 def find_grid(name: str) -> Path:

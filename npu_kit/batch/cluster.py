@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from npu_kit.backends import ACCELERATORS, find_backend
+from npu_kit.batch.bundled import PACKAGE
 from npu_kit.batch.child import Child, Lost
 from npu_kit.batch.jobs import Job
 from npu_kit.batch.pool import LocalSlot, Slot
@@ -169,7 +170,8 @@ class Cluster:
 
     def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
         sent = UserCode({name for job in jobs for name in job.user_names}).files
-        sent |= {f"known-{number:04}.yml": path for number, path in enumerate(known_issue_files()[1:])}
+        known = [path for path in known_issue_files() if not path.is_relative_to(PACKAGE)]
+        sent |= {f"known-{number:04}.yml": path for number, path in enumerate(known)}
         files = {name: path.read_bytes() for name, path in sent.items()}
         count = min(int(self._resources[self._resource(device)]), workers or len(jobs), len(jobs))
         return [_RemoteSlot(self, device, rules, files) for _ in range(count)]

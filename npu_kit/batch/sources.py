@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from npu_kit.batch.bundled import PACKAGE
 from npu_kit.known import known_issue_files
 
-_PACKAGE = Path(__file__).parents[1]
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 _CODE = (*all_suffixes(), ".cpp", ".cc", ".c", ".h", ".cu", ".cuh", ".asc")  # kernels may be compiled on import
 _ACCOUNTED_FOR = {"npu_kit", "torch", "numpy", "__main__", *sys.stdlib_module_names}
@@ -31,7 +31,7 @@ def digest(*parts: object) -> str:
 
 def own_code() -> str:
     """The same for the same source, wherever it is installed."""
-    return digest(*(path.read_bytes() for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".yml")))
+    return digest(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*")) if path.suffix in (".py", ".yml")))
 
 
 def judging_code() -> str:

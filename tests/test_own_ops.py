@@ -147,6 +147,14 @@ def test_the_truth_is_the_formula_in_float64(name):
         torch.testing.assert_close(got, want if want is None else want.double(), rtol=1e-9, atol=1e-12)
 
 
+def test_an_error_that_a_whole_row_shares_does_not_average_out():
+    """The gradient that should cancel in the maximum, and equal queries whose errors add up in each key."""
+    assert check(small("softmax by hand"), dtype="float16", shape=(3, 4099)).verdict == "pass"
+    op = define(lambda q, k: (30 * torch.tanh(q @ k.T / 30)).softmax(-1) @ k, q="s d", k="t d")
+    same = dict.fromkeys(("all", "grad"), "constant(0.7)")
+    assert check(op, dtype="bfloat16", shape=(5000, 3), t=3, values=same).verdict != "fail"
+
+
 def test_the_decorator_in_both_forms():
     @nk.define_op
     def softcap(x, cap=30.0):

@@ -8,7 +8,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._mode_utils import no_dispatch
 
-from npu_kit.budget import branches, compound, movement, ordering, pointwise, sums  # noqa: F401  (they fill RULES)
+from npu_kit.budget import branches, compound, correlation, movement, ordering, pointwise, sums  # noqa: F401  (they fill RULES)
 from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, rounded_number
 from npu_kit.errors import BadInput
 
@@ -20,6 +20,8 @@ class Noisy(torch.Tensor):
     arithmetic: Arithmetic | None  # None for a table that a formula builds from no input
     nominal: torch.dtype | None = None  # the dtype that a user's formula takes it to have
     aliased = False
+    is_users = False  # computed by a user's formula, or by its backward pass
+    common: correlation.Common | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -29,7 +31,7 @@ class Noisy(torch.Tensor):
         noisy.estimate, noisy.arithmetic = estimate, arithmetic
         return noisy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Noisy({self.estimate.value})"
 
     @classmethod
@@ -49,7 +51,14 @@ class Noisy(torch.Tensor):
         operands[0].aliased |= aliased
         rounds = arithmetic or Arithmetic(operands[0].nominal or torch.float32)
         result = RULES[name](rounds, *_as_read(name, unwrapped, rounds), **named)
-        return _wrap(result if arithmetic else _exact_if_whole(name, result, operands, rounds), arithmetic, aliased)
+        result = result if arithmetic else _exact_if_whole(name, result, operands, rounds)
+        wrapped = _wrap(result, arithmetic, aliased)
+        if any(x.is_users for x in operands):
+            common = correlation.carry(name, rounds, unwrapped, [getattr(x, "common", None) for x in arguments], result)
+            for y in wrapped if isinstance(wrapped, list | tuple) else [wrapped]:
+                if isinstance(y, Noisy):
+                    y.is_users, y.common = True, common
+        return wrapped
 
 
 def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any]:
@@ -98,6 +107,7 @@ def _in_place(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any
         )
     result = getattr(torch.ops.aten, name[:-1])(*arguments, **keywords)
     target.estimate, target.arithmetic = result.estimate, result.arithmetic or target.arithmetic
+    target.is_users, target.common = result.is_users, result.common
     if torch.Tag.inplace_view in primitive.tags:  # such as squeeze_, which matmul uses
         with no_dispatch():
             primitive(*arguments, **keywords)

@@ -28,7 +28,7 @@ def followed(formula: Formula, dtypes: Sequence[torch.dtype | None]) -> Formula:
     def run(*inputs: Any, **options: Any) -> list[Any]:
         for x, dtype in zip(inputs, dtypes, strict=True):
             if isinstance(x, Noisy):
-                x.nominal = dtype
+                x.nominal, x.is_users = dtype, True
         as_written = _AsWritten(formula.layers if isinstance(formula, Swapped) else {}, max(map(_eps, dtypes)))
         with torch.compiler.set_stance("force_eager"), as_written:
             returned = formula(*inputs, **options)
@@ -114,10 +114,10 @@ def _cast(function: Any, arguments: Any, keywords: dict[str, Any]) -> Tensor:
     if dtype == _dtype_of(x):
         return x
     y = (x if dtype.is_floating_point else x.detach()).to(dtype, copy=True)
-    if isinstance(y, Noisy):
-        y = y if dtype.is_floating_point else y.detach()
-        y.nominal = dtype
-    return y if isinstance(y, Noisy) else _constant(y)
+    if not isinstance(y, Noisy):
+        return _constant(y)
+    y.nominal = dtype
+    return y
 
 
 def _assign(target: Tensor, index: Any, source: Any) -> None:

@@ -1,0 +1,71 @@
+"""Errors that the terms of a sum have in common, and that therefore do not average out.
+
+The catalogue's formulas are written so that this does not arise, or mark it. A user's formula cannot be.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import Arithmetic, Estimate, as_estimate
+
+
+@dataclass(frozen=True)
+class Common:
+    """One σ of a value that was broadcast along `axes` (counted from the end), as it now moves each element."""
+
+    shift: Tensor
+    axes: frozenset[int]
+
+
+def carry(
+    name: str, arithmetic: Arithmetic, operands: list[Any], commons: list[Common | None], result: Any
+) -> Common | None:
+    """The common error of a primitive's result. A sum takes that of its terms into its own variance."""
+    if not isinstance(result, Estimate) or not result.value.is_floating_point() or not result.value.numel():
+        return None
+    if name == "expand":
+        return _broadcast(arithmetic, operands[0], result.value.shape)
+    if name in ("mm", "bmm"):
+        _widen_for_equal_terms(arithmetic, *map(as_estimate, operands), result)
+    common = next(filter(None, commons[:2]), None)
+    if common is None:
+        return None
+    position, shift = 0 if commons[0] else 1, common.shift
+    if name == "sum" and len(operands) > 1 and operands[1]:
+        summed = {axis % shift.dim() - shift.dim() for axis in operands[1]}
+        if along := sorted(summed & common.axes):
+            extra = shift.sum(along, keepdim=True).square().sum(sorted(summed), keepdim=True)
+            result.widen(extra.view(result.value.shape))
+        return None
+    if name == "mul":
+        shift = shift * as_estimate(operands[1 - position]).tame
+    elif name == "div" and position == 0:
+        shift = (shift / as_estimate(operands[1]).value).nan_to_num(0.0, 0.0, 0.0)
+    elif name not in ("add", "sub", "neg"):  # the sign of the whole does not matter
+        return None
+    return Common(shift.expand(result.value.shape), common.axes)
+
+
+def _broadcast(arithmetic: Arithmetic, x: Estimate, shape: torch.Size) -> Common | None:
+    before = (1,) * (len(shape) - x.value.dim()) + tuple(x.value.shape)
+    axes = frozenset(axis - len(shape) for axis, length in enumerate(shape) if length != before[axis])
+    noise = x.noise(arithmetic) if axes else None
+    return None if noise is None else Common(noise.sqrt().expand(shape), axes)
+
+
+def _widen_for_equal_terms(arithmetic: Arithmetic, a: Estimate, b: Estimate, result: Estimate) -> None:
+    """Equal rows have equal errors, even where their true value is 0 and the sum's size shows nothing of it."""
+    if a.value.shape[-1] < 2:
+        return
+    if (noise := a.noise(arithmetic)) is not None and _is_constant(noise, -1):
+        result.widen((noise.sqrt() @ b.tame).square())
+    if (noise := b.noise(arithmetic)) is not None and _is_constant(noise, -2):
+        result.widen((a.tame @ noise.sqrt()).square())
+
+
+def _is_constant(x: Tensor, axis: int) -> bool:
+    first = x.narrow(axis, 0, 1)
+    return all(torch.allclose(part, first, rtol=1e-9, atol=0) for part in (x.narrow(axis, -1, 1), x))

@@ -54,6 +54,7 @@ def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: s
 
 def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     lead = min(failed, key=lambda failure: failure.rank)
+    lead = _if_unrepeatable(lead) or lead
     shrinker = Shrinker(lead.case, lead.result, lambda smaller: run_case(smaller, thorough=False), pinned)
     shrinker.shrink()
     conditions = list(shrinker.conditions.values())
@@ -72,12 +73,27 @@ def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     return Finding(cause, smallest, reproducer(_with_repeating_inputs(shrinker.case, smallest), math.inf))
 
 
+def _if_unrepeatable(lead: Failure) -> Failure | None:
+    """A race shows up in whichever case it happens to hit."""
+    if lead.result.cause:
+        return None
+    case = lead.case.changed(repeats=12)
+    result = run_case(case, thorough=False)
+    if result.passed:
+        result = replace(
+            lead.result, cause="The kernel is not repeatable: a call failed once, and then passed 12 times."
+        )
+    return Failure(lead.family, case, result) if result.cause and not result.passed else None
+
+
 def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
     """Small failures that differ from each other: sizes tell tiles apart, and values tell formulas apart."""
     usable = [f for f in failed if f is not lead and not f.result.cause and elements_of(f.case) < 2**17]
     others = [failure for failure in usable if failure.family in _PLAIN] or usable
     densest = sorted(others, key=lambda f: -max(t.failed / (t.count + 4) for t in f.result.figures.values()))[:2]
-    chosen = {id(f): f for f in (lead, *others[:: max(1, math.ceil(len(others) / _WITNESSES))], *densest)}
+    spread = others[:: max(1, math.ceil(len(others) / _WITNESSES))]
+    wider = [failure for failure in usable if failure.family == "value range"][:1]
+    chosen = {id(f): f for f in (lead, *spread, *densest, *wider)}
     return [failure.result.evidence for failure in chosen.values() if failure.result.evidence]
 
 

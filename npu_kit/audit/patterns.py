@@ -29,20 +29,23 @@ def _place(evidence: Evidence) -> str | None:
     runs = [(f" along axis {axis}", run) for axis, run in box] + [
         ("", (int(flat.min()), int(flat.max()), figures.count))
     ]
-    found = [words + axis for axis, run in runs if (words := _run(*run, figures.failed))]
+    found = [words + axis for axis, run in runs if (words := _run(*run, figures))]
     return max(found, key=lambda words: "tile" in words, default=None)
 
 
-def _run(first: int, last: int, length: int, failed: int) -> str | None:
+def _run(first: int, last: int, length: int, figures: Figures) -> str | None:
+    failed = figures.failed
+
     def no_accident(span: int) -> bool:
-        return (span / length) ** failed < 1e-3
+        return (span / length) ** failed < 0.01
 
     tails = (length % tile for tile in TILES if tile < length)
     if (tail := next((tail for tail in tails if length - tail <= first), 0)) and no_accident(tail):
         return f"only in the last, partial tile (the tail, from index {length - tail} of {length})"
     if failed < _TELLING or not no_accident(last + 1 - first):
         return None
-    if first >= 16 and length - last <= (length - first) / 4 + 1:
+    filled = failed / (figures.count * (length - first) / length)  # of all that follows the first failure
+    if 16 * first >= length * (filled < 0.9) and first and filled > 0.3:
         return f"only beyond a size: from index {first} of {length}"
     return f"only at the indices {first} to {last} of {length}" if 4 * (last + 1 - first) <= length else None
 

@@ -40,7 +40,9 @@ class Shrinker:
         for length in lengths_of(self.case) if "shape" not in self._pinned else ():
             self._shorten(length)
         while self.case.shape[:1] == (1,) and len(self.case.shape) > 1 and "shape" not in self._pinned:
-            if not self._adopt(if_legal(self.case, shape=self.case.shape[1:])):
+            if not self._adopt(lower := if_legal(self.case, shape=self.case.shape[1:])):
+                if len(self.case.shape) > 2 and self._matters(lower):
+                    self.conditions["rank"] = f"at rank {len(self.case.shape)}, and not with fewer dimensions"
                 break
 
     def _follows(self, size: str) -> bool:

@@ -44,10 +44,11 @@ def _breaks_down(evidence: Evidence) -> bool:
     return bool((~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5)
 
 
-def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
+def _held_to(evidence: Evidence, *, nearer: bool = False, unstable: bool = False, **changes: Any) -> Fit:
     """Only the pass that fails is judged again: a kernel's two passes may be wrong in different ways.
 
-    With `nearer`, the fit must come from other true values, and not just from a wider budget.
+    With `nearer`, the fit must come from other true values, and not just from a wider budget. An `unstable`
+    formula also fits by losing all its accuracy, since it does so only on the inputs that it is known for.
     """
     if evidence.call.op.work(evidence.call.inputs, evidence.call.options) > _MAX_WORK:
         return False
@@ -66,7 +67,7 @@ def _held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit
     if after.judged < before.judged and _breaks_down(evidence):
         return None if nearer else True  # the kernel breaks down where this formula does
     if after.judged < before.judged / 2:
-        return None
+        return unstable or None
     is_nearer = after.max_abs < before.max_abs / 2 or after.mean_ulp < before.mean_ulp * 0.8 or before.max_z == np.inf
     fills_budget = after.max_z > 0.05  # a far wider budget would cover any small fault
     return (is_nearer if nearer else fills_budget) or None
@@ -126,7 +127,7 @@ def _other_results(evidence: Evidence) -> Iterator[Suspect]:
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
     yield _shown("does not propagate NaN: it returns a number for it", lambda p, w: np.isnan(p.want[w]))
-    yield _shown(f"saturates: it clamps {name} at ±{limit:.6g}", partial(_is_clamped, limit=limit))
+    yield _shown(f"saturates: it clamps {name} at {limit:.6g} in size", _is_clamped)
     yield _shown(f"flushes small results to zero, as if all below about {smallest:.2g} were subnormal", _is_flushed)
     yield _shown(f"truncates {name} toward zero instead of rounding to nearest", partial(_is_cut, toward=0))
     yield _shown(f"truncates {name} downward instead of rounding to nearest", partial(_is_cut, toward=-1))
@@ -143,11 +144,11 @@ def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:
     return points.got / points.want, points.got - points.want
 
 
-def _is_clamped(points: Points, wrong: np.ndarray, limit: float) -> bool:
-    """At one end or both, and nothing gets past such an end."""
-    got, ends = points.got[wrong], np.unique(np.sign(points.got[wrong]))
-    held = all(not (points.got * end > limit).any() for end in ends)
-    return bool(0 < limit < np.inf and held and ((abs(got) == limit) & (points.want[wrong] / got > 1)).all())
+def _is_clamped(points: Points, wrong: np.ndarray) -> bool:
+    """Every wrong result is the largest or the smallest of all, and its truth lies beyond."""
+    got, want, low, high = points.got[wrong], points.want[wrong], np.nanmin(points.got), np.nanmax(points.got)
+    beyond = ((got == high) & (want > high)) | ((got == low) & (want < low))
+    return bool(low < high and (beyond & np.isfinite(got) & (got != 0)).all())
 
 
 def _is_flushed(points: Points, wrong: np.ndarray) -> bool:
@@ -184,11 +185,12 @@ def _other_arithmetic(evidence: Evidence) -> Iterator[Suspect]:
 def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:
     dtype, name = evidence.call.dtype, dtype_name(evidence.call.dtype)
     points = wrong_points(evidence)[0]
-    yield from (_if(claim, loose=True, formula=formula) for claim, formula in evidence.call.op.weaknesses.items())
+    for claim, formula in evidence.call.op.weaknesses.items():
+        yield _if(claim, loose=True, unstable=True, formula=formula)
     narrow = "has a narrow accumulator: it accumulates its sums in {}, not float32"
     if dtype in _SHORT_TYPES:
         verb = "overflows or underflows" if _breaks_down(evidence) else "rounds"
-        claim = f"{verb} intermediate values in {name}, not float32: it has only the precision of the stepwise grade"
+        claim = f"has only the precision of the stepwise grade, as when it {verb} intermediate values in {name}"
         yield _if(claim, loose=True, require="stepwise", every_step=True)
         yield _if(narrow.format(name), loose=True, require="stepwise", arithmetic={"accumulator": dtype})
     for low in _coarser(evidence):

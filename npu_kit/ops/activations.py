@@ -73,7 +73,19 @@ OPS = (
     Op("silu", silu, rivals=SMOOTH_RELUS),
     Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS),
     Op("mish", mish, rivals=SMOOTH_RELUS),
-    Op("softplus", softplus, rivals={"computes relu": torch.relu}),
+    Op(
+        "softplus",
+        softplus,
+        rivals={
+            "computes relu": torch.relu,
+            **{
+                f"returns x itself above a threshold of {t}, where torch's is 20": lambda x, t=t: torch.where(
+                    x > t, x, softplus(x)
+                )
+                for t in (4, 5, 6, 8, 10, 12)
+            },
+        },
+    ),
     Op(
         "sigmoid",
         torch.sigmoid,

@@ -163,11 +163,14 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
 class Rotary(Op):
     def describe(self, shape: Shape, settings: Options) -> list[Input]:
         self.expect(len(shape) >= 2, f"x must end in (tokens, width), but has shape {shape}")
-        table = (*[1] * (len(shape) - 2), *shape[-2:])
+        samples = shape[0] if settings["tables"] == "per_sample" and len(shape) > 2 else 1
+        table = (samples, *[1] * len(shape))[: len(shape) - 2] + shape[-2:]
 
         def of_angles(function: Any, random: np.random.Generator) -> Tensor:
             tokens, width = shape[-2:]
-            angles = torch.outer(torch.arange(1.0, tokens + 1), 10000 ** (-torch.arange(0, width, 2) / width)).double()
+            angles = torch.outer(
+                torch.arange(1.0, samples * tokens + 1), 10000 ** (-torch.arange(0, width, 2) / width)
+            ).double()
             full = angles.repeat(1, 2) if settings["mode"] == "half" else angles.repeat_interleave(2, 1)
             return function(full).view(table)
 
@@ -217,6 +220,7 @@ OPS = (
         shape=(2, 4, 37, 32),
         input_names=("x", "cos", "sin"),
         options={"mode": one_of("half", "interleave")},
+        sizes={"tables": one_of("shared", "per_sample")},
         grade="stepwise",
         backward_grade="stepwise",
         rivals={

@@ -86,6 +86,10 @@ def _unshifted_softmax(x: Tensor, dim: int) -> Tensor:
     return x.exp() / x.exp().sum(dim, keepdim=True)
 
 
+def _shifted_if_positive(x: Tensor, dim: int) -> Tensor:
+    return _unshifted_softmax(x - arbitrary(x.amax(dim, keepdim=True).clamp_min(0)), dim)
+
+
 def _padded_softmax(x: Tensor, dim: int, tile: int) -> Tensor:
     padding = x.new_zeros([-length % tile if axis == dim % x.dim() else length for axis, length in enumerate(x.shape)])
     return softmax(torch.cat([x, padding], dim), dim=dim).narrow(dim, 0, x.shape[dim])
@@ -181,7 +185,10 @@ OPS = (
         options={"dim": DIM},
         backward_grade="stepwise",
         rivals=_WRONG_SOFTMAX,
-        weaknesses={_UNSHIFTED: _unshifted_softmax},
+        weaknesses={
+            "starts its row maximum at zero, so a very negative row underflows": _shifted_if_positive,
+            _UNSHIFTED: _unshifted_softmax,
+        },
         hard_cases=_MASKED,
     ),
     AlongDim(

@@ -42,7 +42,9 @@ def _best_suspect(failures: list[Evidence], *, may_be_noise: bool) -> Suspect | 
     """Of those that fit the first failure, the one that is refuted least. A loose one is a last resort."""
     best, fewest = None, (len(failures) + 1) // 2
     for suspect in suspects(failures[0]):
-        if (suspect.loose and (best or not may_be_noise)) or (fit := suspect.fits(failures[0])) is False:
+        if (suspect.loose and best) or (suspect.noise and not may_be_noise):
+            continue
+        if (fit := suspect.fits(failures[0])) is False:
             continue
         fits = [fit, *map(suspect.fits, failures[1:])]
         if True not in fits:

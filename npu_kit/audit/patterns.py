@@ -14,38 +14,35 @@ _TELLING = 8  # elements: fewer could fall into a pattern by chance
 
 def common_place(failures: Sequence[Evidence]) -> str | None:
     """Where the failed elements lie, unless in most failures they are scattered."""
-    places = [_place(e) for e in failures if 2 * e.assessment.failing[0].failed <= e.assessment.failing[0].count]
+    failing = [evidence.assessment.failing[0] for evidence in failures]
+    places = [_place(figures) for figures in failing]
+    scattered = sum(not place and 2 * f.failed <= f.count for place, f in zip(places, failing, strict=True))
     shown = list(filter(None, places))
-    return max(shown, key=lambda words: "tile" in words) if 2 * len(shown) > len(places) else None
+    enough = len(shown) > scattered and (places[0] or 2 * failing[0].failed <= failing[0].count or len(shown) > 1)
+    return max(shown, key=lambda words: "tile" in words) if enough else None
 
 
-def _place(evidence: Evidence) -> str | None:
-    """A run of indices that holds every failed element, along one axis or in the order of memory."""
-    figures, (points, wrong) = evidence.assessment.failing[0], wrong_points(evidence)
+def _place(figures: Figures) -> str | None:
+    """A run of indices that holds every failed element, in the order of memory or along one axis."""
     if not figures.failed_from:
         return None
-    flat = np.ravel_multi_index(points.index[wrong].T, figures.shape)
-    box = list(enumerate(zip(figures.failed_from, figures.failed_to, figures.shape, strict=True)))
-    runs = [(f" along axis {axis}", run) for axis, run in box] + [
-        ("", (int(flat.min()), int(flat.max()), figures.count))
-    ]
+    box = enumerate(zip(figures.failed_from, figures.failed_to, figures.shape, strict=True))
+    runs = [("", (*figures.failed_run, figures.count)), *((f" along axis {axis}", run) for axis, run in box)]
     found = [words + axis for axis, run in runs if (words := _run(*run, figures))]
     return max(found, key=lambda words: "tile" in words, default=None)
 
 
 def _run(first: int, last: int, length: int, figures: Figures) -> str | None:
-    failed = figures.failed
-
     def no_accident(span: int) -> bool:
-        return (span / length) ** failed < 0.01
+        return (span / length) ** figures.failed < 0.01
 
-    tails = (length % tile for tile in TILES if tile < length)
+    tails = (length % tile for tile in TILES if tile < length and 3 * (length % tile) <= length)
     if (tail := next((tail for tail in tails if length - tail <= first), 0)) and no_accident(tail):
         return f"only in the last, partial tile (the tail, from index {length - tail} of {length})"
-    if failed < _TELLING or not no_accident(last + 1 - first):
+    if figures.failed < _TELLING or not no_accident(last + 1 - first):
         return None
-    filled = failed / (figures.count * (length - first) / length)  # of all that follows the first failure
-    if 16 * first >= length * (filled < 0.9) and first and filled > 0.3:
+    filled = figures.failed / (figures.count * (length - first) / length)  # of all that follows the first failure
+    if 16 * first >= length and filled > (0.3 if first >= 64 else 0.9):
         return f"only beyond a size: from index {first} of {length}"
     return f"only at the indices {first} to {last} of {length}" if 4 * (last + 1 - first) <= length else None
 

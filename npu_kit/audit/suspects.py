@@ -30,6 +30,7 @@ class Suspect:
     claim: str  # "the kernel <does this>"
     fits: Callable[[Evidence], Fit]
     loose: bool = False  # it only widens the budget, so it has to fit every failure
+    noise: bool = False  # it predicts errors everywhere, and so no pattern
 
 
 def wrong_points(evidence: Evidence) -> tuple[Points, np.ndarray]:
@@ -74,7 +75,9 @@ def _held_to(evidence: Evidence, *, nearer: bool = False, unstable: bool = False
 
 
 def _if(claim: str, *, loose: bool = False, **changes: Any) -> Suspect:
-    return Suspect(claim, partial(_held_to, nearer=not loose, **changes), loose)
+    return Suspect(
+        claim, partial(_held_to, nearer=not loose, **changes), loose, noise=loose and "unstable" not in changes
+    )
 
 
 def _shown(claim: str, test: Callable[[Points, np.ndarray], Any]) -> Suspect:
@@ -136,7 +139,10 @@ def _other_results(evidence: Evidence) -> Iterator[Suspect]:
         claim = f"flips the sign of {name}" if factor == -1 else f"scales {name} by a constant factor of {factor:.7g}"
         yield _shown(claim, lambda p, w: near(p, p.want * factor, max(1, abs(factor))))
     else:
-        yield _shown(f"returns zeros for {name}: it is missing", lambda p, w: len(p.got) > 1 and not p.got.any())
+        yield _shown(
+            f"returns zeros for {name}, as if it were missing or never written",
+            lambda p, w: len(p.got) > 1 and not p.got.any(),
+        )
     yield _shown(f"adds a constant offset of {offset:.3g} to {name}", lambda p, w: near(p, p.want + offset))
 
 
@@ -146,7 +152,7 @@ def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_clamped(points: Points, wrong: np.ndarray) -> bool:
     """Every wrong result is the largest or the smallest of all, and its truth lies beyond."""
-    got, want, low, high = points.got[wrong], points.want[wrong], np.nanmin(points.got), np.nanmax(points.got)
+    got, want, low, high = points.got[wrong], points.want[wrong], np.fmin.reduce(points.got), np.fmax.reduce(points.got)
     beyond = ((got == high) & (want > high)) | ((got == low) & (want < low))
     return bool(low < high and (beyond & np.isfinite(got) & (got != 0)).all())
 

@@ -60,6 +60,7 @@ class Figures:
     correct_bits: float = math.inf  # -log2(rms error / rms value)
     failed_from: tuple[int, ...] = ()  # the smallest box that holds every failed element
     failed_to: tuple[int, ...] = ()
+    failed_run: tuple[int, ...] = ()  # the first and the last of them, as flat indices
 
     @property
     def passed(self) -> bool:
@@ -117,6 +118,8 @@ class Tally:
         if not len(places):
             return
         places += places.new_tensor([side.start for side in box])
+        ends = [int(np.ravel_multi_index(place, figures.shape)) for place in places[[0, -1]].tolist() if place]
+        figures.failed_run = tuple(f([*ends, *figures.failed_run], default=0) for f in (min, max))
         if figures.failed:
             places = torch.cat([places, places.new_tensor([figures.failed_from, figures.failed_to])])
         figures.failed += int(failed.sum())

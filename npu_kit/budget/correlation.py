@@ -29,7 +29,7 @@ def carry(
     if name == "expand":
         return _broadcast(arithmetic, operands[0], result.value.shape)
     if name in ("mm", "bmm"):
-        _widen_for_equal_terms(arithmetic, *map(as_estimate, operands), result)
+        _widen_for_equal_terms(arithmetic, as_estimate(operands[0]), as_estimate(operands[1]), result)
     common = next(filter(None, commons[:2]), None)
     if common is None:
         return None

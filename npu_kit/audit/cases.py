@@ -138,11 +138,12 @@ class Hunt:
         yield self._with(values={"weight": "choice(0, 0.1, -0.1)"})
 
     def _rows(self) -> Iterator[str]:
-        yield from ("constant(1)", "constant(-3.3)", "ramp(-10, 10)", "ramp(200, -200)")
+        yield from ("constant(1)", "constant(-3.3)")
         for offset in (10, 100, 1000, 40000, -100, -1000, -20000):
             yield f"normal({offset}, {max(1.0, 4 * abs(offset) * self.info.eps):.3g})"
         if self.info.max > 1e10:
             yield "normal(-1e10, 1e8)"
+        yield from ("ramp(-10, 10)", "ramp(200, -200)")  # last, since in them a value looks like a place
 
     def _specials(self) -> Cases:
         for spec, special in itertools.product(self.floats[:7], ("nan", "inf", "-inf")):

@@ -29,6 +29,9 @@ def explain(failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may
     if place and throughout and not found:  # a small case may lie wholly in the part that is wrong
         found = _best_suspect(throughout, may_be_noise=False)
     where = [place or (None if found else next(filter(None, map(patterns.inputs, alike)), None))]
+    conditions = [
+        words for words in conditions if not (place and "beyond a size" in place and "beyond a size" in words)
+    ]
     where += [f"only {' and '.join(conditions)}" if conditions else None]
     pattern = ", and ".join(filter(None, where))
     if not found:

@@ -138,6 +138,8 @@ class Library:
         """From the function's real spread over the budget: its derivative says too little where it is flat."""
         if noise is None:
             return None
+        if self.function is torch.exp and y.finite and noise.numel() and noise.max() < 1e-8:
+            return noise * y.square  # over so short a reach exp is straight, and this saves two thirds of the work
         if not x.peak < _IN_ANY_RANGE:  # an overflow does no harm where the function is flat
             own = 0.0 if x.variance is None else x.variance
             noise = torch.where(noise.isnan() & (self.function(x.value * math.inf) == y.value), own, noise)

@@ -13,6 +13,11 @@ def zero_tail(x):
     return y * (torch.arange(y.numel()) < (y.numel() // 32 * 32 or y.numel())).view(y.shape)
 
 
+def tanh_tail(x):
+    body, tail = x.reshape(-1).split([x.numel() // 32 * 32, x.numel() % 32])
+    return torch.cat([F.gelu(body), F.gelu(tail, approximate="tanh")]).view(x.shape)
+
+
 def ignores_strides(x):
     plain = x.detach().as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
     return torch.relu(x if len(plain) < x.numel() else plain[: x.numel()].view(x.shape))

@@ -20,10 +20,12 @@ from npu_kit.audit.lengths import lengths_of
 from npu_kit.audit.script import reproducer
 from npu_kit.case import LAYOUTS, Case
 from npu_kit.ops import CATALOGUE
+from npu_kit.zoo import specimens
 
 FAULTS = {  # kernel -> op, dtype, words of the cause, most elements in the smallest case
     "tanh_gelu": ("gelu", "float32", "tanh approximation", 2),
     "zero_tail": ("relu", "float32", "last, partial tile", 80),
+    "tanh_tail": ("gelu", "float32", "tanh approximation of gelu; it fails only in the last, partial tile", 2),
     "ignores_strides": ("relu", "float16", "non-contiguous x (transposed)", 6),
     "spoils_its_input": ("relu", "float32", "overwrote its input x", 2),
     "writes_past_out": ("relu", "float32", "outside the bounds of out", 1),
@@ -121,6 +123,19 @@ def test_the_hunt_covers_options_sizes_and_layouts_and_repeats_exactly(op):
         assert max(lengths) > (250 if (op, axis) == ("gru", 0) else 65536)
     assert {case.setting_for("layout", case.inputs[0].name, "data") for case in cases} >= set(LAYOUTS[1:])
     assert {case.format for case in cases if isinstance(case.format, int)} == {0, 2, 3, 4, 29}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "words"),
+    [
+        ("gelu:always_tanh", (3, 700, 900), "tanh approximation"),
+        ("norms:unbiased_variance", (40000, 16), "n - 1"),
+        ("attention:scale_off_by_1_percent", (1, 4, 600, 16), "no tested explanation fits"),
+    ],
+)
+def test_a_large_case_is_explained_from_a_piece_of_it(kernel, shape, words):
+    (specimen,) = specimens(kernel)
+    assert words in nk.check(specimen.op, kernel=specimen.kernel, shape=shape, device="cpu", backward=False).cause
 
 
 def test_every_pair_of_options_meets():

@@ -14,7 +14,7 @@ from npu_kit.case import Case
 from npu_kit.checking import run_case
 from npu_kit.result import Evidence, Result
 
-_WITNESSES = 5  # other failures that an explanation is tested on
+_WITNESSES = 6  # other failures that an explanation is tested on
 _PLAIN = ("ordinary values", "options", "awkward sizes", "mixtures")
 _ABOUT_MEMORY = ("layouts", "out= and in-place", "storage formats")
 
@@ -90,10 +90,9 @@ def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
     """Small failures that differ from each other: sizes tell tiles apart, and values tell formulas apart."""
     usable = [f for f in failed if f is not lead and not f.result.cause and elements_of(f.case) < 2**17]
     others = [failure for failure in usable if failure.family in _PLAIN] or usable
-    densest = sorted(others, key=lambda f: -max(t.failed / (t.count + 4) for t in f.result.figures.values()))[:2]
     spread = others[:: max(1, math.ceil(len(others) / _WITNESSES))]
     wider = [failure for failure in usable if failure.family == "value range"][:1]
-    chosen = {id(f): f for f in (lead, *spread, *densest, *wider)}
+    chosen = {id(f): f for f in (lead, *spread, *wider)}
     return [failure.result.evidence for failure in chosen.values() if failure.result.evidence]
 
 

@@ -138,7 +138,7 @@ def plan(problem: Problem, piece: int = PIECE) -> Plan:
     return result
 
 
-def boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]:
+def _boxes(problem: Problem, cut: Plan) -> Iterator[tuple[list[Box], list[Box]]]:
     shapes = [() if x is None else x.shape for x in problem.inputs] + list(problem.output_shapes)
     for starts in itertools.product(*(range(0, slices, step) for *_, slices, step in cut.cuts)):
         boxes = [[slice(0, length) for length in shape] for shape in shapes]
@@ -196,7 +196,7 @@ def parts(
         return [then(part) for part in found if part.position not in counts], [p for p in found if p.position in counts]
 
     sums: dict[int, _SumOfPieces] = {}
-    for finished, shares in map_ahead(piece, boxes(problem, cut), threads):
+    for finished, shares in map_ahead(piece, _boxes(problem, cut), threads):
         yield from finished
         for share in shares:
             if share.position not in sums:

@@ -170,6 +170,8 @@ class CrossEntropy(Op):
         return [Axis((0, 0), (0 if options["reduction"] == "none" else None,))]
 
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+        if options["reduction"] != "mean":
+            return inputs, options
         rows = None if inputs[1].is_meta else int((inputs[1] != options["ignore_index"]).sum())
         return inputs, {**options, "rows": rows}
 

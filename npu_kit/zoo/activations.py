@@ -60,9 +60,9 @@ def sigmoid_by_sign(x: Tensor) -> Tensor:
     return with_slope(torch.where(x < 0, e, 1) / (1 + e), x, e / (1 + e) ** 2)
 
 
-@sound("sigmoid", "float16")
+@faulty("sigmoid", "float32 bfloat16", r"cancel|tanh|absolute")
 def sigmoid_by_tanh(x: Tensor) -> Tensor:
-    """Is (1 + tanh(x/2)) / 2, which cancels only below float16's range. Its backward pass starts from the output."""
+    """Is (1 + tanh(x/2)) / 2, which has no correct bits below -17. That will do for a gate, but not for the op."""
     y = (0.5 * torch.tanh(0.5 * x.float()) + 0.5).to(x.dtype)
     return with_slope(y, x, y.float() * (1 - y.float()))
 
@@ -163,11 +163,19 @@ def mish_by_fraction(x: Tensor) -> Tensor:
     return with_slope(x * t, x, t + x * (1 - t * t) * x.sigmoid())
 
 
-@faulty("mish", "float32 bfloat16", r"cancel|log1p|log\(1 ?\+", say.beyond(r"[-−]\d"))
+@sound("mish")
 @fused
-def mish_cancels(x: Tensor) -> Tensor:
-    """Takes log(1 + exp(x)), which loses every bit below -17."""
+def mish_by_log(x: Tensor) -> Tensor:
+    """Takes log(1 + exp(x)). It is 0 below -17, but a step inside an op needs only absolute accuracy."""
     return x * torch.log(1 + x.clamp_max(20).exp()).tanh()
+
+
+@faulty("mish", "float16 float32", say.OVERFLOW)
+@fused
+def mish_overflows(x: Tensor) -> Tensor:
+    """Is x·n / (n + 2) with no limit on x, which is NaN from 45."""
+    n = x.exp() * (x.exp() + 2)
+    return with_gradient_of(mish_by_fraction(x), x * (n / (n + 2)))
 
 
 @sound("fast_gelu")

@@ -40,6 +40,14 @@ def glu_on_last_axis(x: Tensor, dim: int = -1, out: Tensor | None = None) -> Ten
     return y if out is None else out.copy_(y)
 
 
+@sound("glu")
+@fused
+def glu_by_tanh(x: Tensor, dim: int = -1) -> Tensor:
+    """Takes the gate as (1 + tanh(b/2)) / 2."""
+    a, b = x.tensor_split(2, dim)
+    return a * (0.5 * torch.tanh(0.5 * b) + 0.5)
+
+
 @faulty("glu", "float16 float32", SWAPPED)
 def glu_swapped(x: Tensor, dim: int = -1) -> Tensor:
     """Gates the second half by the first."""

@@ -189,6 +189,6 @@ class Hunt:
             other = resized(case, length, n) or resized(case, length, 2 * n)
             if other and steps_of(other) <= 20 and elements_of(other) <= math.isqrt(self.tier.elements) * 128:
                 case = other
-        values = pick([None, None, "normal(0, 0.05)", "uniform(-10, 10)", "uniform(0, 2)", "integers(-2, 2)"])
+        drawn = pick([None, None, "normal(0, 0.05)", "uniform(-10, 10)", "uniform(0, 2)", "integers(-2, 2)"])
         layout = pick([None, None, None, *LAYOUTS[1:-1]])
-        return if_legal(case, values=values, layout=layout, seed=self.random.randrange(1000))
+        return if_legal(case, values=drawn, layout=layout, seed=self.random.randrange(1000))

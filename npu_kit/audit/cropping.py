@@ -45,11 +45,11 @@ def _cropped(evidence: Evidence, sides: list[slice], *, only_longest: bool = Fal
             )
     boxes = [[slice(None)] * len(shape) for shape in shapes]
     grads, outputs = list(observed.grads or [None] * len(inputs)), len(call.output_shapes)
-    for _, side, places in sorted(cuts, key=lambda cut: -cut[0])[: 1 if only_longest else None]:
-        for tensor, at in enumerate(places):
+    for _, side, cut_at in sorted(cuts, key=lambda cut: -cut[0])[: 1 if only_longest else None]:
+        for tensor, at in enumerate(cut_at):
             if at is not None:
                 boxes[tensor][at] = side
-            elif tensor >= outputs and any(place is not None for place in places):
+            elif tensor >= outputs and any(place is not None for place in cut_at):
                 grads[tensor - outputs] = None  # it is a sum over all the slices
     of_outputs, of_inputs = [tuple(box) for box in boxes[:outputs]], [tuple(box) for box in boxes[outputs:]]
     upstream = call.grad_outputs and cropped(call.grad_outputs, of_outputs)

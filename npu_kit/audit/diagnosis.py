@@ -66,7 +66,7 @@ def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
             conditions,
             may_be_noise=not {"layout", "form", "format"} & set(shrinker.conditions),
         )
-    smallest = run_case(shrinker.case, shrinker.result.launch and shrinker.result.launch.call)
+    smallest = run_case(shrinker.case, shrinker.result.launch.call if shrinker.result.launch else None)
     if smallest.verdict is not lead.result.verdict:  # a race need not show again
         smallest = replace(shrinker.result)
     smallest.cause = cause

@@ -13,8 +13,8 @@ def lengths_of(case: Case) -> dict[Length, int | None]:
     """None for a size that follows the shape, as attention's kv_len does by default."""
     sizes = case.operator.sizes
     counts = [name for name, size in sizes.items() if any(type(v) is int for v in (size.default, *size.others))]
-    named = {name: value for name in counts if not isinstance(value := case.settings[name], tuple)}
-    return {**dict(enumerate(case.shape)), **named}
+    named = [(name, value) for name in counts if not isinstance(value := case.settings[name], tuple)]
+    return dict([*enumerate(case.shape), *named])
 
 
 def name_of_length(case: Case, length: Length) -> str:

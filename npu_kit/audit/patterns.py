@@ -28,11 +28,11 @@ def _place(figures: Figures) -> str | None:
         return None
     box = enumerate(zip(figures.failed_from, figures.failed_to, figures.shape, strict=True))
     runs = [("", (*figures.failed_run, figures.count)), *((f" along axis {axis}", run) for axis, run in box)]
-    found = [words + axis for axis, run in runs if (words := _run(*run, figures))]
+    found = [words + axis for axis, run in runs if (words := _run(figures, *run))]
     return max(found, key=lambda words: "tile" in words, default=None)
 
 
-def _run(first: int, last: int, length: int, figures: Figures) -> str | None:
+def _run(figures: Figures, first: int, last: int, length: int) -> str | None:
     def no_accident(span: int) -> bool:
         return (span / length) ** figures.failed < 0.01
 

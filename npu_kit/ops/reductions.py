@@ -10,7 +10,7 @@ from npu_kit.budget.estimate import EPS32
 from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, stored, unspecified, with_backward
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.gated import DIM
-from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, one_of
+from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, one_of
 
 
 def shifted(x: Tensor, dim: int) -> Tensor:
@@ -96,7 +96,7 @@ def _padded_softmax(x: Tensor, dim: int, tile: int) -> Tensor:
 
 
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
-_WRONG_SOFTMAX = {
+_WRONG_SOFTMAX: dict[str, Formula] = {
     "omits the last term from the row's sum": _softmax_over,
     **{
         f"adds an eps of {eps:g} to the row's sum": lambda x, dim, eps=eps: _softmax_over(x, dim, x.shape[dim], eps)

@@ -130,7 +130,7 @@ def test_the_hunt_covers_options_sizes_and_layouts_and_repeats_exactly(op):
     [
         ("gelu:always_tanh", (3, 700, 900), "tanh approximation"),
         ("norms:unbiased_variance", (40000, 16), "n - 1"),
-        ("attention:scale_off_by_1_percent", (1, 4, 600, 16), "no tested explanation fits"),
+        ("attention:scale_off_by_1_percent", (1, 4, 600, 16), "those of q times 1.01"),
     ],
 )
 def test_a_large_case_is_explained_from_a_piece_of_it(kernel, shape, words):

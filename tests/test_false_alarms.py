@@ -39,7 +39,9 @@ def test_a_state_that_is_kept_for_long_rounds_alike_at_every_step(op, dtype):
 def test_a_matrix_unit_that_truncates_every_16_products_is_sound():
     def truncating(a, b):
         total = torch.zeros(len(a), b.shape[1])
-        for partial in torch.einsum("mtk,tkn->tmn", a.double().unflatten(1, (-1, 16)), b.double().unflatten(0, (-1, 16))):
+        for partial in torch.einsum(
+            "mtk,tkn->tmn", a.double().unflatten(1, (-1, 16)), b.double().unflatten(0, (-1, 16))
+        ):
             exact = total + partial
             total = exact.float()
             total = torch.where(total.abs() > exact.abs(), total.nextafter(torch.zeros(())), total)
@@ -59,6 +61,16 @@ def test_equal_probabilities_round_alike(dtype, keys):
     keywords = {"kv_len": keys, "values": {"q": "constant(0)", "v": "uniform(1, 2)"}, "backward": False}
     result = nk.check("attention", kernel=rounds_probabilities, dtype=dtype, shape=(1, 1, 4, 16), **keywords)
     assert result.verdict == "pass", result
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_usual_gelu_rounded_at_every_step_is_stepwise_though_it_cancels(dtype):
+    def usual(x):
+        return 0.5 * x * (1 + torch.erf(x * 0.5**0.5))
+
+    result = nk.check("gelu", kernel=usual, dtype=dtype, device="cpu")
+    assert (result.verdict, result.reached) == ("fail", {"forward": "stepwise", "backward": "stepwise"})
+    assert "stepwise" in result.cause
 
 
 def test_scores_under_an_additive_mask_are_judged():

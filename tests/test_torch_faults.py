@@ -39,7 +39,12 @@ FAULTS = {
         *("grad bias", 258, "known"),
     ),
     "linear adds its bias late": (
-        *("linear", [bf16([[[256, 0, 1, 0]] * 2] * 2).transpose(0, 1)[..., ::2], bf16([[1, 1]]), bf16([-256])], {}, None),
+        *(
+            "linear",
+            [bf16([[[256, 0, 1, 0]] * 2] * 2).transpose(0, 1)[..., ::2], bf16([[1, 1]]), bf16([-256])],
+            {},
+            None,
+        ),
         *("y", 1, "known"),
     ),
     "conv2d sums in the dtype": (
@@ -72,8 +77,9 @@ def test_a_listed_fault_is_real_and_gets_its_verdict(name):
 
 
 def test_a_known_weakness_of_one_gradient_excuses_no_other_tensor():
-    x, weight, bias = (tensor.requires_grad_() for tensor in (torch.randn(64, 32).bfloat16(), bf16([1] * 32), bf16([0] * 32)))
-    y, upstream = F.layer_norm(x, [32], weight, bias), torch.randn(64, 32).bfloat16()
+    x, upstream = torch.randn(2, 64, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x, weight, bias = (tensor.requires_grad_() for tensor in (x, bf16([1] * 32), bf16([0] * 32)))
+    y = F.layer_norm(x, [32], weight, bias)
     grads = torch.autograd.grad(y, (x, weight, bias), upstream)
     result = nk.judge("layer_norm", [x, weight, bias], [y * 1.01], [upstream], grads, environment={"device": "cpu"})
     assert result.verdict == "fail"

@@ -127,6 +127,7 @@ class Hunt:
         yield from ("uniform(-8, 8)", "uniform(-30, 30)", "uniform(-120, 120)", "uniform(0, 1)", "uniform(0.9, 1.1)")
         yield from ("magnitudes(0.0001, 10000)", self._whole_range(), "normal(0, 1) with (300, -300)")
         yield from ({"grad": f"normal(0, {scale})"} for scale in (1e-3, 300))
+        yield from ({"all": f"normal(0, {scale})"} for scale in (1e-3, 30) if len(self.floats) > 1)
         for role in dict.fromkeys(spec.role for spec in self.floats if len(self.floats) > 1):
             yield from ({role: f"normal(0, {scale})"} for scale in (0.01, 1, 10, 1000))
 

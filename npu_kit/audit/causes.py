@@ -6,7 +6,8 @@ import numpy as np
 
 from npu_kit.audit import patterns
 from npu_kit.audit.cropping import piece_of, where_it_fails
-from npu_kit.audit.suspects import Suspect, suspects, wrong_points
+from npu_kit.audit.fitting import Suspect, wrong_points
+from npu_kit.audit.suspects import suspects
 from npu_kit.result import Evidence
 
 

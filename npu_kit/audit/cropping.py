@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from npu_kit.assessment import assess
-from npu_kit.audit.suspects import wrong_points
+from npu_kit.audit.fitting import wrong_points
 from npu_kit.budget.reference import PIECE, cropped
 from npu_kit.call import Observed
 from npu_kit.result import Evidence

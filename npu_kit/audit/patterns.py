@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npu_kit.audit.suspects import wrong_points
+from npu_kit.audit.fitting import wrong_points
 from npu_kit.budget.tally import Figures
 from npu_kit.ops.reductions import TILES
 from npu_kit.result import Evidence

@@ -28,6 +28,13 @@ def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
     return x
 
 
+def as_one_plus(x: Tensor) -> Tensor:
+    """The usual way to compute `x` is (1 + t) / 2, and so has the rounding of a step of size 1 even where x is tiny."""
+    if isinstance(x, Noisy) and x.arithmetic and x.arithmetic.step.itemsize == 2:
+        slack(x, torch.finfo(x.arithmetic.step).eps / 12**0.5 / 4)
+    return x
+
+
 def either(stable: Tensor, usual: Tensor) -> Tensor:
     """Two forms of one value: the first gives the truth, and the wider of their budgets holds."""
     if isinstance(stable, Noisy) and isinstance(usual, Noisy) and usual.estimate.variance is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.estimate import TINY32, Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import Terms, with_shared
 from npu_kit.threads import map_ahead
@@ -81,9 +81,9 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[
 
 
 def _slope_at(x: Noisy, gradient: Tensor) -> Estimate:
-    """No function has a derivative at NaN or Inf, and sound kernels disagree about what to return there."""
-    estimate = _lower(gradient)
-    return estimate if x.estimate.finite else replace(estimate, _noise={}).give_up(~x.estimate.value.isfinite())
+    """No function has a derivative at NaN or Inf, and float32 cannot scale a subnormal without losing its bits."""
+    size = x.estimate.value.abs()
+    return replace(_lower(gradient), _noise={}).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
 
 
 def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.estimate import EPS32
-from npu_kit.budget.marks import Differentiated, slack, with_backward
+from npu_kit.budget.marks import Differentiated, as_one_plus, slack, with_backward
 from npu_kit.ops.op import Op, one_of
 
 
@@ -18,8 +18,8 @@ def gate(x: Tensor) -> Tensor:
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
-        return x * gate(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
-    return x * (0.5 * torch.erfc(x * -math.sqrt(0.5)))  # 1 + erf cancels below zero; erfc's budget allows for that
+        return x * as_one_plus(gate(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return x * as_one_plus(0.5 * torch.erfc(x * -math.sqrt(0.5)))  # the true value must not cancel, as 1 + erf does
 
 
 def silu(x: Tensor) -> Tensor:

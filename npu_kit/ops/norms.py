@@ -110,8 +110,10 @@ def _one_pass(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float)
     return _affine((x - mean) * torch.rsqrt(_row_mean(x * x) - mean * mean + eps), weight, bias)
 
 
-def dynamic_quant(x: Tensor, levels: int = 127, to_integer: Formula = torch.round) -> tuple[Tensor, Tensor]:
-    top = x.abs().amax(-1)
+def dynamic_quant(
+    x: Tensor, levels: int = 127, to_integer: Formula = torch.round, top_of: Formula = lambda x: x.abs().amax(-1)
+) -> tuple[Tensor, Tensor]:
+    top = top_of(x)
     scale = unspecified(top / levels, top == 0)
     return to_integer(x / scale[..., None]).clamp(-128, 127), scale
 
@@ -185,6 +187,10 @@ OPS = (
         rivals={
             "truncates toward zero instead of rounding": partial(dynamic_quant, to_integer=torch.trunc),
             "rounds down (floor) instead of to nearest": partial(dynamic_quant, to_integer=torch.floor),
+            "takes the scale from the signed maximum, without abs": partial(dynamic_quant, top_of=lambda x: x.amax(-1)),
+            "takes one scale per tensor, not one per row": partial(
+                dynamic_quant, top_of=lambda x: x.abs().amax().expand(x.shape[:-1])
+            ),
             "scales by 128, not by 127": partial(dynamic_quant, levels=128),
         },
         hard_cases=({"values": "integers(-254, 254) with (254)", "shape": (1, 512)},),

@@ -131,6 +131,8 @@ def test_mistakes_get_torchs_own_complaints():
         (lambda: torch.mm(x, x), "cannot be multiplied"),
         (lambda: torch_npu.npu_gelu(x, approximate="erf"), "none or tanh"),
         (lambda: torch_npu.npu_gelu(x.cpu()), "CPU"),
+        (lambda: torch_npu.npu_rotary_mul(x, x, x, "both"), "should be half or interleave, but got both"),
+        (lambda: torch_npu.npu_cross_entropy_loss(x, x[:, 0].long(), return_zloss=True), "zloss"),
         (lambda: torch_npu.npu_dynamic_quant(x), "not float32"),
     ]:
         with pytest.raises(RuntimeError, match=complaint):
@@ -247,6 +249,54 @@ def test_fusion_attention_drops_what_its_mask_says():
     kept = torch.from_numpy(np.unpackbits(bits, count=count, bitorder="little")).view(1, 2, 8, 8)
     assert 0.3 < kept.float().mean() < 0.7
     near(got, ((q @ k.mT).softmax(-1) * kept * 2) @ v)
+
+
+def test_attention_v3_takes_lengths_seed_and_offset_as_cpu_tensors():
+    q, k, v = (torch.randn(5, 2, 4).npu().requires_grad_() for _ in range(3))
+    lists = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5]}
+    options = {"keep_prob": 0.5, **{name: torch.tensor(ends) for name, ends in lists.items()}}
+    y, _, _, _, seed, offset = torch_npu.npu_fusion_attention_v3(q, k, v, 2, "TND", **options)
+    assert seed.is_cpu
+    first = torch_npu.npu_fusion_attention(q, k, v, 2, "TND", keep_prob=0.5, seed=seed, offset=offset, **lists)
+    near(y, first[0])
+    dy = torch.randn(5, 2, 4).npu()
+    found = torch_npu.npu_fusion_attention_grad_v3(
+        q, k, v, dy, 2, "TND", attention_in=y, seed=seed, offset=offset, **options
+    )
+    for got, want in zip(found[:3], torch.autograd.grad(y, (q, k, v), dy), strict=True):
+        near(got, want)
+
+
+def test_a_causal_mask_from_the_end_zeroes_the_queries_that_have_no_key():
+    q, k, mask = torch.randn(1, 1, 3, 4).npu(), torch.randn(1, 1, 2, 4).npu(), torch.ones(8, 8).bool().npu()
+    y = torch_npu.npu_fusion_attention(q, k, k, 1, "BNSD", atten_mask=mask, sparse_mode=3)[0]
+    near(y[0, 0, :2], torch.stack([torch.zeros(4), k[0, 0, 0].cpu()]))
+
+
+@pytest.mark.parametrize(("reduction", "shape"), [("mean", (1,)), ("sum", (1,)), ("none", (3,))])
+def test_fused_cross_entropy(reduction, shape):
+    x, target, weight = torch.randn(3, 5).half().npu().requires_grad_(), torch.tensor([4, 1, 0]), torch.rand(5)
+    loss, log_prob, *_ = torch_npu.npu_cross_entropy_loss(x, target.npu(), weight.npu(), reduction, 1)
+    assert (loss.shape, loss.dtype, log_prob.requires_grad) == (shape, torch.float16, False)
+    log_p = x.cpu().float().log_softmax(1)
+    shares = weight[target] * torch.tensor([1, 0, 1])
+    losses = -log_p[range(3), target] * shares
+    want = {"mean": losses.sum() / shares.sum(), "sum": losses.sum(), "none": losses}[reduction]
+    near(loss.float(), want.reshape(shape), 1e-3)
+    near(log_prob.float(), log_p, 1e-3)
+    near(*(torch.autograd.grad(y.sum(), x)[0] for y in (loss, want)), 1e-3)
+
+
+def test_rotary_rounds_its_tables_to_the_dtype_of_x():
+    x, cos, sin = torch.randn(1, 8, 2, 16).bfloat16().npu(), *torch.randn(2, 1, 8, 1, 16).npu()
+    near(torch_npu.npu_rotary_mul(x, cos, sin), torch_npu.npu_rotary_mul(x, cos.bfloat16(), sin.bfloat16()), 0)
+
+
+def test_tensor_types_construct_convert_and_recognise():
+    for x in (torch.npu.HalfTensor([1, 2]), torch.tensor([1, 2]).type(torch.npu.HalfTensor)):
+        assert (x.device.type, x.dtype, x.tolist()) == ("npu", torch.float16, [1, 2])
+        assert isinstance(x, torch.npu.HalfTensor)
+        assert not isinstance(x.cpu(), torch.npu.HalfTensor)
 
 
 def test_a_fully_masked_row_of_scaled_masked_softmax_is_uniform():

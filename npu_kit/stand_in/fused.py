@@ -135,7 +135,10 @@ def npu_layer_norm_eval(
 
 
 def _rotary_mode(x: Tensor, rotary_mode: str) -> str:
-    expect(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
+    expect(
+        rotary_mode in ("half", "interleave"),
+        f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {rotary_mode}",
+    )
     expect(x.dim() in (3, 4) and x.shape[-1] % 2 == 0, "npu_rotary_mul takes rank 3 or 4, with an even last axis")
     return rotary_mode
 
@@ -145,6 +148,7 @@ def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
     if rotate is None:
+        r1, r2 = r1.to(self.dtype), r2.to(self.dtype)
         return _emulated("npu_rotary_mul", self, r1, r2, _rotary_mode(self, rotary_mode))
     with torch.no_grad():  # this form has no backward pass
         turned = cube.matmul(SWITCHES.core(), self, rotate)
@@ -168,6 +172,31 @@ def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, fixed_t
 def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tensor:
     core = SWITCHES.core()
     return core.store(-(_emulated("log_softmax", core.load(self), -1) * labels).sum(-1), self.dtype)
+
+
+@_op
+def npu_cross_entropy_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    lse_square_scale_for_zloss: float = 0.0,
+    return_zloss: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(loss, log_prob, two empty tensors). A reduced loss has shape (1,), and only the loss has a gradient."""
+    expect(input.dim() == 2 and target.shape == input.shape[:1], "npu_cross_entropy_loss takes (N, C) and (N,)")
+    expect(target.dtype is torch.int64, "target must be int64")
+    expect(reduction in ("mean", "sum", "none"), "reduction must be mean, sum or none")
+    expect(not (lse_square_scale_for_zloss or return_zloss), "zloss is not supported")
+    core = SWITCHES.core()
+    logits = core.load(input)
+    loss = torch.nn.functional.cross_entropy(
+        logits, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
+    log_prob = rows.softmax(core, input.detach(), -1, log=True)
+    return core.store(loss, input.dtype).reshape(-1), log_prob, input.new_empty(0), input.new_empty(0)
 
 
 @_op

@@ -96,8 +96,9 @@ class _Request:
         for at, (rows, keys) in enumerate(zip(*(itertools.pairwise([0, *end]) for end in ends), strict=True)):
             shape = (*q.shape[:2], rows[1] - rows[0], keys[1] - keys[0])
             shift = None if self.pse is None else self.pse.float() * self.scale
-            # Only inner_precise=2 looks for fully masked rows. Otherwise the fill is finite, and they average v.
-            fill = -math.inf if self.inner_precise == 2 else torch.finfo(torch.float32).min
+            # Unless the kernel looks for fully masked rows, the fill is finite, and they average v.
+            is_looking = self.inner_precise == 2 or (self.sparse_mode == 3 and shape[2] > shape[3])
+            fill = -math.inf if is_looking else torch.finfo(torch.float32).min
             kernel = Attention(self.scale, self._hidden(*shape[2:]), shift, self._dropout(shape, at), fill)
             yield kernel, slice(*rows), slice(*keys)
 
@@ -152,7 +153,7 @@ def npu_fusion_attention(
     offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     expect(dropout_mask is None, "the stand-in takes no dropout_mask")
-    if keep_prob < 1 and not seed:
+    if keep_prob < 1 and not (seed or offset):
         seed, offset = GENERATOR.initial_seed() % 2**63, int(torch.randint(2**31, (), generator=GENERATOR))
     request = _Request.of(locals())
     q, k, v = request.inputs(value)

@@ -40,12 +40,18 @@ get_soc_version = _always(CHIP.soc_version)
 get_amp_supported_dtype = _always([torch.float16, torch.bfloat16])
 
 
-def _on_device(constructor: Any) -> Any:
-    return lambda *args: constructor(*args).npu()
+class _TensorType(type):
+    """torch.npu.FloatTensor and its like. `Tensor.type` goes by the class's name, which is why that has dots."""
+
+    def __call__(cls, *args: Any) -> torch.Tensor:
+        return getattr(torch, cls.__name__.removeprefix("torch.npu."))(*args).npu()
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, torch.Tensor) and x.type() == cls.__name__
 
 
 _KINDS = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
-globals().update({f"{kind}Tensor": _on_device(getattr(torch, f"{kind}Tensor")) for kind in _KINDS})
+globals().update({f"{kind}Tensor": _TensorType(f"torch.npu.{kind}Tensor", (), {}) for kind in _KINDS})
 
 
 def _require_first(device: Any) -> None:

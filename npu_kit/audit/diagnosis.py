@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from npu_kit.audit.causes import explain
-from npu_kit.audit.lengths import elements_of
+from npu_kit.audit.lengths import elements_of, steps_of
 from npu_kit.audit.script import PERIOD, reproducer
 from npu_kit.audit.shrink import Shrinker
 from npu_kit.case import Case
@@ -88,7 +88,11 @@ def _if_unrepeatable(lead: Failure) -> Failure | None:
 
 def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
     """Small failures that differ from each other: sizes tell tiles apart, and values tell formulas apart."""
-    usable = [f for f in failed if f is not lead and not f.result.cause and elements_of(f.case) < 2**17]
+    usable = [
+        f
+        for f in failed
+        if f is not lead and not f.result.cause and elements_of(f.case) < 2**17 and steps_of(f.case) <= 16
+    ]
     others = [failure for failure in usable if failure.family in _PLAIN] or usable
     spread = others[:: max(1, math.ceil(len(others) / _WITNESSES))]
     wider = [failure for failure in usable if failure.family == "value range"][:1]

@@ -16,6 +16,7 @@ from npu_kit.result import Evidence
 
 # True: it fits. False: it is refuted. None: its own budget is too wide here for a fit to mean anything.
 Fit = bool | None
+_MAX_STEPS = 256  # of a recurrent op, whose dozens of rivals would take minutes
 MAX_WORK = 2**22  # elements: a rival runs in one piece
 
 
@@ -45,9 +46,10 @@ def held_to(evidence: Evidence, *, nearer: bool = False, unstable: bool = False,
     With `nearer`, the fit must come from other true values, and not just from a wider budget. An `unstable`
     formula also fits by losing all its accuracy, since it does so only on the inputs that it is known for.
     """
-    if evidence.call.op.work(evidence.call.inputs, evidence.call.options) > MAX_WORK:
+    call, observed, backward = evidence.call, evidence.observed, evidence.assessment.failing[0].is_gradient
+    steps = call.op.steps(call.inputs, call.options) * (3 if backward else 1)
+    if call.op.work(call.inputs, call.options) > MAX_WORK or steps > _MAX_STEPS:
         return False
-    observed, backward = evidence.observed, evidence.assessment.failing[0].is_gradient
     observed = Observed([None] * len(observed.outputs), observed.grads) if backward else Observed(observed.outputs)
     try:
         again = assess(evidence.call, observed, replace(evidence.standard, **changes), stop_early=True)

@@ -60,7 +60,7 @@ def _is_clamped(points: Points, wrong: np.ndarray) -> bool:
     """Every wrong result is the largest or the smallest of all, and its truth lies beyond."""
     got, want, low, high = points.got[wrong], points.want[wrong], np.fmin.reduce(points.got), np.fmax.reduce(points.got)
     beyond = ((got == high) & (want > high)) | ((got == low) & (want < low))
-    return bool(low < high and (beyond & np.isfinite(got) & (got != 0)).all())
+    return bool(low < high and len(got) > 2 and (beyond & np.isfinite(got) & (got != 0)).all())
 
 
 def _is_flushed(points: Points, wrong: np.ndarray) -> bool:

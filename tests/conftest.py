@@ -37,6 +37,7 @@ def project(tmp_path, monkeypatch):
     shutil.copy(Path(__file__).with_name("batch_kernels.py"), tmp_path / "kernels.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)  # transformers imports a package of that name
     yield tmp_path
     for module in tmp_path.glob("*.py"):
         sys.modules.pop(module.stem, None)

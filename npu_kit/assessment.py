@@ -107,7 +107,7 @@ def assess(
         return tally, part.box, got, score(got, part.estimate, exact=exact)
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
-    threads = cores if small and problem.work > 8 * PIECE else 1
+    threads = cores if small and problem.work > 4 * PIECE else 1
     pieces = parts(problem, cut, scored, threads)
     with torch_threads(1 if small else cores), torch.autocast("cpu", enabled=False), closing(pieces):
         for tally, box, got, scores in filter(None, pieces):

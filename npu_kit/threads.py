@@ -25,13 +25,18 @@ def torch_threads(count: int) -> Iterator[int]:
         torch.set_num_threads(before)
 
 
-def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
-    """`map`, with a few calls running ahead in other threads. The items are made in this one."""
+def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int, *, busy: bool = False) -> Iterator[B]:
+    """`map`, with a few calls running ahead in other threads. The items are made in this one.
+
+    `busy` says that the caller has much to do with each result, and so needs one of the cores.
+    """
     if threads <= 1:
         yield from map(function, items)
         return
     running: deque[Future[B]] = deque()
-    with ThreadPoolExecutor(min(threads, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with ThreadPoolExecutor(
+        min(threads - busy, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,)
+    ) as pool:
         for item in items:
             running.append(pool.submit(function, item))
             if len(running) > _MAX_THREADS:

@@ -14,7 +14,7 @@ from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import Terms, with_shared
 from npu_kit.threads import map_ahead
 
-PIECE = 2**18  # elements: enough to hide Python's overhead, few enough to stay in the cache
+PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,8 @@ def parts(
         return [then(part) for part in found if part.position not in counts], [p for p in found if p.position in counts]
 
     sums: dict[int, _SumOfPieces] = {}
-    for finished, shares in map_ahead(piece, _boxes(problem, cut), threads):
+    many_results = 4 * max(map(math.prod, problem.output_shapes)) > problem.work
+    for finished, shares in map_ahead(piece, _boxes(problem, cut), threads, busy=many_results):
         yield from finished
         for share in shares:
             if share.position not in sums:

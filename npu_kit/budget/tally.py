@@ -81,7 +81,8 @@ class Tally:
         self._z_squares = self._error_squares = self._value_squares = self._ulps = 0.0
         self._rows: set[float] = set()
         self._flushes = True  # until the kernel is seen to return a subnormal
-        self._kept: list[tuple[np.ndarray, ...]] = []
+        # One table: a small array for each piece would pin the heap between the large ones, and cost gigabytes.
+        self._kept, self._used = np.empty((0, 7 + len(figures.shape))), 0
 
     def add(self, box: Box, shape: Sequence[int], scores: Scores) -> None:
         if not scores.z.numel():
@@ -153,19 +154,23 @@ class Tally:
             worst = badness[: count - count % block].reshape(-1, block).argmax(1)
             worst = starts + (np.append(worst, badness[starts[-1] :].argmax()) if count % block else worst)
             # A fixed offset in each block could fall on one column of the tensor every time.
-            turns = (np.arange(len(starts)) + len(self._kept)) * _GOLDEN_RATIO
+            turns = (np.arange(len(starts)) + self._used) * _GOLDEN_RATIO
             sampled = np.minimum(starts + (turns % 1 * block).astype(int), count - 1)
             chosen = np.concatenate([sampled, worst[worst != sampled]])
             typical = np.arange(len(chosen)) < len(sampled)
         at = torch.from_numpy(chosen).to(scores.z.device)
         columns = [getattr(scores, column.name)[at].cpu().numpy() for column in fields(Points)[:6]]
         index = np.stack(np.unravel_index(chosen, (*shape, 1)), axis=1)[:, :-1] + [side.start for side in box]
-        self._kept.append((*columns, typical, index.astype(np.int64)))
+        rows = np.column_stack([*columns, typical, index])
+        if self._used + len(rows) > len(self._kept):
+            self._kept = np.resize(self._kept, (2 * self._used + len(rows), rows.shape[1]))
+        self._kept[self._used : self._used + len(rows)] = rows
+        self._used += len(rows)
 
     def finish(self) -> Points:
-        figures, rank = self.figures, len(self.figures.shape)
-        nothing = (*[np.empty(0)] * 6, np.empty(0, bool), np.empty((0, rank), np.int64))
-        points = Points(*map(np.concatenate, zip(nothing, *self._kept, strict=True)))  # type: ignore[arg-type]
+        figures, kept = self.figures, self._kept[: self._used]
+        got, want, error, ulp, sigma, z, typical = kept[:, :7].T.copy()
+        points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
         if self._dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / figures.count)
             figures.rms_limit = 1.5 + 6.5 / math.sqrt(self._independent_rows())

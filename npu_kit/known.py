@@ -19,6 +19,7 @@ from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Grade
 
+_BUNDLED = sorted(Path(__file__).parent.glob("known*.yml"))
 USER_FILE = "known-issues.yml"  # in the working directory
 USER_VARIABLE = "NPU_KIT_KNOWN"  # more files, separated as in PATH
 
@@ -93,17 +94,15 @@ class KnownIssue(BaseModel):
 
     def covers(self, facts: dict[str, Any]) -> bool:
         """`facts` holds a case's keywords and its environment. A user's kernel is covered only if `when` names it."""
-        device, facts = facts["device"], facts | facts["switches"]
+        device = facts["device"]
+        if not {device, device.partition(":")[0]} & set(self.device):
+            return False
+        facts = facts | facts["switches"]
         wanted = {"op": self.op, "dtype": self.dtype, "kernel": ["none"], **self.when}
-        return (
-            bool({device, device.partition(":")[0]} & set(self.device))
-            and all(
-                not words or words == ["any"] or str(facts.get(key)).lower() in words for key, words in wanted.items()
-            )
-            and all(
-                SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True)
-                for p, s in self.versions.items()
-            )
+        return all(
+            not words or words == ["any"] or str(facts.get(key)).lower() in words for key, words in wanted.items()
+        ) and all(
+            SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True) for p, s in self.versions.items()
         )
 
     def reaches(self, tensor: str) -> bool:
@@ -115,11 +114,7 @@ class KnownIssue(BaseModel):
 
 def known_issue_files() -> list[Path]:
     named = [Path(name) for name in os.environ.get(USER_VARIABLE, "").split(os.pathsep) if name]
-    return [
-        *sorted(Path(__file__).parent.glob("known*.yml")),
-        *named,
-        *([Path(USER_FILE)] if Path(USER_FILE).exists() else []),
-    ]
+    return [*_BUNDLED, *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
 
 
 @lru_cache(maxsize=16)

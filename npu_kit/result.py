@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
@@ -135,9 +135,7 @@ class Result(Outcome):
                 "ulps": (points.error[i] / points.ulp[i]).item(),
             }
             for name, points in self.points.items()
-            for i in np.lexsort((np.where(np.isnan(points.sigma), 0, points.error / points.ulp), points.z))[::-1][
-                :count
-            ]
+            for i in points.worst(count)
         ]
         wrong_outputs = [f.name for f in self.figures.values() if not (f.passed or f.is_gradient)]
         return sorted(rows, key=lambda row: (row["tensor"] not in wrong_outputs, -row["z"], -row["ulps"]))[:count]
@@ -152,7 +150,7 @@ class Result(Outcome):
             },
             **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
             **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "seconds")},
-            "figures": {name: asdict(figures) for name, figures in self.figures.items()},
+            "figures": {name: vars(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),
         }
         return _plain(record)

@@ -18,6 +18,9 @@ _MAX_THREADS = 3  # beyond this they wait for Python's lock
 def torch_threads(count: int) -> Iterator[int]:
     """Gives the number there were before."""
     before = torch.get_num_threads()
+    if before == count:  # setting it is slow enough to show in a small case
+        yield before
+        return
     torch.set_num_threads(count)
     try:
         yield before

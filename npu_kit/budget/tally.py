@@ -35,6 +35,12 @@ class Points:
         """The largest absolute error that passes."""
         return self.ulp / 2 + Z_LIMIT * self.sigma
 
+    def worst(self, count: int) -> np.ndarray:
+        """The places of the points with the largest z, and among equals the most ulps."""
+        ulps = np.where(np.isnan(self.sigma), 0, self.error / self.ulp)
+        among = np.flatnonzero(self.z >= (np.partition(self.z, -count)[-count] if 0 < count < len(self.z) else 0))
+        return among[np.lexsort((ulps[among], self.z[among]))[::-1][:count]]
+
 
 @dataclass
 class Figures:

@@ -29,6 +29,7 @@ CHUNK = 2**16  # inputs judged in full before the rest is streamed
 _STEP = (
     106039  # odd, so its multiples visit all 2^32 patterns. Each chunk spans the range, and falls between the others
 )
+_BATCH = 16  # chunks at most: small tensors that wait any longer pin the heap between the large ones
 
 
 @dataclass(repr=False, eq=False)
@@ -155,7 +156,7 @@ def _stream(found: Sweep, case: Case, end: int, progress: bool) -> None:
         for count, columns in map_ahead(screen, _launches(case, backend, end, progress), cores):
             found.count += count
             batch.append(columns)
-            if found.count >= end or sum(x.shape[1] for x, *_ in batch) >= CHUNK:
+            if found.count >= end or len(batch) == _BATCH or sum(x.shape[1] for x, *_ in batch) >= CHUNK:
                 found.add(judge(case.op, *(torch.cat(parts, 1) for parts in zip(*batch, strict=True)), **keywords))
                 batch.clear()
             if not found.passed:

@@ -37,12 +37,12 @@
   device: cpu
   op: conv2d
   dtype: float16
-  tensors: [grad x, grad weight]
+  tensors: [grad x, grad weight, grad bias]
   behaves: {accumulator: float16}
   summary: >-
     Where oneDNN lacks the dtype, torch's CPU conv2d sums its gradients over the filter's taps and over the batch in
     the 16-bit dtype
-  source: torch's aten/src/ATen/native/ConvolutionMM2d.cpp
+  source: torch's aten/src/ATen/native/ConvolutionMM2d.cpp and NaiveDilatedConvolution.cpp
   remedy: train in float32 on the CPU
 - {<<: *conv2d, dtype: bfloat16, behaves: {accumulator: bfloat16}}
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from npu_kit.assessment import Assessment, Standard
 from npu_kit.budget.tally import Figures, Points
 from npu_kit.call import Call, Observed

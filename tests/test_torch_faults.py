@@ -51,6 +51,10 @@ FAULTS = {
         *("conv2d", [half([[[[1]]]] * 3), half([[[[1]]]]), None], {}, half([2048, 1, 1]).view(3, 1, 1, 1)),
         *("grad weight", 2050, "known"),
     ),
+    "a dilated conv2d sums its bias so too": (
+        *("conv2d", [half([[[[1]]]] * 3), half([[[[1]]]]), half([0])], {"dilation": 2}),
+        *(half([2048, 1, 1]).view(3, 1, 1, 1), "grad bias", 2050, "known"),
+    ),
     "attention sums in the dtype": (
         *("attention", [torch.zeros(1, 1, n, 1, dtype=BF16) for n in (131072, 1, 1)] + [None], {}),
         *(torch.ones(1, 1, 131072, 1, dtype=BF16), "grad v", 131072, "known"),

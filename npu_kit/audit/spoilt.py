@@ -32,7 +32,12 @@ def spoilt_results(evidence: Evidence) -> Iterator[Suspect]:
 
     def near(p: Points, expected: np.ndarray, gain: float = 1) -> bool:
         judged = np.isfinite(p.sigma + p.want)
-        return (p.z > 0).sum() > 8 and (np.abs(p.got - expected) <= 2 * gain * p.allowed)[judged].all()
+        left = np.abs(p.got - expected)[judged]  # it must be a small part of the error, and within the budget
+        return (
+            (p.z > 0).sum() > 8
+            and 4 * left.sum() < p.error[judged].sum()
+            and (left <= 2 * gain * p.allowed[judged]).all()
+        )
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
     yield _shown("does not propagate NaN: it returns a number for it", lambda p, w: np.isnan(p.want[w]))
@@ -72,6 +77,6 @@ def _is_cut(points: Points, wrong: np.ndarray, toward: int) -> bool:
     """Within one ulp, and on one side wherever the budget is narrow enough to tell."""
     side = {0: np.sign(points.want), -1: 1, 1: -np.sign(points.want)}[toward]
     shortfall, margin = (points.want - points.got) * side, Z_LIMIT * points.sigma
-    telling = np.isfinite(shortfall + margin) & (points.error > 0.1 * points.ulp)
+    telling = np.isfinite(shortfall) & (margin < 4 * points.ulp) & (points.error > 0.1 * points.ulp)
     within = ~(points.error > points.ulp + margin)
     return bool(within.all() and telling.sum() >= 16 and (shortfall[telling] > 0).mean() > 0.98)

@@ -7,7 +7,7 @@
   summary: >-
     torch's CPU kernels round log_softmax's sum and its logarithm to the 16-bit dtype, and softmax's exponentials
     in the tail of an inner axis
-  source: torch's aten/src/ATen/native/cpu/SoftMaxKernel.cpp and LogSoftmaxKernelImpl.h
+  source: torch's aten/src/ATen/native/cpu/LogSoftmaxKernelImpl.h, and the cases in npu_kit's docs/ops.md
   remedy: convert the input to float32, or pass dtype=torch.float32
 
 - &layer_norm
@@ -42,7 +42,7 @@
   summary: >-
     Where oneDNN lacks the dtype, torch's CPU conv2d sums its gradients over the filter's taps and over the batch in
     the 16-bit dtype
-  source: torch's aten/src/ATen/native/ConvolutionMM2d.cpp and NaiveDilatedConvolution.cpp
+  source: torch's aten/src/ATen/native/NaiveDilatedConvolution.cpp, and the case in npu_kit's docs/ops.md
   remedy: train in float32 on the CPU
 - {<<: *conv2d, dtype: bfloat16, behaves: {accumulator: bfloat16}}
 

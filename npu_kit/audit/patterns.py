@@ -42,7 +42,8 @@ def _run(figures: Figures, first: int, last: int, length: int) -> str | None:
     if figures.failed < _TELLING or not no_accident(last + 1 - first):
         return None
     filled = figures.failed / (figures.count * (length - first) / length)  # of all that follows the first failure
-    if 16 * first >= length and filled > (0.3 if first >= 64 else 0.9):
+    at_a_tile = first >= 32 and first in TILES  # what goes wrong there may fade, as a lost state does
+    if 16 * first >= length and (at_a_tile or filled > (0.3 if first >= 64 else 0.9)):
         return f"only beyond a size: from index {first} of {length}"
     return f"only at the indices {first} to {last} of {length}" if 4 * (last + 1 - first) <= length else None
 

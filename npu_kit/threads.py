@@ -37,9 +37,8 @@ def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int, *, b
         yield from map(function, items)
         return
     running: deque[Future[B]] = deque()
-    with ThreadPoolExecutor(
-        min(threads - busy, _MAX_THREADS), initializer=torch.set_num_threads, initargs=(1,)
-    ) as pool:
+    # `watch` knows our threads by this name. If it watched them, they would wait for the call that they are judging.
+    with ThreadPoolExecutor(min(threads - busy, _MAX_THREADS), "npu_kit", torch.set_num_threads, (1,)) as pool:
         for item in items:
             running.append(pool.submit(function, item))
             if len(running) > _MAX_THREADS:

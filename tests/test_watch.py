@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import subprocess
 import sys
 import threading
 from unittest.mock import patch
@@ -259,6 +260,17 @@ def test_errors_pass_through_and_the_report_is_still_written(tmp_path):
     assert [record["op"] for record in records(tmp_path)] == ["relu"]
     assert (start, asks) == (threading.Thread.start, torch.overrides.has_torch_function)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_call_that_is_judged_on_several_threads_finishes():
+    script = """if True:
+        import torch, npu_kit as nk
+        torch.set_num_threads(2)
+        with nk.watch(quiet=True) as found:
+            torch.randn(2200, 1000, requires_grad=True).tanh().backward(torch.ones(2200, 1000))
+        assert [(r.op, r.verdict, len(r.figures)) for r in found.results] == [("tanh", "pass", 2)], found
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_threads_are_watched_and_forked_workers_are_not():

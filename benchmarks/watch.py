@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import npu_kit as nk
 
 
-def main(tokens: int = 32, steps: int = 5, dtype: str = "bfloat16", quick: bool = False) -> None:
+def main(tokens: int = 32, steps: int = 9, dtype: str = "bfloat16", quick: bool = False) -> None:
     """`quick` keeps one of the six layers, and takes 16 tokens and 3 steps."""
     tokens, steps = (16, 3) if quick else (tokens, steps)
     layers = {"n_layer": 1} if quick else {}

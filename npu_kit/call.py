@@ -90,6 +90,10 @@ class Observed:
     faults: list[str] = field(default_factory=list)  # other than in the numbers: "it <did this>"
     notes: list[str] = field(default_factory=list)
 
+    def of_pass(self, *, backward: bool) -> Observed:
+        """Only the gradients, or only the outputs."""
+        return Observed([None] * len(self.outputs), self.grads) if backward else Observed(self.outputs)
+
     def mismatch(self, call: Call) -> str | None:
         """Why these tensors cannot be the results of that call, if they cannot."""
         op, shapes = call.op, call.output_shapes

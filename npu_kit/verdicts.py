@@ -106,8 +106,7 @@ def grades_reached(evidence: Evidence) -> dict[str, str | None]:
 
 def _best_grade(evidence: Evidence, backward: bool) -> Grade | None:
     call, standard = evidence.call, evidence.standard
-    observed = evidence.observed
-    observed = Observed([None] * len(observed.outputs), observed.grads) if backward else Observed(observed.outputs)
+    observed = evidence.observed.of_pass(backward=backward)
     figures = [f for f in evidence.assessment.figures.values() if f.is_gradient == backward]
     required, passed = standard.grade(call, backward=backward), all(f.passed for f in figures)
 

@@ -10,7 +10,6 @@ import numpy as np
 from npu_kit.assessment import assess
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.tally import Points
-from npu_kit.call import Observed
 from npu_kit.errors import BadInput
 from npu_kit.result import Evidence
 
@@ -46,11 +45,11 @@ def held_to(evidence: Evidence, *, nearer: bool = False, unstable: bool = False,
     With `nearer`, the fit must come from other true values, and not just from a wider budget. An `unstable`
     formula also fits by losing all its accuracy, since it does so only on the inputs that it is known for.
     """
-    call, observed, backward = evidence.call, evidence.observed, evidence.assessment.failing[0].is_gradient
+    call, backward = evidence.call, evidence.assessment.failing[0].is_gradient
     steps = call.op.steps(call.inputs, call.options) * (3 if backward else 1)
     if call.op.work(call.inputs, call.options) > MAX_WORK or steps > _MAX_STEPS:
         return False
-    observed = Observed([None] * len(observed.outputs), observed.grads) if backward else Observed(observed.outputs)
+    observed = evidence.observed.of_pass(backward=backward)
     try:
         again = assess(evidence.call, observed, replace(evidence.standard, **changes), stop_early=True)
     except (BadInput, RuntimeError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError):

@@ -142,9 +142,7 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     notes += [f"Not tried, since too large: {name} of {min(ns)} and more." for name, ns in hunt.too_large.items()]
     notes += ["Not tried: out= and in-place forms, since the kernel has no such parameter."] * (not hunt.forms)
     general = ("Judged forward only", "device=auto", "The kernel reads subnormal", "Reduced matmul")
-    notes += dict.fromkeys(
-        note for result in results[:1] + results for note in result.notes if note.startswith(general)
-    )
+    notes += dict.fromkeys(note for result in results for note in result.notes if note.startswith(general))
     if excused := sum(any(f.excused for f in result.figures.values()) for result in results):
         notes.append(f"In {excused} cases some elements differ where the formula itself overflows or is undefined.")
     if flushed := sum(any(f.flushed for f in result.figures.values()) for result in results):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Arithmetic
+from npu_kit.budget.estimate import Arithmetic, Rounding
 from npu_kit.budget.reference import PIECE, Box, Part, Problem, parts, plan
-from npu_kit.budget.score import Scores, score
+from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.call import Call, Observed
 from npu_kit.dtypes import dtype_name
@@ -25,10 +25,12 @@ Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor'
 
 @dataclass(frozen=True)
 class Standard:
-    """What a kernel is held to. Beyond `require` and `hf32`, the fields spell a deviation or a suspected fault."""
+    """What a kernel is held to. From `slack` on, the fields spell a deviation or a suspected fault."""
 
     require: Grade | None = None
     hf32: bool = False
+    autocast: torch.dtype | None = None
+    slack: Slack = NO_SLACK
     every_step: bool = False  # whatever the op marks
     formula: Formula | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -37,12 +39,30 @@ class Standard:
     on_result: Callable[[Tensor, Tensor], Tensor] | None = None  # (what came back, the truth) -> what to judge
 
     def grade(self, call: Call, *, backward: bool) -> Grade:
+        if self.autocast:
+            return "stepwise"
         return self.require or (call.op.backward_grade if backward else None) or call.op.grade
 
     def arithmetic_of(self, call: Call, *, backward: bool) -> Arithmetic:
-        store = call.dtype if self.grade(call, backward=backward) == "stepwise" else torch.float32
+        grade, dtype = self.grade(call, backward=backward), self.coarsest(call.dtype)
+        store = dtype if grade == "stepwise" else torch.float32
         step = torch.float32 if call.op.marks_only and not self.every_step else store
-        return replace(Arithmetic(step, store, hf32=self.hf32 and call.dtype is torch.float32), **self.arithmetic)
+        arithmetic = Arithmetic(
+            step,
+            store,
+            dtype=dtype,
+            inputs=Rounding.STORED if self.autocast else Rounding.NONE,
+            hf32=self.hf32 and dtype is torch.float32,
+            first_wins=grade == "exact",
+            masks_by_product=backward,
+        )
+        return replace(arithmetic, **self.arithmetic)
+
+    def coarsest(self, dtype: torch.dtype) -> torch.dtype:
+        """Under autocast, even a float32 result has been through the narrow dtype."""
+        if self.autocast is None or not dtype.is_floating_point:
+            return dtype
+        return max(dtype, self.autocast, key=lambda each: torch.finfo(each).eps)
 
 
 @dataclass
@@ -63,8 +83,8 @@ class Assessment:
 
     @property
     def judged_share(self) -> float:
-        count = sum(figures.count for figures in self.figures.values())
-        return sum(figures.judged for figures in self.figures.values()) / count if count else 1.0
+        """Of the tensor of which least was judged."""
+        return min((f.judged / f.count for f in self.figures.values() if f.count), default=1.0)
 
 
 def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
@@ -94,7 +114,7 @@ def assess(
     problem = problem_of(call, standard, backward=observed.grads is not None)
     problem = replace(problem, frozen=[at for at, grad in enumerate(observed.grads or ()) if grad is None])
     results = [*observed.outputs, *(observed.grads or ())]
-    tallies = _tallies(call, problem, results)
+    tallies = _tallies(call, problem, standard, results)
     cut = plan(problem)
 
     def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
@@ -104,7 +124,7 @@ def assess(
         if standard.on_result:
             got = standard.on_result(got, part.estimate.value)
         exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
-        return tally, part.box, got, score(got, part.estimate, exact=exact)
+        return tally, part.box, got, score(got, part.estimate, exact=exact, slack=standard.slack, dtype=tally.dtype)
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
     threads = cores if small and problem.work > 4 * PIECE else 1
@@ -117,26 +137,38 @@ def assess(
             if stop_early and tally.figures.failed:
                 break
     assessment = Assessment()
+    of_first_input = tallies.get(len(call.output_shapes))
     for tally in tallies.values():
+        is_summed = tally.figures.is_gradient and tally is not of_first_input
+        most_rows = (of_first_input.independent_rows if of_first_input else 1) if is_summed else None
         assessment.figures[tally.figures.name] = tally.figures
-        assessment.points[tally.figures.name] = points = tally.finish()
+        assessment.points[tally.figures.name] = points = tally.finish(most_rows)
         if not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
+    if any(f.spoilt for f in assessment.figures.values()) and not call.is_finite:
+        for figures in assessment.figures.values():
+            figures.spoilt = 0
     return assessment
 
 
-def _tallies(call: Call, problem: Problem, results: list[Any]) -> dict[int, Tally]:
+def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any]) -> dict[int, Tally]:
     names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
     axes, outputs = call.op.axes(problem.inputs, call.options), len(call.output_shapes)
-    # An element that cancels to nearly nothing is still judged, if its budget is small beside the inputs.
-    input_scale = min(1.0, max(map(_typical_size, call.inputs))) / 8
+    # An element that cancels to nearly nothing is still judged, if its budget is a few roundings of what went in.
+    share = min(1 / 8, 64 * torch.finfo(standard.coarsest(call.dtype)).eps)
+    sizes = [
+        min(1.0, max(map(_typical_size, given), default=0) or 1) for given in (call.inputs, call.grad_outputs or ())
+    ]
     tallies = {}
     for position, (name, result) in enumerate(zip(names, results, strict=False)):
         if result is not None:
-            places = [(*axis.outputs, *axis.inputs)[position] for axis in axes]
+            places = range(result.dim()) if call.op.is_pointwise else [(*a.outputs, *a.inputs)[position] for a in axes]
             rows = [place for place in places if place is not None]
+            rows = rows or list(range(result.dim() * (position > outputs)))  # the gradient of a weight, by element
             figures = Figures(name, position >= outputs, dtype_name(result.dtype), tuple(result.shape))
-            tallies[position] = Tally(figures, result.dtype, rows, input_scale)
+            is_wide = standard.require is None and call.is_widened_loss(name, result)
+            dtype = standard.coarsest(call.dtype if is_wide else result.dtype)
+            tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
     return tallies
 
 

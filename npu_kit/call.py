@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,10 @@ class Call:
         floats = (x.dtype for x in self.inputs if x is not None and x.is_floating_point())
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps)
 
+    @cached_property
+    def is_finite(self) -> bool:
+        return all(x is None or x.isfinite().all() for x in (*self.inputs, *(self.grad_outputs or ())))
+
     @classmethod
     def of(cls, op: str | Op, inputs: Any, options: dict[str, Any], grad_outputs: Any = None) -> Call:
         """From a user's tensors. Raises `BadInput` unless they fit the op and each other."""
@@ -74,11 +78,73 @@ class Call:
         """The same seed gives the same tensors on every device, and each input has a stream of its own."""
         op = case.operator
         inputs = [None if spec.name in case.absent else _draw(case, spec) for spec in case.inputs]
-        grads = None
-        if case.backward and op.backward_grade:
-            shapes = zip(op.output_names, case.output_shapes, strict=True)
-            grads = [_draw(case, Input(f"grad {name}", shape), role="grad") for name, shape in shapes]
-        return cls(op, inputs, case.options, grads)
+        call = cls(op, inputs, case.options)
+        call = call.with_gradients(case) if case.backward else call
+        return (call._with_unused(case) if case.unused_values else call).laid_out(case)
+
+    def with_gradients(self, case: Case) -> Call:
+        """With drawn upstream gradients, if the op has any."""
+        shapes = zip(self.op.output_names, self.output_shapes, strict=True) if self.op.backward_grade else ()
+        grads = [_draw(case, Input(f"grad {name}", shape), role="grad") for name, shape in shapes]
+        return replace(self, grad_outputs=grads or None)
+
+    def laid_out(self, case: Case) -> Call:
+        """With the values that the case's layouts can hold: one row for all, or the first input's."""
+        if case.layout is None:
+            return self
+
+        def fitted(name: str, role: str, x: Tensor | None) -> Tensor | None:
+            layout = case.setting_for("layout", name, role)
+            if x is not None and layout == "expanded" and x.dim():
+                return x[:1].expand(x.shape).contiguous()
+            return first if layout == "shared" and role != "grad" and self.could_share(x) else x
+
+        first = self.inputs[0]
+        first = fitted(self.names[0], "data", first)
+        upstream = zip(self.op.output_names, self.grad_outputs or (), strict=False)
+        return replace(
+            self,
+            inputs=[fitted(spec.name, spec.role, x) for spec, x in zip(case.inputs, self.inputs, strict=True)],
+            grad_outputs=[fitted(f"grad {name}", "grad", grad) for name, grad in upstream] or None,
+        )
+
+    def could_share(self, x: Tensor | None) -> bool:
+        return x is not None and (x.shape, x.dtype) == (self.inputs[0].shape, self.inputs[0].dtype)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _with_unused(self, case: Case) -> Call:
+        """Masked and padded places are those on which no output depends."""
+        leaves = [
+            x if x is None or not x.is_floating_point() else x.float().clone().requires_grad_() for x in self.inputs
+        ]
+        wanted = [x for x in leaves if x is not None and x.requires_grad]
+        returned = self.op.formula(*leaves, **self.options)
+        outputs = [y for y in (returned if isinstance(returned, tuple | list) else [returned]) if y.requires_grad]
+        weights = [torch.arange(y.numel()).add_(1).sin().view(y.shape).to(y.dtype) for y in outputs]
+        slopes = iter(torch.autograd.grad(outputs, wanted, weights, materialize_grads=True) if outputs else ())
+        inputs, values = list(self.inputs), parse_values(str(case.unused_values))
+        for at in (at for at, x in enumerate(leaves) if outputs and x is not None and x.requires_grad):
+            filling = values.draw(tuple(inputs[at].shape), inputs[at].dtype, np.random.default_rng(case.seed))
+            inputs[at] = torch.where(next(slopes) == 0, filling, inputs[at])
+        return replace(self, inputs=inputs)
+
+    def is_widened_loss(self, name: str, y: Any) -> bool:
+        """Kernels keep a loss in float32, whatever the dtype of the logits."""
+        is_float32 = isinstance(y, Tensor) and y.dtype is torch.float32 and self.dtype is not torch.float32
+        own_dtype = dict(zip(self.op.output_names, self.op.output_dtypes, strict=False)).get(name)
+        return is_float32 and not own_dtype and (name == "loss" or y.dim() == 0 < self.inputs[0].dim() - 1)
+
+
+@dataclass(frozen=True)
+class Damage:
+    """To memory that the kernel had no right to write."""
+
+    tensor: str
+    is_beside: bool  # the tensor itself was there to be written
+
+    def __str__(self) -> str:
+        return f"writes outside the bounds of {self.tensor}" if self.is_beside else f"overwrote its input {self.tensor}"
 
 
 @dataclass
@@ -87,19 +153,21 @@ class Observed:
 
     outputs: Sequence[Any]
     grads: Sequence[Any] | None = None
-    faults: list[str] = field(default_factory=list)  # other than in the numbers: "it <did this>"
+    damage: list[Damage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    autocast: torch.dtype | None = None  # if the caller's autocast changed what the kernel computes
 
     def of_pass(self, *, backward: bool) -> Observed:
         """Only the gradients, or only the outputs."""
         return Observed([None] * len(self.outputs), self.grads) if backward else Observed(self.outputs)
 
-    def mismatch(self, call: Call) -> str | None:
+    def mismatch(self, call: Call, *, any_float: bool = False) -> str | None:
         """Why these tensors cannot be the results of that call, if they cannot."""
         op, shapes = call.op, call.output_shapes
         if len(self.outputs) != len(shapes):
             return f"{op.name} has the outputs ({', '.join(op.output_names)}), but there are {len(self.outputs)}"
         floats = [x.dtype for x in call.inputs if x is not None and x.is_floating_point()]
+        floats += list(DTYPES.values()) if any_float else [self.autocast, torch.float32] if self.autocast else []
         types = [[dtype] if dtype else floats for dtype in op.output_dtypes or [None] * len(shapes)]
         expected = list(zip(op.output_names, self.outputs, shapes, types, strict=True))
         for name, x, grad in zip(call.names, call.inputs, self.grads or (), strict=False):
@@ -112,7 +180,7 @@ class Observed:
                 return f"{name} should be a tensor, not {type(tensor).__name__}"
             if tuple(tensor.shape) != tuple(shape):
                 return f"{name} should have the shape {tuple(shape)}, not {tuple(tensor.shape)}"
-            if tensor.dtype not in dtypes:
+            if tensor.dtype not in dtypes and not call.is_widened_loss(name, tensor):
                 return f"{name} should have the dtype {dtype_name(dtypes[0])}, not {dtype_name(tensor.dtype)}"
         return None
 
@@ -133,9 +201,5 @@ def _draw(case: Case, spec: Input, role: str | None = None) -> Tensor | None:
     if spec.make and (values is None or spec.dtype):
         if (made := spec.make(random)) is None:
             return None
-        drawn = made.to(dtype)
-    else:
-        drawn = parse_values(values or spec.values).draw(spec.shape, dtype, random)
-    if case.setting_for("layout", spec.name, role or spec.role) == "expanded" and drawn.dim():
-        return drawn[:1].expand(drawn.shape).contiguous()  # all its rows will be one row of memory
-    return drawn
+        return made.to(dtype)
+    return parse_values(values or spec.values).draw(spec.shape, dtype, random)

@@ -8,23 +8,27 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError
 
+from npu_kit.allowance import Allowance
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput, unknown
 from npu_kit.importing import import_named, name_of
+from npu_kit.interface import interface_of
 from npu_kit.ops import CATALOGUE, Op, find_op
 from npu_kit.ops.op import Grade, Input, Shape
 from npu_kit.values import parse_values
 
 FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
 LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
+HISTORIES = ("other_inputs", "same_memory", "interleaved")
 FORMS = ("plain", "inplace", "out", "aliased")
 MAX_RANK = 16
+_SWITCH = TypeAdapter(bool)
 
 
 def _word(value: Any) -> Any:
@@ -38,20 +42,52 @@ def _word(value: Any) -> Any:
 def _choice(kind: str, words: tuple[str, ...]) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         word = re.sub(r"[-_=]", "", str(_word(value) or words[0]))
-        if word not in words:
+        if word not in (known := {choice.replace("_", ""): choice for choice in words}):
             raise unknown(kind, value, words)
-        return word
+        return known[word]
 
     return parse
+
+
+def _parse_form(value: Any) -> str:
+    """`aliased` may name the input that `out=` is, as in aliased:residual."""
+    form, _, name = (part.strip() for part in str(value).lower().partition(":"))
+    form = _choice("form", FORMS)(form)
+    if name and form != "aliased":
+        raise BadInput(f"Only the form aliased names an input, not {value!r}.")
+    return f"{form}:{name}" if name else form
+
+
+def _parse_backward(value: Any) -> bool | str:
+    try:
+        return word if (word := _word(value)) in ("required", "all") else _SWITCH.validate_python(word)
+    except ValidationError:
+        raise unknown("backward", value, ("true", "false", "required", "all")) from None
+
+
+def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """None, the default, counts as not given."""
+    lowered: dict[str, Any] = {}
+    for key, value in keywords.items():
+        if value is not None and lowered.get(key.lower()) is not None:
+            raise BadInput(f"{key.lower()!r} is given twice, in two letter cases.")
+        lowered[key.lower()] = lowered.get(key.lower()) if value is None else value
+    return lowered
 
 
 def parse_shape(value: Any) -> Shape:
     """From (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
     sizes = value
     if isinstance(value, str):
+        if any(c.isdigit() and not c.isdecimal() for c in value):
+            raise BadInput(f"Cannot read the shape {value!r}: write its powers out.")
         text = str(_word(value) or "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
+        if re.fullmatch(r"(\d{1,3}(,\d{3})*|\d+)(\s*[x×*]\s*(\d{1,3}(,\d{3})*|\d+))+", text):
+            text = text.replace(",", "")  # beside an x, a comma can only set off thousands
         sizes = re.split(r"\s*[,x×*]\s*|\s+", text) if text else []
     sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
+    if any(isinstance(size, str) and re.fullmatch(r"0\d\d", size) for size in sizes):
+        raise BadInput(f"In the shape {value!r} a comma seems to set off thousands. Write 1000, not 1,000.")
     try:
         numbers = [float(size) for size in sizes]
     except (TypeError, ValueError, OverflowError):
@@ -129,13 +165,17 @@ class Case(BaseModel):
     device: Annotated[str, BeforeValidator(lambda value: _word(str(value)))] = "auto"
     kernel: Annotated[Any, PlainValidator(_parse_kernel)] = None
     variant: Annotated[str | None, Word] = None
-    backward: Annotated[bool, Word] = True
-    form: Annotated[str, PlainValidator(_choice("form", FORMS))] = "plain"
+    backward: Annotated[bool | str, PlainValidator(_parse_backward)] = True
+    form: Annotated[str, PlainValidator(_parse_form)] = "plain"
     format: Annotated[Any, _per_input(_parse_format)] = None
-    layout: Annotated[Any, _per_input(_choice("layout", LAYOUTS))] = None
+    layout: Annotated[Any, _per_input(_choice("layout", (*LAYOUTS, "shared")))] = None
     absent: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
     weight_dtype: Annotated[str | None, PlainValidator(lambda v: parse_dtype(v) if _word(v) else None)] = None
     repeats: Annotated[int, Field(ge=1, le=1000), Number] = 1
+    call_history: Annotated[str | None, PlainValidator(_choice("call_history", HISTORIES))] = None
+    unused_values: Annotated[str | None, PlainValidator(_parse_values)] = None
+    reuses: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
+    allow: Annotated[Allowance | None, PlainValidator(Allowance.parse)] = None
     require: Annotated[Grade | None, Word] = None
     hf32: Annotated[bool | None, Word] = None
     prec: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-4
@@ -157,7 +197,7 @@ class Case(BaseModel):
     def parse_for_tensors(cls, op: str | Op, **keywords: Any) -> Case:
         """For a case whose tensors are given, so that the sizes that would shape drawn ones need not fit."""
         found = find_op(op)
-        given = {name.lower(): value for name, value in keywords.items()}
+        given = lower_keys(keywords)
         for name in given:
             if name not in cls.keys(found):
                 raise unknown(f"key for {found.name}", name, cls.keys(found))
@@ -170,11 +210,23 @@ class Case(BaseModel):
         settings = found.settings({name: given.pop(name) for name in list(given) if name not in cls.model_fields})
         spelled = op.strip() if isinstance(op, str) and ":" in op else found.name if found.name in CATALOGUE else found
         try:
-            return cls(op=spelled, settings=settings, **{"shape": found.shape, **given})
+            case = cls(op=spelled, settings=settings, **{"shape": found.shape, **given})
         except ValidationError as error:
             first = error.errors()[0]
             cause = first.get("ctx", {}).get("error")
             raise BadInput(cause or f"Bad {first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+        case._check_kernel()
+        return case
+
+    def _check_kernel(self) -> None:
+        """The case's options would silently replace those that `functools.partial` has bound."""
+        kernel = import_named(self.kernel) if isinstance(self.kernel, str) else self.kernel
+        for name, bound in interface_of(kernel).bound.items() if isinstance(kernel, partial) else ():
+            if name in self.options and self.operator.options[name].parse(name, bound) != self.options[name]:
+                raise BadInput(
+                    f"The kernel has {name}={bound!r} bound to it, but the case has {name}={self.options[name]!r}. "
+                    f"Pass {name}={bound!r} too; or, to judge it against the other, wrap it in a function."
+                )
 
     def _check_inputs(self) -> None:
         names = [name for spec in self.inputs for name in (spec.name.lower(), spec.role)] + ["all", "grad", "out"]
@@ -185,10 +237,34 @@ class Case(BaseModel):
         optional = [spec.name for spec in self.inputs if spec.optional]
         for name in self.absent:
             self.operator.expect(name in optional, f"{name!r} cannot be absent; only {optional or 'no input'} can")
-        if self.form != "plain":
-            self.operator.expect(len(self.output_shapes) == 1, f"form={self.form} needs an op with one output")
-        in_place = self.form in ("inplace", "aliased")
-        self.operator.expect(self.output_shapes[0] == self.shape or not in_place, "its output cannot replace its input")
+        has_one = len(self.output_shapes) == 1
+        self.operator.expect(has_one or self.form == "plain", f"form={self.form} needs an op with one output")
+        self.check_names()
+        for spec in (spec for spec in self.inputs if spec.name == self.overwritten):
+            fits = self.output_shapes[0] == spec.shape and not spec.dtype and spec.name not in self.absent
+            self.operator.expect(fits, f"its output cannot replace its input {spec.name}")
+
+    def check_names(self) -> None:
+        """Of the inputs that the case speaks of."""
+        names = [name.lower() for name in self.operator.names(self.options)]
+        for name in filter(None, (*self.reuses, self.form.partition(":")[2])):
+            if name not in names:
+                raise unknown(f"input of {self.operator.name}", name, names)
+
+    @cached_property
+    def overwritten(self) -> str | None:
+        """The input that the result is written to."""
+        form, _, chosen = self.form.partition(":")
+        names = self.operator.names(self.options)
+        return next(name for name in names if chosen in ("", name.lower())) if form in ("inplace", "aliased") else None
+
+    @property
+    def has_backward(self) -> bool:
+        return self.form == "plain" or (self.form == "inplace" and self.format is None)
+
+    @property
+    def needs_roles(self) -> bool:
+        return self.layout is not None or self.format is not None
 
     @cached_property
     def operator(self) -> Op:
@@ -218,6 +294,9 @@ class Case(BaseModel):
     def output_shapes(self) -> list[Shape]:
         return self.operator.output_shapes(self.placeholders, self.options)
 
+    def setting(self, key: str) -> Any:
+        return self.settings[key] if key in self.settings else getattr(self, key)
+
     def dtype_of(self, spec: Input) -> torch.dtype:
         own = self.weight_dtype if spec.role in ("weight", "bias") else None
         return spec.dtype or DTYPES[own or self.dtype]
@@ -239,19 +318,24 @@ class Case(BaseModel):
         flat = {name: getattr(self, name) for name in type(self).model_fields if name != "settings"} | self.settings
         shown = {name: value for name, value in flat.items() if not brief or name == "dtype" or value != defaults[name]}
         plain: dict[str, Any] = {"op": self.op if isinstance(self.op, str) else op.name, "shape": list(self.shape)}
-        plain |= {"absent": ", ".join(self.absent) or None}
+        plain |= {"absent": ", ".join(self.absent) or None, "reuses": ", ".join(self.reuses) or None}
+        plain |= {"allow": self.allow and self.allow.model_dump(exclude_defaults=True)}
         plain |= {"kernel": name_of(self.kernel) if callable(self.kernel) else self.kernel}
         pairs = {name: "x".join(map(str, value)) for name, value in self.settings.items() if isinstance(value, tuple)}
         return {name: (pairs | plain).get(name, value) for name, value in shown.items()}
 
+    @cached_property
+    def _brief(self) -> dict[str, Any]:
+        return self.keywords(brief=True)
+
     def changed(self, **changes: Any) -> Case:
-        return Case.parse(**{**self.keywords(), "op": self.op, "kernel": self.kernel, **changes})
+        return Case.parse(**{**self._brief, "op": self.op, "kernel": self.kernel, **changes})
 
     def __eq__(self, other: object) -> bool:
         """By the fields alone: pydantic would also compare the cached tensors."""
         return isinstance(other, Case) and all(getattr(self, k) == getattr(other, k) for k in Case.model_fields)
 
     def __str__(self) -> str:
-        rest = self.keywords(brief=True)
+        rest = dict(self._brief)
         op, dtype, shape = (rest.pop(name) for name in ("op", "dtype", "shape"))
         return " ".join([op, dtype, "x".join(map(str, shape)) or "scalar", *(f"{k}={v}" for k, v in rest.items())])

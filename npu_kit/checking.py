@@ -1,6 +1,8 @@
 """`check` runs a kernel and judges it. `judge` does the same for tensors that are already there."""
 
+import re
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,18 +12,20 @@ from npu_kit.audit.causes import explain
 from npu_kit.backends import find_backend
 from npu_kit.backends.base import Backend, Kernel
 from npu_kit.call import Call, Observed, on_cpu
-from npu_kit.case import Case
-from npu_kit.dtypes import bits_of, dtype_name
+from npu_kit.case import Case, lower_keys
+from npu_kit.dtypes import bits_of, same_bits
 from npu_kit.errors import BadInput, Unsupported
 from npu_kit.importing import import_named
-from npu_kit.known import KnownIssue, known_issues
+from npu_kit.known import Excuse, known_issues
 from npu_kit.launch import Launch
 from npu_kit.memory import ensure_fits
-from npu_kit.ops import Op, find_op
+from npu_kit.ops import Op
+from npu_kit.requests import described_by, idle_beside_tensors, untried, withhold_pass
 from npu_kit.result import Result, Verdict
 from npu_kit.rules import OtherRules
 from npu_kit.verdicts import decide, grades_reached
 
+_NO_SUCH_DTYPE = re.compile('"\\w+" not implemented for \'')  # older releases raise it as a RuntimeError
 _KEPT_EVIDENCE = 2**22  # elements: a result does not hold on to larger tensors
 
 
@@ -40,7 +44,12 @@ def check(
             raise BadInput("grad_outputs needs inputs.")
         return run_case(Case.parse(op, **keywords), grades=grades)
     case, call = _given(op, inputs, grad_outputs, keywords)
-    return run_case(case, call, grades=grades)
+    call = call.with_gradients(case) if case.backward and not call.grad_outputs else call
+    result = run_case(case, call.laid_out(case), grades=grades)
+    result.notes += idle_beside_tensors(case, is_run=True)
+    if case.layout and not same_bits(call.inputs, call.laid_out(case).inputs):
+        result.notes.append(f"layout={case.layout} cannot hold the given values: it repeats the first row or input.")
+    return result
 
 
 def judge(
@@ -71,9 +80,14 @@ def judge(
     call.op.expect(not (mismatch := observed.mismatch(call)), str(mismatch))
     nowhere = {"device": "given tensors", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
     result = Result(case.keywords(brief=True), nowhere | (environment or {}))
+    result.notes += idle_beside_tensors(case, is_run=False)
+    if grad_outputs is not None and not any(grad is not None for grad in grads or ()):
+        result.notes.append("Judged forward only: there are grad_outputs, but no grad_inputs.")
+        observed.grads = None
     try:
         ensure_fits(case, None, call)
-        _decide(result, case, call, observed, bool(case.hf32), _known_for(case, result))
+        _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result))
+        withhold_pass(result, case, None)
     except Unsupported as error:
         result.verdict, result.cause = Verdict.UNSUPPORTED, str(error)
     _look_closer(result, grades=grades, given=True)
@@ -82,15 +96,13 @@ def judge(
 
 
 def _given(op: str | Op, inputs: Any, grad_outputs: Any, keywords: dict[str, Any]) -> tuple[Case, Call]:
-    found = find_op(op)
-    options = {name: keywords[name] for name in found.options if keywords.get(name) is not None}
-    call = Call.of(found, inputs, options, grad_outputs)
-    described = {
-        "shape": call.inputs[0].shape,
-        "dtype": dtype_name(call.inputs[0].dtype),
-        "backward": bool(call.grad_outputs),
-    }
-    return Case.parse_for_tensors(op, **keywords | described), call
+    """With given tensors there is a backward pass only if it is asked for, or its upstream gradients are there."""
+    keywords = {key: value for key, value in lower_keys(keywords).items() if value is not None}
+    asked = Case.parse_for_tensors(op, **keywords)
+    asked.check_names()
+    call = Call.of(asked.operator, inputs, asked.options, grad_outputs)
+    described = described_by(call, asked, keywords)
+    return Case.parse_for_tensors(op, **{"backward": bool(call.grad_outputs)} | keywords | described), call
 
 
 def kernel_for(case: Case, call: Call, backend: Backend) -> Kernel:
@@ -116,7 +128,7 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
             f"device=auto chose {backend.name}" + (", since there is no accelerator." if backend.emulated else ".")
         )
     case = case.model_copy(update={"variant": variant_of(case, backend)})
-    known, given = _known_for(case, result), call is not None
+    known, given = _excuses_for(case, result), call is not None
     try:
         ensure_fits(case, backend, call)
         call = call or Call.draw(case)
@@ -127,26 +139,22 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        lacking = isinstance(error, torch.OutOfMemoryError | MemoryError) or "not implemented for '" in str(error)
+        lacking = isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_SUCH_DTYPE.match(str(error))
         result.verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
         result.cause = f"The kernel raised {type(error).__name__}: {error}"
     else:
         result.formats = launch.formats
-        result.notes += dict.fromkeys(launch.notes)
+        result.notes += dict.fromkeys([*launch.notes, *untried(launch)])
         own_hf32 = case.kernel is None and backend.hf32(call.op.name)
         _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known)
-        if launch.fallbacks and result.passed:
-            result.verdict = Verdict.INCONCLUSIVE
-            result.cause = (
-                f"{', '.join(dict.fromkeys(launch.fallbacks))} fell back to the CPU, so the device was not tested."
-            )
+        withhold_pass(result, case, launch)
     if thorough:
         _look_closer(result, grades=grades, given=given)
     result.seconds = time.perf_counter() - started
     return result
 
 
-def _known_for(case: Case, result: Result) -> list[KnownIssue]:
+def _excuses_for(case: Case, result: Result) -> list[Excuse]:
     facts = case.keywords() | result.environment | {"op": case.operator.name}
     issues = [issue for issue in known_issues() if issue.covers(facts)]
     for issue in issues:
@@ -154,7 +162,7 @@ def _known_for(case: Case, result: Result) -> list[KnownIssue]:
             case.operator.settings(issue.behaves.options if issue.behaves else {})
         except BadInput as error:
             raise BadInput(f"In the known issue {issue.name}: {error}") from None
-    return issues
+    return [issue.excuse for issue in issues] + ([Excuse.of(case.allow)] if case.allow else [])
 
 
 def _distinct_runs(launch: Launch) -> list[Observed]:
@@ -171,25 +179,23 @@ def _distinct_runs(launch: Launch) -> list[Observed]:
     return list(runs.values())
 
 
-def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[KnownIssue]) -> None:
-    if hf32 and call.dtype is torch.float32 and not any("HF32" in note for note in result.notes):
-        result.notes.append("Reduced matmul operands (HF32, TF32) are switched on, and the budget allows for them.")
-    decide(result, call, observed, Standard(case.require, hf32), OtherRules(case.prec, case.prec16), known)
+def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[Excuse]) -> None:
+    standard = Standard(case.require, hf32, observed.autocast)
+    decide(result, call, observed, standard, OtherRules(case.prec, case.prec16), known)
 
 
-def _decide_runs(
-    result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[KnownIssue]
-) -> None:
-    """The first run that fails decides, else the last."""
-    notes = list(result.notes)
+def _decide_runs(result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[Excuse]) -> None:
+    """The worst run decides."""
+    notes, outcomes = list(result.notes), []
     for observed in runs:
         if mismatch := observed.mismatch(call):
             result.verdict, result.cause = Verdict.FAIL, f"The kernel's results do not fit: {mismatch}."
             return
-        result.verdict, result.cause, result.notes = Verdict.PASS, None, list(notes)
-        _decide(result, case, call, observed, hf32, known)
-        if result.verdict is Verdict.FAIL:
+        outcomes.append(outcome := replace(result, notes=list(notes)))
+        _decide(outcome, case, call, observed, hf32, known)
+        if outcome.verdict is Verdict.FAIL:
             break
+    vars(result).update(vars(min(outcomes, key=lambda outcome: outcome.verdict.rank)))
     if len(runs) > 1:
         variation = f"{case.repeats} runs of the same call gave {len(runs)} different results"
         if result.verdict is Verdict.FAIL and not result.cause:
@@ -203,7 +209,8 @@ def _look_closer(result: Result, *, grades: bool, given: bool) -> None:
     if result.evidence and (grades or not result.passed):
         result.reached = grades_reached(result.evidence)
     if result.evidence and result.verdict is Verdict.FAIL and not result.cause:
-        result.cause = explain([result.evidence])
+        explanation = explain([result.evidence])
+        result.cause, result.notes = explanation.cause, result.notes + explanation.hints
     call = result.launch.call if result.launch else result.evidence and result.evidence.call
     large = call and sum(x.numel() for x in call.inputs if x is not None) > _KEPT_EVIDENCE
     if large and (result.passed or not given):

@@ -1,5 +1,8 @@
 """The floating-point formats that are judged, and their names."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from npu_kit.errors import unknown
@@ -28,6 +31,15 @@ def parse_dtype(spelling: object) -> str:
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, so that NaN equals NaN and -0 differs from 0."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
+def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two lists hold the same tensors, bit for bit."""
+    return len(first) == len(second) and all(
+        a.dtype == b.dtype and torch.equal(bits_of(a.contiguous()), bits_of(b.contiguous()))
+        for a, b in zip(first, second, strict=True)
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    )
 
 
 def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> torch.Tensor:

@@ -1,4 +1,17 @@
 # Where torch's own CPU kernels keep fewer bits than the op requires, by design. docs/ops.md has a case for each.
+- &loss
+  name: torch-cpu-loss-sums
+  device: cpu
+  op: cross_entropy
+  dtype: float16
+  tensors: loss
+  when: {reduction: [mean, sum]}
+  behaves: {every_step: true, rel: 0.004}  # four ulps, for a cascade of partial sums
+  summary: torch's CPU cross_entropy adds up the losses in the 16-bit dtype, and rounds log_softmax's sum to it
+  source: torch's aten/src/ATen/native/LossNLL.cpp, and the case in npu_kit's docs/ops.md
+  remedy: convert the logits to float32
+- {<<: *loss, dtype: bfloat16, behaves: {every_step: true, rel: 0.032}}
+
 - name: torch-cpu-softmax-rounds
   device: cpu
   op: [softmax, log_softmax, cross_entropy]

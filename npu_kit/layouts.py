@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-GUARD = 32  # elements on each side of an `out` tensor
+GUARD = 256  # elements on each side of a tensor that a kernel writes to
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,19 @@ def view_for(shape: tuple[int, ...], layout: str, guard: int = 0) -> View:
     ]
     if layout == "expanded" and shape:
         strides[0] = 0
+    return _view(shape, tuple(strides), offset, guard)
+
+
+def view_like(x: Tensor, guard: int = 0) -> View:
+    return _view(tuple(x.shape), x.stride(), 0, guard)
+
+
+def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, guard: int) -> View:
     span = 1 + sum((max(length, 1) - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return View(tuple(shape), tuple(strides), guard + offset, 2 * guard + offset + span)
+    return View(tuple(shape), strides, guard + offset, 2 * guard + offset + span)
+
+
+def is_plain(shape: tuple[int, ...], layout: str | None) -> bool:
+    """Whether the layout changes nothing, as transposing a vector does not."""
+    view = view_for(shape, layout or "contiguous")
+    return not view.offset and view.of(torch.empty(view.size, device="meta")).is_contiguous()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
+from npu_kit.allowance import covering
 from npu_kit.assessment import Assessment, Standard
 from npu_kit.budget.tally import Figures, Points
 from npu_kit.call import Call, Observed
@@ -36,6 +39,27 @@ class Verdict(str, Enum):
     def passed(self) -> bool:
         return self in (Verdict.PASS, Verdict.KNOWN)
 
+    @property
+    def rank(self) -> int:
+        """The worst has the lowest."""
+        return WORST_FIRST.index(self)
+
+
+WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
+
+
+def summarised(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of cases that were picked to be hard, some cannot be judged. Unless most of them were, the whole is no pass."""
+    counts = Counter(verdicts)
+    worst = min(counts.keys() - {Verdict.INCONCLUSIVE}, key=WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
+    if worst in (Verdict.FAIL, Verdict.ERROR) or counts.keys() == {Verdict.UNSUPPORTED}:
+        return worst
+    return worst if 2 * (counts[Verdict.PASS] + counts[Verdict.KNOWN]) > counts.total() else Verdict.INCONCLUSIVE
+
+
+def seen(sensitivity: float) -> str:
+    return f"an error of {sensitivity:.1e} would have been seen".replace("e-0", "e-")
+
 
 class Outcome:
     """What `check`, `judge`, `audit` and `sweep` all return."""
@@ -46,6 +70,10 @@ class Outcome:
     @property
     def passed(self) -> bool:
         return self.verdict.passed
+
+    def __bool__(self) -> bool:
+        """So that `assert nk.check(...)` means what it says."""
+        return self.passed
 
     def raise_on_failure(self, *, strict: bool = False) -> None:
         """Raise an AssertionError with the whole story, unless this passed. `strict` also refuses `known`."""
@@ -107,6 +135,16 @@ class Result(Outcome):
         return max((figures.max_z for figures in self.figures.values()), default=0.0)
 
     @property
+    def sensitivity(self) -> float | None:
+        """The smallest ε for which scaling one tensor by 1 ± ε fails, at the worst tensor. None if none has a scale."""
+        return max((f.sensitivity for f in self.figures.values() if f.sensitivity is not None), default=None)
+
+    @property
+    def covering_allowance(self) -> dict[str, float]:
+        """For a failure, the `abs` and the `rel` of which either would cover it."""
+        return covering(Assessment(self.figures).failing)
+
+    @property
     def judged_share(self) -> float:
         return Assessment(self.figures).judged_share
 
@@ -147,7 +185,7 @@ class Result(Outcome):
                 for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
             },
             **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
-            **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "seconds")},
+            **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "sensitivity", "seconds")},
             "figures": {name: vars(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),
         }
@@ -155,6 +193,8 @@ class Result(Outcome):
 
     def __repr__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        if self.passed and self.sensitivity is not None:
+            lines.append(f"{'passed' if self.verdict is Verdict.PASS else 'beyond that'}; {seen(self.sensitivity)}")
         if self.emulated:
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
         lines += [
@@ -165,6 +205,8 @@ class Result(Outcome):
             f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "
             f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, "
             f"{f.max_ulp:.3g} ulp; {f.correct_bits:.1f} correct bits"
+            + (f"; sensitivity {f.sensitivity:.2g}" if f.sensitivity is not None else "")
+            + (f"; {f.count - f.judged} not judged" if f.judged < f.count else "")
             for f in self.figures.values()
         ]
         for row in self.worst(0 if self.verdict is Verdict.PASS else 3):

@@ -152,7 +152,7 @@ def test_each_kind_of_behaviour(issues, op, behaves, kernel, keywords):
     assert check(lambda *inputs: kernel(*inputs) * 0.5, op, backward=False, **keywords).verdict == "fail"
 
 
-def test_an_issue_without_a_behaviour_accepts_any_result(issues):
+def test_an_issue_without_a_behaviour_excuses_one_percent(issues):
     issues.write_text(ENTRY.replace("  behaves: {options: {approximate: tanh}}\n", ""))
     assert check(lambda x: x * 2).verdict == "known"
 

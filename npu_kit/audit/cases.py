@@ -5,16 +5,19 @@ import math
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from npu_kit.audit.lengths import Length, elements_of, if_legal, lengths_of, name_of_length, resized, steps_of, thinned
-from npu_kit.case import FORMATS, LAYOUTS, Case
+from npu_kit.case import FORMATS, HISTORIES, LAYOUTS, Case
 from npu_kit.dtypes import DTYPES
+from npu_kit.layouts import is_plain
 
 Cases = Iterator[Case | None]  # None where a case would be illegal
 LONG_AXIS = 70001  # past a 16-bit index, and past float16's largest value
+WIDE = 4099  # a real model's width, and a little more: kernels take another path beyond 4,096
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,12 @@ class Tier:
 
 _AROUND_TILES = tuple(2**power + offset for power in range(3, 15) for offset in (-1, 0, 1))
 TIERS = {
-    "quick": Tier((0, 1, 2, 3, 7, 16, 17, 31, 33, 64, 65, 96, 127, 129, 256, 517, 1023, 1025, 4099), 2**18, 300, 24),
+    "quick": Tier(
+        (0, 1, 2, 3, 7, 16, 17, 31, 33, 64, 65, 96, 127, 129, 256, 512, 517, 1023, 1024, 1025, 4096, WIDE),
+        2**18,
+        300,
+        24,
+    ),
     "deep": Tier(tuple(sorted({*range(41), 96, 100, 192, 517, 768, 1000, 4099, *_AROUND_TILES})), 2**21, 1100, 600),
 }
 
@@ -62,6 +70,11 @@ class Hunt:
             "storage formats": self._formats(),
             "the op's own hard cases": (self._with(**keywords) for keywords in self.op.hard_cases),
             "long sums and sequences": self._long(),
+            "whole tiles": self._whole_tiles(),
+            "hard values at real widths": self._wide_values(),
+            "options at long lengths": self._long_options(),
+            "NaN in masked places": self._masked(),
+            "calls in sequence": self._sequences(),
             "an axis past 65,536": (self._stretched(length, LONG_AXIS) for length in lengths_of(self.base)),
             "repeated calls": (if_legal(case, repeats=8) for case in (self.base, self._stretched(0, 1025))),
             "mixtures": (self._mixture() for _ in range(self.tier.mixtures)),
@@ -69,10 +82,11 @@ class Hunt:
         seen = set()
         for family, cases in families.items():
             for case in filter(None, cases):
-                kept = all(case.keywords()[key] == self.default.keywords()[key] for key in self.pinned - {"seed"})
+                kept = all(case.setting(key) == self.default.setting(key) for key in self.pinned - {"seed"})
                 if kept and str(case) not in seen:
                     seen.add(str(case))
-                    yield family, case
+                    # A form that has no backward pass cannot be asked for one.
+                    yield family, case if case.has_backward or "form" in self.pinned else case.changed(backward=False)
 
     def _with(self, **changes: Any) -> Case | None:
         return if_legal(self.base, **changes)
@@ -87,13 +101,21 @@ class Hunt:
 
     def _options(self) -> Cases:
         """Each value alone, then rows that hold every legal pair of values."""
-        settings = [(name, value) for name, values in self._choices().items() for value in values[1:]]
-        for name, value in settings:
+        for name, value in self._settings:
             yield (case := self._with(**{name: value}))
             if name in self.op.options:  # an option may select another code path, with its own range and tail
                 yield from (if_legal(case, values=values) for values in (self._whole_range(), "normal(0, 0.01)"))
                 yield if_legal(case, values="uniform(-20, 20) with (nan, 0)")
-        pairs = [dict(pair) for pair in itertools.combinations(settings, 2) if pair[0][0] != pair[1][0]]
+        yield from (self._with(**row) for row in self._pairwise)
+
+    @cached_property
+    def _settings(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, values in self._choices().items() for value in values[1:]]
+
+    @cached_property
+    def _pairwise(self) -> list[dict[str, Any]]:
+        rows = []
+        pairs = [dict(pair) for pair in itertools.combinations(self._settings, 2) if pair[0][0] != pair[1][0]]
         pairs = [pair for pair in pairs if self._with(**pair)]
         while pairs:
             row: dict[str, Any] = {}
@@ -101,16 +123,20 @@ class Hunt:
                 if all(row.get(name, value) == value for name, value in pair.items()) and self._with(**row | pair):
                     row |= pair
             pairs = [pair for pair in pairs if any(row.get(name, ...) != value for name, value in pair.items())]
-            yield self._with(**row)
+            rows.append(row)
+        return rows
 
     def _stretched(self, length: Length, to: int, *, max_steps: int = 40) -> Case | None:
         """The other lengths are as thin as they must be to keep the case small."""
-        legal = [case for thin in self._thin if (case := resized(thin, length, to) or resized(thin, length, 2 * to))]
-        small = [case for case in legal if elements_of(case) <= self.tier.elements] or legal[-1:]
-        if small and (steps_of(small[0]) > max_steps or elements_of(small[0]) > 20 * self.tier.elements):
+        case = None
+        for thin in self._thin:
+            case = resized(thin, length, to) or resized(thin, length, 2 * to) or case
+            if case and elements_of(case) <= self.tier.elements:
+                break
+        if case and (steps_of(case) > max_steps or elements_of(case) > 20 * self.tier.elements):
             self.too_large.setdefault(name_of_length(self.base, length), []).append(to)
             return None
-        return small[0] if small else None
+        return case
 
     def _sizes(self) -> Cases:
         for n, length in itertools.product(self.tier.lengths, lengths_of(self.base)):
@@ -154,8 +180,13 @@ class Hunt:
         yield self._with(values=f"magnitudes({self.info.tiny * self.info.eps:.3g}, {4 * self.info.tiny:.3g})")
 
     def _layouts(self) -> Cases:
-        names = [spec.name for spec in self.base.inputs[:7]] + ["grad"]
-        yield from (self._with(layout={name: layout}) for name in names for layout in LAYOUTS[1:])
+        first, *others = inputs = [spec for spec in self.base.inputs[:7] if spec.name not in self.base.absent]
+        shapes = {spec.name: spec.shape for spec in inputs if spec.shape != (1,) * 4}
+        shapes |= {"grad": self.base.output_shapes[0]} if self.op.backward_grade and self.base.backward else {}
+        for (name, shape), layout in itertools.product(shapes.items(), LAYOUTS[1:]):
+            yield None if is_plain(shape, layout) else self._with(layout={name: layout})
+        alike = [spec.name for spec in others if (spec.shape, spec.dtype) == (first.shape, None)]
+        yield from (self._with(layout=dict.fromkeys(names, "shared")) for names in [*zip(alike), alike] if names)
 
     def _forms(self) -> Cases:
         yield from (self._with(form=form) for form in self.forms)
@@ -164,6 +195,12 @@ class Hunt:
             for length, n in itertools.product(lengths_of(self.base), (0, 1, 33)):
                 yield if_legal(self._stretched(length, n), form="out")
         yield from (self._with(form=form, layout="stepped") for form in self.forms)
+        aliases = [f"aliased:{spec.name}" for spec in self.floats[1:] if "out" in self.forms]
+        yield from (self._with(form=form) for form in aliases)
+        # Only a large tensor is shared out between cores, or passes through a buffer more than once.
+        large = [self._stretched(len(self.base.shape) - 1, LONG_AXIS), self._stretched(0, 1025), self._wide(15)]
+        for case, form in itertools.product(large, [*self.forms, *aliases]):
+            yield if_legal(case, form=form) if self._with(form=form) else None
 
     def _formats(self) -> Cases:
         for number in FORMATS.values() if self.has_formats else ():
@@ -179,6 +216,62 @@ class Hunt:
             yield wide if wide and elements_of(wide) <= self.tier.elements else None
             for n, values in ((300, "uniform(0.5, 1)"), (5000, "constant(0.7)"), (LONG_AXIS, "uniform(0.5, 1)")):
                 yield if_legal(self._stretched(length, n), values={"all": values, "grad": values})
+
+    def _wide(self, rows: int) -> Case | None:
+        case = resized(self.base, 0, rows) if len(self.base.shape) == 2 else None
+        wide = case and (resized(case, 1, WIDE) or resized(case, 1, WIDE + 1))
+        return wide if wide and elements_of(wide) <= self.tier.elements else None
+
+    def _whole_tiles(self) -> Cases:
+        """A fast path often needs every length to be a whole number of tiles at once."""
+        for tile in (16, 64, 128, 256):
+            case = self._thin[0]
+            for length in reversed(lengths_of(case)):
+                whole = resized(case, length, tile)
+                case = (
+                    whole if whole and steps_of(whole) <= 16 and elements_of(whole) <= self.tier.elements / 4 else case
+                )
+            yield case
+
+    def _long_lengths(self) -> list[Length]:
+        """Those that the op may couple. Its first axis holds rows or samples, unless an option says otherwise."""
+        lengths = [length for length in lengths_of(self.base) if length not in (0, self.time)]
+        return lengths[-3:] or list(lengths_of(self.base))
+
+    def _wide_values(self) -> Cases:
+        rows = list(self._rows())
+        offsets = [f"normal({offset}, {max(1.0, offset * self.info.eps):.3g})" for offset in (1000, 100)]
+        yield from (if_legal(self._wide(15), values=values) for values in offsets)
+        hard = [offsets[0], rows[7], rows[1], "normal(0, 0.001)", "normal(0, 300)", "normal(0, 1) with (300, -300)"]
+        hard += [keywords["values"] for keywords in self.op.hard_cases if keywords.keys() == {"values"}]
+        for length in self._long_lengths():
+            case = self._stretched(length, WIDE)
+            is_cheap = case and elements_of(case) <= self.tier.elements / 4 and steps_of(case) == 1
+            yield from (if_legal(case, values=values) for values in hard[: None if is_cheap else 2])
+
+    def _long_options(self) -> Cases:
+        """Every value of an option or a mask, where a kernel works through many tiles."""
+        settings = [{name: value} for name, value in self._settings if name not in ("shape", *lengths_of(self.base))]
+        for setting in settings:
+            for length in lengths_of(self.base) if "dim" in setting else self._long_lengths()[-2:]:
+                yield if_legal(self._stretched(length, 1100), **setting)
+            if self.time is not None:
+                yield if_legal(self._stretched(self.time, 35), **setting) if "num_layers" not in setting else None
+        for setting in settings + self._pairwise[:3] if "kv_len" in self.op.sizes else ():
+            thin = resized(self._thin[2], 2, 530)  # as many keys as queries, as a causal mask needs to show a fault
+            yield if_legal(thin, **{name: value for name, value in setting.items() if name != "kv_len"})
+
+    def _masked(self) -> Cases:
+        """Only an input that is not floating-point can be a mask, a length or an index."""
+        if any(spec.dtype and not spec.dtype.is_floating_point for spec in self.base.inputs):
+            settings = [{}, *({name: value} for name, value in self._settings if name != "shape")]
+            yield from (self._with(unused_values="constant(nan)", **setting) for setting in settings)
+            yield self._with(unused_values=f"constant({self.info.max / 8:.3g})")
+
+    def _sequences(self) -> Cases:
+        large = [self._stretched(0, 1100), *(self._stretched(length, WIDE) for length in self._long_lengths()[-1:])]
+        for case, history in itertools.product([self.base, *large], HISTORIES):
+            yield if_legal(case, call_history=history) if history != "interleaved" or self.base.backward else None
 
     def _mixture(self) -> Case | None:
         """Awkward sizes on two axes at once, with any options, values and layout."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from npu_kit.audit.causes import explain
+from npu_kit.audit.causes import Explanation, explain
 from npu_kit.audit.lengths import elements_of, steps_of
 from npu_kit.audit.script import PERIOD, reproducer
 from npu_kit.audit.shrink import Shrinker
@@ -34,11 +34,18 @@ class Failure:
         return failing[0].is_gradient, not failing[0].failed
 
 
+class Smallest(Result):
+    def __bool__(self) -> bool:
+        """`if found.smallest:` asks whether there is one."""
+        return True
+
+
 @dataclass(frozen=True)
 class Finding:
     cause: str
     smallest: Result
     reproducer: str
+    hints: list[str]
 
 
 def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: set[str]) -> Iterator[Finding]:
@@ -59,23 +66,23 @@ def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     shrinker.shrink()
     conditions = list(shrinker.conditions.values())
     if lead.result.cause:
-        cause = lead.result.cause.rstrip(".") + (f"; only {' and '.join(conditions)}." if conditions else ".")
-    else:
-        cause = explain(
-            _witnesses(lead, failed),
-            conditions,
-            may_be_noise=not {"layout", "form", "format"} & set(shrinker.conditions),
+        found = Explanation(
+            lead.result.cause.rstrip(".") + f"; only {' and '.join(conditions)}" * bool(conditions) + ".", []
         )
+    else:
+        may_be_noise = not {"layout", "form", "format", "call_history"} & set(shrinker.conditions)
+        found = explain(_witnesses(lead, failed), conditions, may_be_noise=may_be_noise, has_size=shrinker.has_size)
     smallest = run_case(shrinker.case, shrinker.result.launch.call if shrinker.result.launch else None)
     if smallest.verdict is not lead.result.verdict:  # a race need not show again
         smallest = replace(shrinker.result)
-    smallest.cause = cause
-    return Finding(cause, smallest, reproducer(_with_repeating_inputs(shrinker.case, smallest), math.inf))
+    smallest.cause = found.cause
+    script = reproducer(_with_repeating_inputs(shrinker.case, smallest), math.inf)
+    return Finding(found.cause, Smallest(**vars(smallest)), script, found.hints)
 
 
 def _if_unrepeatable(lead: Failure) -> Failure | None:
     """A race shows up in whichever case it happens to hit."""
-    if lead.result.cause:
+    if lead.result.cause or lead.case.call_history:
         return None
     case = lead.case.changed(repeats=12)
     result = run_case(case, thorough=False)
@@ -108,7 +115,7 @@ def _with_repeating_inputs(case: Case, result: Result) -> Result:
             return x
         return x.reshape(-1)[-PERIOD:].repeat(x.numel() // PERIOD + 1)[-x.numel() :].reshape(x.shape)
 
-    if result.launch is None or "expanded" in str(case.layout):
+    if result.launch is None or "expanded" in str(case.layout) or case.unused_values:
         return result
     call = result.launch.call
     grads = call.grad_outputs and list(map(repeating, call.grad_outputs))

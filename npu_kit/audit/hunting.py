@@ -12,15 +12,16 @@ from npu_kit.audit.lengths import if_legal
 from npu_kit.audit.sweeping import arity_of, subject_of
 from npu_kit.backends import find_backend
 from npu_kit.call import Call
-from npu_kit.case import Case
+from npu_kit.case import Case, lower_keys
 from npu_kit.checking import kernel_for, run_case, variant_of
 from npu_kit.errors import Unsupported, unknown
-from npu_kit.launch import parameters_of
+from npu_kit.interface import interface_of
 from npu_kit.ops import Op
-from npu_kit.result import Outcome, Result, Verdict
+from npu_kit.result import WORST_FIRST, Outcome, Result, Verdict, seen, summarised
 from npu_kit.threads import torch_threads
+from npu_kit.verdicts import notes_on
 
-_PRECEDENCE = (Verdict.FAIL, Verdict.ERROR, Verdict.KNOWN, Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)
+_NOTES = 8  # of those that single cases have
 _SWEEP = "every 16-bit input"
 
 
@@ -51,13 +52,20 @@ class Audit(Outcome):
     def unjudged(self) -> list[Result]:
         return [result for result in self.results if result.verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)]
 
+    @property
+    def sensitivity(self) -> float | None:
+        """Of the op's ordinary case. Each of the others has its own."""
+        return next((result.sensitivity for result in self.results if result.passed), None)
+
     def __repr__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        judged = f"judged {len(self.results) - len(self.unjudged)} of {len(self.results)} cases"
+        lines += [judged + (f"; on ordinary values {seen(self.sensitivity)}" if self and self.sensitivity else "")]
         lines += ["This ran on an emulated device: it is no evidence about hardware."] * self.emulated
         lines += [f"smallest case: {self.smallest.as_python()}"] if self.smallest else []
         for family, results in self.families.items():
             counts = Counter(result.verdict for result in results)
-            lines.append(f"  {family}: {', '.join(f'{counts[v]} {v}' for v in _PRECEDENCE if v in counts)}")
+            lines.append(f"  {family}: {', '.join(f'{counts[v]} {v}' for v in WORST_FIRST if v in counts)}")
         lines += [f"not judged: {result.title}: {result.cause}" for result in self.unjudged[:3]]
         lines += [f"not judged: {len(self.unjudged) - 3} more, in .unjudged"] * (len(self.unjudged) > 3)
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
@@ -72,14 +80,16 @@ def audit(op: str | Op, *, tier: str = "quick", **keywords: Any) -> Audit:
     started, case = time.perf_counter(), Case.parse(op, **keywords)
     if str(tier).lower() not in TIERS:
         raise unknown("tier", tier, TIERS)
-    pinned = {key.lower() for key, value in keywords.items() if value is not None} - {"op", "kernel", "device"}
+    pinned = {key for key, value in lower_keys(keywords).items() if value is not None} - {"op", "kernel", "device"}
     backend = find_backend(case.device)
     hunt = Hunt(case, pinned, TIERS[tier.lower()], _forms(case), backend.has_formats)
     families: dict[str, list[Result]] = {}
     failed: list[Failure] = []
     with torch_threads(1):  # small cases run many times slower when their threads have to share cores
         for family, trial in _trials(hunt):
-            result = _excusing_mixed_dtypes(run_case(trial, thorough=False), trial)
+            result = run_case(trial, thorough=False)
+            if result.verdict is Verdict.ERROR and trial.weight_dtype and "weight_dtype" not in pinned:
+                result.verdict = Verdict.UNSUPPORTED  # no kernel has to take two dtypes, and most refuse by raising
             families.setdefault(family, []).append(result)
             if result.verdict in (Verdict.FAIL, Verdict.ERROR):
                 failed.append(Failure(family, trial, result))
@@ -90,6 +100,7 @@ def audit(op: str | Op, *, tier: str = "quick", **keywords: Any) -> Audit:
         for finding in diagnose([f for f in failed if f.result.verdict is found.verdict], families, pinned):
             if found.smallest is None:
                 found.cause, found.smallest, found.reproducer = finding.cause, finding.smallest, finding.reproducer
+                found.notes += finding.hints
             else:
                 found.notes.append(f"Another fault: {finding.cause} See {finding.smallest.as_python()}")
     for failure in failed:
@@ -103,7 +114,7 @@ def _forms(case: Case) -> list[str]:
     backend = find_backend(case.device)
     try:
         call = Call(case.operator, case.placeholders, case.options)
-        parameters = parameters_of(kernel_for(case.changed(variant=variant_of(case, backend)), call, backend)) or {}
+        parameters = interface_of(kernel_for(case.changed(variant=variant_of(case, backend)), call, backend)).parameters
     except Unsupported:
         return []
     return ["out", "aliased"] * ("out" in parameters) + ["inplace"] * ("inplace" in parameters)
@@ -119,17 +130,16 @@ def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
                 yield _SWEEP, swept
 
 
-def _excusing_mixed_dtypes(result: Result, case: Case) -> Result:
-    """No kernel has to take inputs of two dtypes, and most refuse them with a plain error."""
-    if result.verdict is Verdict.ERROR and case.weight_dtype:
-        result.verdict = Verdict.UNSUPPORTED
-    return result
-
-
 def _verdict(families: dict[str, list[Result]]) -> tuple[Verdict, str | None]:
-    results = (result for results in families.values() for result in results)
-    decisive = min(results, key=lambda result: _PRECEDENCE.index(result.verdict))
-    return decisive.verdict, decisive.cause
+    results = [result for results in families.values() for result in results]
+    verdict, ordinary = summarised(result.verdict for result in results), families["ordinary values"]
+    if verdict.passed and any(result.verdict is Verdict.INCONCLUSIVE for result in ordinary[:2]):
+        return Verdict.INCONCLUSIVE, next(result.cause for result in ordinary if not result.passed)
+    cause = next((result.cause for result in results if result.verdict is verdict), None)
+    if verdict is Verdict.INCONCLUSIVE:
+        why = Counter(result.cause for result in results if not result.passed).most_common(1)[0][0]
+        cause = f"Only {sum(map(bool, results))} of {len(results)} cases could be judged. Most often: {why}"
+    return verdict, cause
 
 
 def _notes(found: Audit, hunt: Hunt) -> list[str]:
@@ -141,8 +151,13 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     ]
     notes += [f"Not tried, since too large: {name} of {min(ns)} and more." for name, ns in hunt.too_large.items()]
     notes += ["Not tried: out= and in-place forms, since the kernel has no such parameter."] * (not hunt.forms)
-    general = ("Judged forward only", "device=auto", "The kernel reads subnormal", "Reduced matmul")
-    notes += dict.fromkeys(note for result in results for note in result.notes if note.startswith(general))
+    general = Counter(note for r in results for note in r.notes if note not in notes_on(r))
+    notes += [note for note, _ in general.most_common(_NOTES)]
+    if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):
+        notes.append(f"In {ties} cases a tie was broken otherwise than torch does.")
+    bounds = [result.covering_allowance for result in found.failures]
+    if bounds and all(bounds) and (needed := max(bound["abs"] for bound in bounds)) < 1:
+        notes.append(f'If these errors are deliberate, allow={{"abs": {needed:g}, "why": ...}} would cover them.')
     if excused := sum(any(f.excused for f in result.figures.values()) for result in results):
         notes.append(f"In {excused} cases some elements differ where the formula itself overflows or is undefined.")
     if flushed := sum(any(f.flushed for f in result.figures.values()) for result in results):

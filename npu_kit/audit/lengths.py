@@ -18,7 +18,10 @@ def lengths_of(case: Case) -> dict[Length, int | None]:
 
 
 def name_of_length(case: Case, length: Length) -> str:
-    return length if isinstance(length, str) else f"axis {length} of {case.inputs[0].name}"
+    if isinstance(length, str):
+        return length
+    first = case.inputs[0].name
+    return f"axis {length} of {first} ({case.operator.terms(first, len(case.shape), case.options)[length].name})"
 
 
 def if_legal(case: Case | None, **changes: Any) -> Case | None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from npu_kit.backends.base import Kernel
 from npu_kit.importing import name_of
-from npu_kit.launch import PREFILL, Launch, options_for, parameters_of
-from npu_kit.layouts import GUARD, view_for
+from npu_kit.launch import Launch
+from npu_kit.placing import PREFILL, memory_for
 from npu_kit.result import Result
 
 PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
@@ -23,10 +23,10 @@ PERIOD = 31  # a longer tensor that repeats itself after at most this many value
 def reproducer(result: Result, max_length: float = 8000) -> str:
     """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
 
-    Where torch alone cannot show it (an emulated device, a large call), it is the line of npu_kit that does.
+    Where torch alone cannot show it (an emulated device, a large call, several calls), it is a line of npu_kit.
     """
     launch = result.launch
-    if launch and not (launch.backend.emulated and launch.case.kernel is None):
+    if launch and not (launch.backend.emulated and launch.case.kernel is None) and not launch.case.call_history:
         tensors = (*launch.call.inputs, *(launch.call.grad_outputs or ()))
         if sum(x.numel() for x in tensors if x is not None) < max_length:
             script = "\n".join(_lines(result, launch)) + "\n"
@@ -43,22 +43,24 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
     yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
     yield f"\n{_kernel(launch.kernel)}\ndevice = {str(launch.backend.device)!r}"
     names = [name if name.isidentifier() else f"input_{at}" for at, name in enumerate(call.names)]
-    roles = {spec.name: spec.role for spec in case.inputs} if case.layout or case.format is not None else {}
     for name, own, x in zip(names, call.names, call.inputs, strict=True):
-        yield from _place(launch, name, own, roles.get(own, "data"), x)
-    keywords = [f"{key}={value!r}" for key, value in options_for(launch.kernel, call).items()]
+        role, written = launch.roles.get(own, "data"), own == case.overwritten or own in launch.reused
+        if name != names[0] and case.setting_for("layout", own, role) == "shared" and call.could_share(x):
+            yield f"{name} = {names[0]}.detach()"
+        else:
+            yield from _place(launch, name, own, role, x, written=written)
     if case.form == "out":
-        yield from _place(launch, "out", "out", "out", torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype))
-    if case.form in ("out", "aliased"):
-        keywords.append(f"out={'out' if case.form == 'out' else names[0]}")
-    elif case.form == "inplace" and "inplace" in (parameters_of(launch.kernel) or {}):
-        keywords.append("inplace=True")
-    faults = " ".join(result.evidence.observed.faults) + " " if result.evidence else ""
-    spoilt = [name for name, own in zip(names, call.names, strict=True) if f"overwrote its input {own} " in faults]
-    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(_call(launch, names, keywords))
+        prefilled = torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype)
+        yield from _place(launch, "out", "out", "out", prefilled, written=True)
+    variables = dict(zip((*call.names, "out"), (*names, "out"), strict=True))
+    damage = result.evidence.observed.damage if result.evidence else []
+    spoilt = [variables[each.tensor] for each in damage if not each.is_beside]
+    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(_call(launch, names, bool(damage)))
     for name in spoilt:
         body.append(f"assert torch.allclose({name}.cpu(), {name}_before, 0, 0, equal_nan=True), 'it overwrote {name}'")
-    body += _checks(result, launch, names, out_of_bounds="outside the bounds" in faults)
+    for name in (variables[each.tensor] for each in damage if each.is_beside):
+        body += [f"{name}.fill_({-PREFILL})", f"assert ({name}_memory == {-PREFILL}).all(), 'written out of bounds'"]
+    body += _checks(result, launch) if not damage else []
     repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
     yield from ["", *(repeated if case.repeats > 1 else body)]
 
@@ -101,35 +103,47 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
-def _place(launch: Launch, variable: str, name: str, role: str, x: Tensor | None) -> Iterator[str]:
+def _place(
+    launch: Launch, variable: str, name: str, role: str, x: Tensor | None, *, written: bool = False
+) -> Iterator[str]:
     if x is None:
         yield f"{variable} = None"
         return
     layout, wanted = (launch.case.setting_for(key, name, role) for key in ("layout", "format"))
-    if layout in (None, "contiguous") and (role != "out" or wanted is not None):
+    view, gap = memory_for(x, layout, written=written, formatted=wanted is not None)
+    if view is None:
         yield f"{variable} = {_literal(x)}.to(device)"
     else:
-        view = view_for(tuple(x.shape), layout or "contiguous", GUARD if role == "out" else 0)
-        gap, strided = PREFILL if role == "out" else "nan" if x.is_floating_point() else 0, view.arguments
-        yield f"memory = torch.full([{view.size}], {gap}, dtype={x.dtype}, device=device)"
-        yield f"{variable} = memory.as_strided{strided}  # {layout or 'with room on both sides'}"
+        gap = gap if x.is_floating_point() else 0
+        yield f"{variable}_memory = torch.full([{view.size}], {gap}, dtype={x.dtype}, device=device)"
+        yield f"{variable} = {variable}_memory.as_strided{view.arguments}  # {layout or 'with room on both sides'}"
         once = "[:1]" if layout == "expanded" and x.dim() else ""
-        yield from [f"{variable}{once}.copy_({_literal(x[:1] if once else x)})"] * (role != "out")
+        yield f"{variable}{once}.copy_({_literal(x[:1] if once else x)})"
     if wanted is not None and launch.backend.device.type == "npu":
         yield f"{variable} = torch_npu.npu_format_cast({variable}, {wanted})"
 
 
-def _call(launch: Launch, names: list[str], keywords: list[str]) -> Iterator[str]:
-    call, form = launch.call, launch.case.form
+class _Code(str):
+    __repr__ = str.__str__
+
+
+def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]:
+    call, case = launch.call, launch.case
     floats = [name for name, x in zip(names, call.inputs, strict=True) if x is not None and x.is_floating_point()]
-    backward = launch.differentiates
+    writes = case.overwritten or launch.reused
+    backward = launch.differentiates and not (about_memory and writes)
     yield from (f"{name}.requires_grad_()" for name in floats if backward)
-    arguments = [f"{names[0]}.clone()" if form == "inplace" and backward else names[0], *names[1:], *keywords]
-    yield f"outputs = kernel({', '.join(arguments)})"
-    target = "out" if form == "out" else names[0] if form != "plain" and not backward else None
-    yield (
-        f"outputs = [{target}]" if target else "outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]"
-    )
+    inputs = [
+        x if x is None else _Code(name + ".clone()" * (backward and own in (case.overwritten, *launch.reused)))
+        for name, own, x in zip(names, call.names, call.inputs, strict=True)
+    ]
+    target = "out" if case.form == "out" else case.overwritten and names[call.names.index(case.overwritten)]
+    arguments, keywords = launch.arguments(inputs, _Code(target))
+    yield f"outputs = kernel({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in keywords.items())])})"
+    if target and not backward:
+        yield f"outputs = [{target}]"
+    else:
+        yield "outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]"
     if backward:
         seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
         for at, grad in seeded:
@@ -139,13 +153,9 @@ def _call(launch: Launch, names: list[str], keywords: list[str]) -> Iterator[str
         yield f"grads = torch.autograd.grad([{outputs}], [{', '.join(floats)}], [{upstream}], materialize_grads=True)"
 
 
-def _checks(result: Result, launch: Launch, names: list[str], *, out_of_bounds: bool) -> Iterator[str]:
+def _checks(result: Result, launch: Launch) -> Iterator[str]:
     call = launch.call
     floats = [at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point()]
-    if out_of_bounds:
-        written, gap = ("out", PREFILL) if launch.case.form == "out" else (names[0], "nan")
-        yield f"{written}.fill_({gap})"
-        yield f"assert torch.allclose(memory, torch.full_like(memory, {gap}), equal_nan=True), 'written out of bounds'"
     if not result.evidence:
         dtypes = [dtype or call.inputs[0].dtype for dtype in call.op.output_dtypes or [None] * len(call.output_shapes)]
         wanted = list(zip(call.output_shapes, dtypes, strict=True))
@@ -158,7 +168,7 @@ def _checks(result: Result, launch: Launch, names: list[str], *, out_of_bounds: 
         yield "for index, want, allowed in ["
         yield from (f"    {row}," for row in _expectations(result, failing[0].name))
         yield "]:"
-        yield f"    got = {tensors[failing[0].name]}.cpu()[index].item()"
+        yield f"    got = {tensors[failing[0].name]}[index].item()"
         yield "    right = got == want or abs(got - want) <= allowed or (got != got and want != want)"
         yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} +- {{allowed}}'"
 

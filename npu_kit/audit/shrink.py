@@ -9,7 +9,15 @@ from npu_kit.result import Result
 
 _SHORT = 8  # up to here every length is tried; beyond, the boundary is found by halving
 _EFFORT = 900  # calls of a simple op. It is a count and not a time, so that audits repeat exactly
-_FORMS = {"out": "with out=", "aliased": "when out= is the input itself (aliased)", "inplace": "in place"}
+_ABOUT_THE_CALL = ("layout", "format", "form", "call_history", "unused_values", "absent", "weight_dtype")
+_SETTINGS = {
+    "out": "with out=",
+    "aliased": "when out= is the input itself (aliased)",
+    "inplace": "in place",
+    "other_inputs": "after a call with other inputs, which leaves stale state behind",
+    "same_memory": "after a call with other values at the same addresses, of which it keeps a stale copy",
+    "interleaved": "when another call comes between the forward and the backward pass, and overwrites its state",
+}
 
 
 def _kind(result: Result) -> tuple[Any, ...]:
@@ -26,11 +34,12 @@ class Shrinker:
         self.conditions: dict[Length, str] = {}  # by key or axis; each was seen to matter
         self._tried: dict[str, Result] = {}
         self._effort = _EFFORT
+        self.has_size = False  # whether one of the conditions is a least size
 
     def shrink(self) -> None:
         self._adopt(if_legal(self.case, backward=False))
         sizes = {name for name in lengths_of(self.case) if isinstance(name, str)}
-        for key in ("layout", "format", "form", "absent", "weight_dtype", *self.case.settings, "values", "seed"):
+        for key in (*_ABOUT_THE_CALL, *self.case.settings, "values", "seed"):
             value = self.case.keywords(brief=True).get(key)
             if value is not None and key not in self._pinned and (key not in sizes or self._follows(key)):
                 plain = if_legal(self.case, **{key: None})
@@ -56,7 +65,7 @@ class Shrinker:
         return self._tried.get(str(case))
 
     def _passes(self, case: Case | None) -> bool:
-        return bool((result := self._outcome(case)) and result.passed)
+        return bool(self._outcome(case))
 
     def _adopt(self, case: Case | None) -> bool:
         result = self._outcome(case)
@@ -89,8 +98,13 @@ class Shrinker:
         if any(self._adopt(resized(self.case, length, n)) for n in range(1, min(now, _SHORT + 1))) or now <= _SHORT:
             return
         shorter = self._halve(length, now)
-        if self._matters(shorter) and (n := lengths_of(self.case)[length]):
+        if not self._matters(shorter) or not (n := lengths_of(self.case)[length]):
+            return
+        if n % _SHORT == 0 and all(self._passes(resized(self.case, length, n + more)) for more in (2, n // 2 + 2)):
+            self.conditions[length] = f"at whole tiles: when {name} is {n} or a multiple, and not just beside that"
+        else:
             whole = self._passes(resized(self.case, length, 1 << n.bit_length()))
+            self.has_size |= not (whole and n & (n - 1))
             self.conditions[length] = (
                 f"at awkward sizes of {name}, such as {n}, that leave a partial last tile"
                 if whole and n & (n - 1)
@@ -115,10 +129,18 @@ class Shrinker:
 
 def _condition(key: str, value: Any) -> str:
     each = value if isinstance(value, dict) else {"input": value}
+    if key == "unused_values":
+        return f"with {value} in masked or padded places, on which no output should depend"
+    if key == "form" and ":" in value:
+        return f"when out= is the input {value.partition(':')[2]} (aliased)"
+    if key == "layout" and "shared" in each.values():
+        return f"when {' and '.join(each)} is the same tensor as the first input (aliased)"
     if key == "layout":
         return " and ".join(f"with a strided, non-contiguous {name} ({layout})" for name, layout in each.items())
     if key == "format":
         return " and ".join(f"with {name} in storage format {number}" for name, number in each.items())
     if key == "values":
         return f"with values such as {next(iter(each.values()))}" + (f" in {', '.join(each)}" if each is value else "")
-    return {"form": _FORMS.get(str(value), ""), "absent": f"with {value} absent"}.get(key, f"with {key}={value}")
+    if key in ("form", "call_history"):
+        return _SETTINGS[value]
+    return f"with {value} absent" if key == "absent" else f"with {key}={value}"

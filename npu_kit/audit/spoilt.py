@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from npu_kit.audit.fitting import Suspect, wrong_points
+from npu_kit.audit.fitting import Kind, Suspect, wrong_points
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.tally import Points
-from npu_kit.launch import PREFILL
+from npu_kit.placing import PREFILL
 from npu_kit.result import Evidence
 
 
-def _shown(claim: str, test: Callable[[Points, np.ndarray], Any]) -> Suspect:
+def _shown(claim: str, test: Callable[[Points, np.ndarray], Any], kind: Kind = Kind.SPOILT) -> Suspect:
     def fits(evidence: Evidence) -> bool:
         points, wrong = wrong_points(evidence)
         with np.errstate(all="ignore"):
             return bool(wrong.any() and np.all(test(points, wrong)))
 
-    return Suspect(claim, fits)
+    return Suspect(claim, fits, kind)
 
 
 def spoilt_results(evidence: Evidence) -> Iterator[Suspect]:
@@ -36,25 +36,27 @@ def spoilt_results(evidence: Evidence) -> Iterator[Suspect]:
         return (
             (p.z > 0).sum() > 8
             and 4 * left.sum() < p.error[judged].sum()
-            and (left <= 2 * gain * p.allowed[judged]).all()
+            and (left <= 1.5 * gain * p.allowed[judged]).all()
         )
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
     yield _shown("does not propagate NaN: it returns a number for it", lambda p, w: np.isnan(p.want[w]))
     yield _shown(f"saturates: it clamps {name} at {limit:.6g} in size", _is_clamped)
-    yield _shown(f"flushes small results to zero, as if all below about {smallest:.2g} were subnormal", _is_flushed)
+    yield _shown(f"flushes small results to zero: all below about {smallest:.2g}", _is_flushed)
     yield _shown(f"truncates {name} toward zero instead of rounding to nearest", partial(_is_cut, toward=0))
     yield _shown(f"truncates {name} downward instead of rounding to nearest", partial(_is_cut, toward=-1))
     yield _shown(f"rounds {name} away from zero, not to nearest", partial(_is_cut, toward=1))
     if factor:
         claim = f"flips the sign of {name}" if factor == -1 else f"scales {name} by a constant factor of {factor:.7g}"
-        yield _shown(claim, lambda p, w: near(p, p.want * factor, max(1, abs(factor))))
+        yield _shown(claim, lambda p, w: near(p, p.want * factor, max(1, abs(factor))), Kind.CONSTANT)
     else:
         yield _shown(
             f"returns zeros for {name}, as if it were missing or never written",
             lambda p, w: len(p.got) > 1 and not p.got.any(),
         )
-    yield _shown(f"adds a constant offset of {offset:.3g} to {name}", lambda p, w: near(p, p.want + offset))
+    yield _shown(
+        f"adds a constant offset of {offset:.3g} to {name}", lambda p, w: near(p, p.want + offset), Kind.CONSTANT
+    )
 
 
 def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:

@@ -15,20 +15,22 @@ from npu_kit.audit.lengths import if_legal
 from npu_kit.backends import find_backend
 from npu_kit.backends.base import Backend
 from npu_kit.call import Call
-from npu_kit.case import Case
+from npu_kit.case import Case, lower_keys
 from npu_kit.checking import check, judge, kernel_for, run_case, variant_of
 from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput
-from npu_kit.launch import options_for
+from npu_kit.launch import Launch
 from npu_kit.ops import Op
 from npu_kit.ops.op import Formula
-from npu_kit.result import Outcome, Result, Verdict
+from npu_kit.result import Outcome, Result, Verdict, seen
 from npu_kit.threads import map_ahead, torch_threads
+from npu_kit.verdicts import notes_on
 
 CHUNK = 2**16  # inputs judged in full before the rest is streamed
 _STEP = (
     106039  # odd, so its multiples visit all 2^32 patterns. Each chunk spans the range, and falls between the others
 )
+_ONCE = {"repeats", "call_history"}
 _BATCH = 16  # chunks at most: small tensors that wait any longer pin the heap between the large ones
 
 
@@ -50,6 +52,10 @@ class Sweep(Outcome):
     def emulated(self) -> bool:
         return self.results[0].emulated
 
+    @property
+    def sensitivity(self) -> float | None:
+        return self.results[0].sensitivity
+
     def plot(self, tensor: str | None = None) -> Any:
         return self.results[-1].plot(tensor)
 
@@ -57,7 +63,9 @@ class Sweep(Outcome):
         """Errors in a batch were picked for being errors, so only single elements count, not their rms."""
         failed = sum(figures.failed for figures in result.figures.values())
         is_first = result is self.results[0]
-        if is_first or (failed and self.passed and result.verdict is not self.verdict):
+        is_excused = result.verdict is Verdict.INCONCLUSIVE and result.figures  # a batch of the hardest inputs
+        verdict = Verdict.KNOWN if is_excused and self.verdict is Verdict.KNOWN else result.verdict
+        if is_first or ((failed or not result.figures) and self.passed and verdict is not self.verdict):
             self.verdict, self.cause = result.verdict, result.cause
             self.results[1:] = [] if is_first else [result]
         self.failed += failed
@@ -66,6 +74,7 @@ class Sweep(Outcome):
 
     def __repr__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        lines += [f"passed; {seen(self.sensitivity)}"] if self and self.sensitivity else []
         lines += ["This ran on an emulated device: it is no evidence about hardware."] * self.emulated
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
@@ -93,9 +102,10 @@ def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **ke
     The keywords are those of `check`, but for shape and values. A sweep of 2^32 patterns is forward only unless
     `backward=True`, and ends at its first failure. `limit` ends it after about that many, spread over the whole range.
     """
+    keywords = {key: value for key, value in lower_keys(keywords).items() if value is not None}
     started, case = time.perf_counter(), Case.parse(op, **{"dtype": "float16", **keywords})
     arity, bits = arity_of(case), 8 * DTYPES[case.dtype].itemsize
-    if fixed := sorted({"shape", "values", "layout", "form", "format", "dim"} & {key.lower() for key in keywords}):
+    if fixed := sorted({"shape", "values", "unused_values", "layout", "form", "format", "dim"} & {*keywords}):
         raise BadInput(f"A sweep chooses its own inputs, so it takes no {fixed[0]}.")
     case.operator.expect(arity, "only an op of one input, element by element, or a gated op can be swept")
     case.operator.expect((arity or 0) * bits <= 32, "there are 2^64 pairs of float32; sweep float16 or bfloat16")
@@ -109,17 +119,22 @@ def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **ke
             case = case.changed(backward=keywords.get("backward") or False, **({"dim": 0} if arity == 2 else {}))
             x = _inputs(case, 0, CHUNK, torch.device("cpu"))
             grad = _upstream(case, x)
-            first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False)
+            first = check(**_keywords(case) | {"shape": None}, inputs=x, grad_outputs=grad, grades=False)
     found = Sweep(
         f"sweep of {subject_of(first)}",
         [first],
         total,
         CHUNK * bool(first.figures),
-        notes=[note for note in first.notes if not note.startswith(tuple(first.figures))],
+        notes=[note for note in first.notes if note not in notes_on(first)],
     )
     found.add(first)
     if found.passed and total > CHUNK:
-        _stream(found, case, min(limit or total, total), progress)
+        try:
+            _stream(found, case, min(limit or total, total), progress)
+        except Exception as error:  # the kernel's, or the judge's refusal of what it returned
+            found.verdict = Verdict.UNSUPPORTED if isinstance(error, NotImplementedError) else Verdict.ERROR
+            found.cause = f"After {found.count:,} inputs: {type(error).__name__}: {error}"
+        found.notes += [f"{key} applies to the first {CHUNK:,} inputs only." for key in keywords.keys() & _ONCE]
     found.notes.insert(
         0,
         f"{found.count:,} of {total:,} inputs were tried, and {found.failed:,} results are outside the budget. "
@@ -149,6 +164,7 @@ def _stream(found: Sweep, case: Case, end: int, progress: bool) -> None:
     backend, first = find_backend(case.device), found.results[0]
     case = case.model_copy(update={"backward": "backward" in first.required, "variant": variant_of(case, backend)})
     keywords = {key: getattr(case, key) for key in ("require", "kernel", "variant")}  # they select the known issues
+    keywords["allow"] = case.keywords()["allow"]
     keywords |= {"environment": first.environment, "grades": False, **case.options}
     screen = partial(_doubtful, partial(case.operator.formula, **case.options))
     batch: list[list[Tensor]] = []
@@ -168,8 +184,12 @@ def _launches(case: Case, backend: Backend, end: int, progress: bool) -> Iterato
     where = backend.device if backend.device.type in ("cuda", "xpu") else torch.device("cpu")
     size = 2 * CHUNK if where.type == "cpu" else 2**24
     call = Call(case.operator, [_inputs(case, 0, size, torch.device("cpu"))], case.options)
-    kernel = kernel_for(case, call, backend)
-    kernel, upstream = partial(kernel, **options_for(kernel, call)), _upstream(case, call.inputs[0])
+    launch, upstream = Launch(case, call, backend, kernel_for(case, call, backend)), _upstream(case, call.inputs[0])
+
+    def kernel(x: Tensor) -> Tensor:
+        arguments, keywords = launch.arguments([x.clone() if x.requires_grad and launch.reused else x], None)
+        return torch.as_tensor(launch.kernel(*arguments, **keywords))
+
     console = Console(stderr=True)
     shown = progress and (console.is_terminal or console.is_jupyter)
     for start in track(range(CHUNK, end, size), "Sweeping", console=console, transient=True, disable=not shown):
@@ -183,6 +203,8 @@ def _launches(case: Case, backend: Backend, end: int, progress: bool) -> Iterato
 def _doubtful(formula: Formula, tensors: list[Tensor]) -> tuple[int, list[Tensor]]:
     x, got = tensors[0], tensors[1::2]
     wanted = [y.to(x.dtype) for y in _both_passes(formula, x.double(), *tensors[2:3])]
+    if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(got, wanted, strict=True)):
+        raise TypeError("the kernel's result has another shape or dtype than before")
     unequal = torch.cat([bits_of(a) != bits_of(b) for a, b in zip(got, wanted, strict=True)])
     at = (unequal[0] if len(unequal) == 1 else unequal.any(0)).nonzero()[:, 0]
     return x.shape[1], [tensor[:, at].cpu() for tensor in tensors]

@@ -1,6 +1,7 @@
 """The devices that kernels run on."""
 
 import importlib
+import os
 import re
 import sys
 from functools import cache
@@ -14,6 +15,14 @@ from npu_kit.backends.emu.backend import EmuBackend
 from npu_kit.errors import BadInput, unknown
 
 ACCELERATORS = ("npu", "cuda", "xpu", "mps")  # in the order that `auto` tries them
+DEVICE_KINDS = (*ACCELERATORS, "cpu", "emu", "given tensors", "unknown")
+DEVICE_VARIABLE = "NPU_KIT_DEVICE"  # the device that `auto` stands for
+FACTS = (  # all that a device's environment may hold
+    *("device", "emulated", "chip", "family", "matmul.allow_hf32", "conv.allow_hf32", "matmul.cube_math_type"),
+    *("float16_operands", "inf_nan_mode", "jit_compile", "compatible_impl", "deterministic", "fallback_notices"),
+    *("matmul.allow_tf32", "cudnn.allow_tf32", "matmul.allow_fp16_reduced_precision_reduction"),
+    "matmul.allow_bf16_reduced_precision_reduction",
+)
 _EMULATORS = [f"emu:{family}" for family in EMULATED]
 
 
@@ -43,6 +52,8 @@ def available_devices() -> list[str]:
 def find_backend(name: str) -> Backend:
     """`auto` is the first accelerator, else `emu`. A device asked for by name is never replaced by another."""
     word = re.sub(r"\s", "", str(name).lower())
+    if word == "auto":
+        word = name = os.environ.get(DEVICE_VARIABLE, "").strip().lower() or word
     if word == "auto":
         word = next((kind for kind in ACCELERATORS if _device_count(kind)), "emu")
     if word in ("emu", *_EMULATORS):

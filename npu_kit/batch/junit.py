@@ -25,22 +25,28 @@ def _test_case(record: Record, strict: bool) -> Element:
     # A watched call has inputs of its own, which the case's keywords would not draw again.
     again = [record.get(key) for key in ("source", "entry", "saved")] if "saved" in record else [stub.as_python()]
     story = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
+    properties = SubElement(case, "properties")
+    facts = {"device": stub.environment["device"], "sensitivity": record.get("sensitivity")}
+    for key, value in (facts | {"emulated": "true" if stub.emulated else None}).items():
+        properties.extend([Element("property", name=key, value=str(value))] * (value is not None))
     if tag := _tag(record, strict):
         SubElement(case, tag, type=record["verdict"], message=cause).text = story
-    elif record["verdict"] == "known":
-        SubElement(case, "system-out").text = f"known: {story}"
+    said = [f"known: {story}"] * (record["verdict"] == "known" and not tag)
+    if said := said + ["This ran on an emulated device: it is no evidence about hardware."] * stub.emulated:
+        SubElement(case, "system-out").text = "\n".join(said)
     return case
 
 
 def _lines(folder: Path, strict: bool) -> Iterator[str]:
     tags: Counter[str | None] = Counter()
-    seconds = 0.0
+    seconds, emulated = 0.0, False
     for record in read_records(folder):
         tags[_tag(record, strict)] += 1
         seconds += record.get("seconds", 0)
+        emulated |= bool(record.get("emulated"))
     counts = f'tests="{tags.total()}" failures="{tags["failure"]}" errors="{tags["error"]}" skipped="{tags["skipped"]}"'
     yield '<?xml version="1.0" encoding="utf-8"?>'
-    yield f'<testsuites><testsuite name="npu_kit" {counts} time="{seconds:.3f}">'
+    yield f'<testsuites><testsuite name="npu_kit{" (emulated)" * emulated}" {counts} time="{seconds:.3f}">'
     yield from (tostring(_test_case(record, strict), "unicode") for record in read_records(folder))
     yield "</testsuite></testsuites>"
 

@@ -33,7 +33,10 @@ def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any
     by_sign = any(isinstance(x, int | float) and x == 0 for x in (a, b))  # rounding keeps a sign
     a, b = (as_estimate(rounded_number(arithmetic, x)) for x in (a, b))
     noise = total(a.variance, b.variance) if by_sign else total(a.noise(arithmetic), b.noise(arithmetic))
-    return Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, noise))
+    result = Estimate(test(a.value, b.value)).widen(_in_reach(a.value - b.value, noise))
+    if not (a.peak >= 0 and b.peak >= 0):  # x > 0 and not x <= 0 differ at NaN, and a kernel may test either
+        result.widen((a.value.isnan() | b.value.isnan()).double() * JUMP)
+    return result
 
 
 def _logical(function: Callable[..., Tensor], arithmetic: Arithmetic, *flags: Any) -> Estimate:
@@ -86,8 +89,10 @@ def where(arithmetic: Arithmetic, condition: Any, a: Any, b: Any) -> Estimate:
         result.widen(torch.where(chosen, of_a, of_b))
     if condition.variance is not None:
         result.widen(condition.variance * (a.tame - b.tame).square())
-    if not (a.peak >= 0 and b.peak >= 0):  # a kernel that masks by arithmetic lets a hidden NaN through
-        result.give_up(torch.where(chosen, b.value, a.value).isnan() & ~result.value.isnan())
+    if not (a.peak >= 0 and b.peak >= 0):
+        in_doubt = condition.variance is not None and condition.variance != 0
+        hidden_nan = torch.where(chosen, b.value, a.value).isnan() & ~result.value.isnan()
+        result.give_up(hidden_nan & (in_doubt | arithmetic.masks_by_product))
     return result
 
 

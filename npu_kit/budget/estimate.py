@@ -20,6 +20,12 @@ HEADROOM = 4  # an equivalent order of steps may overflow this much sooner than 
 Variance = Tensor | None  # None is exactly zero. NaN or Inf marks an element that cannot be judged.
 
 
+class Rounding(IntEnum):
+    NONE = 0
+    STEP = 1
+    STORED = 2
+
+
 @dataclass
 class Arithmetic:
     """Where a kernel rounds. One object serves a whole run, and changes between its two passes."""
@@ -27,17 +33,16 @@ class Arithmetic:
     step: torch.dtype = torch.float32  # the result of every step
     store: torch.dtype = torch.float32  # values that the formula marks as stored
     accumulator: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32  # of the case
+    inputs: Rounding = Rounding.NONE  # autocast rounds them on the way in
     hf32: bool = False
+    first_wins: bool = False  # among exactly equal values, as torch documents for argmax
+    masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     # The rest change true values, to replay a suspected fault.
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None
-
-
-class Rounding(IntEnum):
-    NONE = 0
-    STEP = 1
-    STORED = 2
+    on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
 
 
 @dataclass(eq=False)
@@ -53,6 +58,9 @@ class Estimate:
     factors: tuple[Tensor, ...] = ()  # of a product
     slope: Callable[[], Tensor] | None = None  # the derivative, where the usual formula for it cancels
     unrounded: Estimate | None = None  # of a value that was rounded to an integer
+    choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
+    adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
+    terms: Tensor | None = None  # of a sum, along the last axis
     _noise: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
     @cached_property

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Estimate, Rounding
+from npu_kit.budget.estimate import EPS32, Z_LIMIT, Estimate, Rounding
 from npu_kit.budget.noisy import Noisy
+from npu_kit.budget.score import ulp_of
 
 Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 
@@ -20,12 +21,31 @@ def stored(x: Tensor) -> Tensor:
     return x
 
 
+def rounded(x: Tensor) -> Tensor:
+    """A kernel that does round this value to the case's dtype. Near a tie it may get either neighbour."""
+    if not isinstance(x, Noisy) or not x.arithmetic:
+        return x
+    true, dtype, noise = x.estimate, x.arithmetic.dtype, x.estimate.noise(x.arithmetic)
+    value, ulp = true.value.to(dtype).double(), ulp_of(true.tame, dtype)
+    to_tie = ulp / 2 - (value - true.value).abs()
+    doubt = None if noise is None else torch.where(to_tie.square() < Z_LIMIT**2 * noise, (ulp / 2) ** 2, noise * 0)
+    return Noisy(Estimate(value, doubt), x.arithmetic)
+
+
 def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
     """The usual way to compute `x` has a further error of this σ, optionally times another value."""
     if isinstance(x, Noisy):
         size = times.estimate.square if isinstance(times, Noisy) else x.estimate.value.new_ones(())
         x.estimate.widen(size * absolute**2)
     return x
+
+
+def less_maximum(x: Tensor, top: Tensor) -> Tensor:
+    """Many kernels subtract a rounded logsumexp, which is as large as the maximum.
+
+    That excuses under 1%. A row that a large finite mask hides loses its whole sum that way, and that is a fault.
+    """
+    return slack(x - top, EPS32 / 2, times=top.clamp(-(2.0**16), 2.0**16))
 
 
 def as_one_plus(x: Tensor) -> Tensor:

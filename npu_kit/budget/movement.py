@@ -19,17 +19,18 @@ from npu_kit.budget.estimate import (
     rule,
     total,
 )
+from npu_kit.errors import BadInput
 
 aten = torch.ops.aten
 _MOVES = (
     *("t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice", "diagonal", "unfold"),
     *("split", "split_with_sizes", "unbind", "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "im2col"),
-    *("index", "index_select", "gather", "embedding", "scatter", "slice_scatter", "select_scatter"),
+    *("index", "index_select", "gather", "embedding", "slice_scatter", "select_scatter"),
     *("slice_backward", "select_backward", "diagonal_backward", "upsample_nearest1d", "upsample_nearest2d"),
     *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
 )
 _SCATTERED_SUMS = (
-    *("scatter_add", "index_add", "index_put", "col2im", "unfold_backward", "embedding_dense_backward"),
+    *("scatter_add", "index_put", "col2im", "unfold_backward", "embedding_dense_backward"),
     *("upsample_nearest1d_backward", "upsample_nearest2d_backward", "avg_pool2d", "avg_pool2d_backward"),
     *(f"{kind}_pad{rank}d_backward" for kind in ("reflection", "replication") for rank in (1, 2)),
 )
@@ -67,7 +68,7 @@ def _move(f: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keyw
     if any(source.variance is not None for source in sources):
         variances = _on_each(f, lambda x: _or_zeros(x.variance, x), arguments, keywords)
     if isinstance(values, Tensor):
-        return Estimate(values, variances, rounding)
+        return Estimate(values, variances, rounding, adding=sources[0].adding)
     return [Estimate(v, s, rounding) for v, s in zip(values, variances or [None] * len(values), strict=True)]
 
 
@@ -126,6 +127,23 @@ RULES.update(empty_like=RULES["zeros_like"], new_empty=RULES["new_zeros"])
 RULES.update(dict.fromkeys(("detach", "alias", "clone"), lambda arithmetic, x, **_: x))
 
 
+@rule("scatter")
+def scatter(arithmetic: Arithmetic, x: Any, dim: int, index: Any, source: Any, *, reduce: str | None = None) -> Any:
+    if not isinstance(source, Estimate | Tensor):  # a number is a value, and has no variance
+        source = torch.full(as_estimate(index).value.shape, source, dtype=as_estimate(x).value.dtype)
+    if reduce == "multiply":
+        raise BadInput("The budget cannot follow scatter with reduce='multiply'.")
+    if reduce:
+        return RULES["scatter_add"](arithmetic, x, dim, index, source)
+    return _move(aten.scatter, arithmetic, x, dim, index, source)
+
+
+@rule("index_add")
+def index_add(arithmetic: Arithmetic, x: Any, dim: int, index: Any, source: Any, *, alpha: float = 1) -> Any:
+    source = source if alpha == 1 else RULES["mul"](arithmetic, source, alpha)
+    return _scattered_sum(aten.index_add, arithmetic, x, dim, index, source)
+
+
 @rule("constant_pad_nd")
 def pad(arithmetic: Arithmetic, x: Estimate, widths: list[int], fill: float = 0) -> Estimate:
     variance = None if x.variance is None else aten.constant_pad_nd(x.variance, widths)
@@ -156,9 +174,9 @@ def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = Non
     if dtype is None or dtype == x.value.dtype:
         return x
     if dtype is torch.bool:
-        return Estimate(x.value != 0)
+        return RULES["ne"](arithmetic, x, 0)
     if not x.value.is_floating_point():
-        return Estimate(x.value.double() if dtype.is_floating_point else x.value.to(dtype), x.variance)
+        return Estimate(x.value.double() if dtype.is_floating_point else x.value.to(dtype), x.variance, choice=x.choice)
     if not dtype.is_floating_point:
         return x if x.unrounded or x.tame.equal(x.tame.round()) else RULES["trunc"](arithmetic, x)
     if dtype.itemsize >= 4 or (x.rounding and dtype is arithmetic.step):

@@ -12,39 +12,60 @@ from npu_kit.budget.branches import JUMP
 from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, as_estimate, rounded_number, rule, total
 
 
-@rule("sort")
-def sort(arithmetic: Arithmetic, x: Estimate, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def _ranked(arithmetic: Arithmetic, x: Estimate, dim: int, descending: bool, count: int | None, stable: Any) -> Any:
+    """The first `count` values in order, and their places."""
     values, order = x.value.sort(dim=dim, descending=descending, stable=True)
     noise = x.noise(arithmetic)
-    if not x.value.dim() or x.value.shape[dim] < 2:
+    if not x.value.dim() or (x.value.shape[dim] < 2 and count != 0):
         return Estimate(values, x.variance, x.rounding), Estimate(order)
-    reach = torch.zeros_like(values) if noise is None else Z_LIMIT * noise.gather(dim, order).sqrt()
-    count = values.shape[dim] - 1
-    gaps = values.diff(dim=dim).abs()
-    close = ~(gaps > reach.narrow(dim, 0, count) + reach.narrow(dim, 1, count))
-    if stable and noise is None:
-        close.zero_()
+    reach = torch.zeros_like(values) if noise is None else Z_LIMIT * noise.expand(values.shape).sqrt()
+    reach_in_order, pairs = reach.gather(dim, order), max(values.shape[dim] - 1, 0)
+    close = ~(values.diff(dim=dim).abs() > reach_in_order.narrow(dim, 0, pairs) + reach_in_order.narrow(dim, 1, pairs))
+    in_turn = noise is None and (stable or arithmetic.first_wins)
     doubt = torch.zeros_like(values)
-    for start in (0, 1):
-        doubt.narrow(dim, start, count).masked_fill_(close, math.nan)
+    for start in () if in_turn else (0, 1):
+        doubt.narrow(dim, start, pairs).masked_fill_(close, math.nan)
     variance = None
     if x.variance is not None:  # a neighbour may take the place, and bring its own error
         variance = torch.where(doubt == 0, x.variance.gather(dim, order), x.variance.amax(dim, keepdim=True))
-    return Estimate(values, variance, x.rounding), Estimate(order, doubt)
+
+    def first(of: Tensor) -> Tensor:
+        return of if count is None else of.narrow(dim, 0, count)
+
+    choice = None if in_turn else partial(_as_good, x.value, reach, dim, first(order))
+    ranked = Estimate(first(values), None if variance is None else first(variance), x.rounding)
+    return ranked, Estimate(first(order), first(doubt), choice=choice)
+
+
+def _as_good(x: Tensor, reach: Tensor, dim: int, order: Tensor, chosen: Tensor) -> Tensor:
+    """1 where a kernel's index points, once only, at a value that the budget cannot tell from the right one.
+
+    0 where it does not, and NaN where either value has no budget.
+    """
+    given = chosen.long().reshape(order.shape)
+    legal = given.clamp(0, x.shape[dim] - 1)
+    uses = torch.zeros_like(x).scatter_add_(dim, legal, torch.ones_like(legal, dtype=x.dtype)).gather(dim, legal)
+    got, want, room = x.gather(dim, legal), x.gather(dim, order), reach.gather(dim, legal) + reach.gather(dim, order)
+    alike = (got == want) | ((got - want).abs() <= room) | (got.isnan() & want.isnan())
+    return ((alike & (legal == given) & (uses == 1)) + room * 0).reshape(chosen.shape)
+
+
+@rule("sort")
+def sort(arithmetic: Arithmetic, x: Estimate, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return _ranked(arithmetic, x, dim, descending, None, stable)
 
 
 @rule("topk")
 def topk(arithmetic: Arithmetic, x: Estimate, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return tuple(RULES["slice"](arithmetic, part, dim, 0, k) for part in sort(arithmetic, x, dim, largest))
+    return _ranked(arithmetic, x, dim, largest, k, False)
 
 
 def _place_of(largest: bool, arithmetic: Arithmetic, x: Estimate, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Of exactly equal inputs the first wins, as torch documents."""
-    if dim is None:
-        place = _place_of(largest, arithmetic, RULES["view"](arithmetic, x, [-1]), 0)
-        return RULES["view"](arithmetic, place, [1] * x.value.dim()) if keepdim else place
-    first = RULES["slice"](arithmetic, sort(arithmetic, x, dim, largest, stable=True)[1], dim, 0, 1)
-    return first if keepdim else RULES["squeeze"](arithmetic, first, dim)
+    along = RULES["view"](arithmetic, x, [-1]) if dim is None or not x.value.dim() else x
+    place = _ranked(arithmetic, along, dim or 0, largest, 1, False)[1]
+    shaped = RULES["view"](arithmetic, place, x.value.argmax(dim, keepdim).shape)
+    shaped.choice = place.choice
+    return shaped
 
 
 def _extreme_and_place(name: str, arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False) -> Any:

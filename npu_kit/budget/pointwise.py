@@ -48,6 +48,9 @@ def _add(arithmetic: Arithmetic, a: Any, b: Any, alpha: float, sign: int) -> Est
     if (of_a is None) != (of_b is None):  # the computed term may be added in two parts, with a rounding between
         variance = total(variance, rounding_variance((a if of_a is None else b).square, arithmetic.step))
     result = _step(arithmetic, torch.add(a.value, b.value, alpha=sign), scaled(variance, 2) if a is b else variance)
+    if a.adding and b.adding:  # one accumulator may run on from the first sum through the terms of the second
+        result.widen((a.square + b.square + result.square).mul_(min(a.adding, b.adding)))
+    result.adding = max(a.adding, b.adding)
     return result if a.finite and b.finite else _excuse_invalid(result, a, b)
 
 

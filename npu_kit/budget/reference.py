@@ -4,17 +4,20 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_kit.budget.adding import Terms, drift_of
 from npu_kit.budget.estimate import TINY32, Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.noisy import Noisy
-from npu_kit.budget.sums import Terms, with_shared
+from npu_kit.budget.sums import with_shared
 from npu_kit.threads import map_ahead
 
 PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
+_KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ def _slope_at(x: Noisy, gradient: Tensor) -> Estimate:
 def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
     if x is None or not x.is_floating_point():
         return x
-    return Noisy(Estimate(x.detach().to(torch.float64, memory_format=torch.contiguous_format)), arithmetic)
+    value = x.detach().to(torch.float64, memory_format=torch.contiguous_format)
+    return Noisy(Estimate(value, None, arithmetic.inputs if x.element_size() > 2 else Rounding.NONE), arithmetic)
 
 
 def _lower(y: Tensor) -> Estimate:
@@ -157,15 +161,20 @@ class _SumOfPieces:
     def __init__(self, shape: Sequence[int], count: int) -> None:
         self.count = count
         self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
+        self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
 
     def add(self, box: Box, share: Estimate) -> None:
+        if self._terms is not None and share.terms is not None and share.value.shape == self.value.shape:
+            self._terms.append(share.terms.reshape(*self.value.shape, -1))
+        else:
+            self._terms = None
         self.value[box] += share.value
         self.squares[box] += share.square
         self.sizes[box] += share.tame.abs()
         if share.variance is not None:
             self.variance[box] += share.variance
 
-    def parts(self, position: int, accumulator: torch.dtype) -> Iterator[Part]:
+    def parts(self, position: int, arithmetic: Arithmetic) -> Iterator[Part]:
         whole = tuple(slice(0, length) for length in self.value.shape)
         long = next((axis for axis, length in enumerate(self.value.shape) if length > 1), None)
         boxes = [whole]
@@ -174,9 +183,12 @@ class _SumOfPieces:
             boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
         for box in boxes:
             result = Estimate(self.value[box], None, Rounding.STEP)
-            result.widen(with_shared(self.variance[box], self.squares[box], result.square, self.count))
+            of_pieces = with_shared(self.variance[box], self.squares[box], result.square, self.count)
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
-            yield Part(position, box, result.widen(terms.variance(accumulator)))
+            if self._terms:
+                rows = torch.cat([some[box] for some in self._terms], -1)
+                terms.sizes, terms.measure = rows.abs().sum(-1), partial(drift_of, rows, rescaled=True)
+            yield Part(position, box, terms.widen(result, arithmetic, of_pieces))
 
 
 def parts(
@@ -204,7 +216,7 @@ def parts(
                 sums[share.position] = _SumOfPieces(shapes[share.position], counts[share.position])
             sums[share.position].add(share.box, share.estimate)
     for position, summed in sums.items():
-        yield from map(then, summed.parts(position, problem.backward.accumulator))
+        yield from map(then, summed.parts(position, problem.backward))
 
 
 def cropped(tensors: Sequence[Any], sides: Sequence[Box]) -> list[Any]:

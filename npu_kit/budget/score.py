@@ -12,6 +12,28 @@ ULP_FLOOR = 1 / 64  # σ is at least this many ulp: rounding twice moves a near-
 _EXPONENT = 0x7FF << 52
 
 
+@dataclass(frozen=True)
+class Slack:
+    """An error that is excused: so much, plus a share of the true value, plus a share of the tensor's rms."""
+
+    abs: float = 0.0
+    rel: float = 0.0
+    of_rms: float = 0.0
+
+    def at(self, want: Tensor) -> Tensor:
+        size = want.abs().nan_to_num_(0.0, 0.0)
+        return size * self.rel + (self.abs + (self.of_rms and self.of_rms * size.square().mean().sqrt().item()))
+
+    def __add__(self, other: "Slack") -> "Slack":
+        return Slack(self.abs + other.abs, self.rel + other.rel, self.of_rms + other.of_rms)
+
+    def __bool__(self) -> bool:
+        return bool(self.abs or self.rel or self.of_rms)
+
+
+NO_SLACK = Slack()
+
+
 @dataclass
 class Scores:
     """Flat float64 tensors over one piece. Error and z are Inf where one side is finite and the other is not."""
@@ -25,6 +47,8 @@ class Scores:
     z: Tensor
     ordinary: bool  # every value and every σ is finite
     excused: int = 0  # elements that differ, where the formula itself overflows or is undefined
+    spoilt: int = 0  # of those, the ones that came back as NaN or Inf though the true value fits the dtype
+    other_choices: int = 0  # indices that are not the formula's, but as good
 
 
 def ulp_of(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,16 +64,23 @@ def _top_binade(dtype: torch.dtype) -> float:
     return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max))
 
 
-def score(result: Tensor, truth: Estimate, *, exact: bool = False) -> Scores:
-    """z = max(0, |error| - ulp / 2) / σ.
+def score(
+    result: Tensor, truth: Estimate, *, exact: bool = False, slack: Slack = NO_SLACK, dtype: torch.dtype | None = None
+) -> Scores:
+    """z = max(0, |error| - ulp / 2) / σ. The ulp is that of `dtype`, by default the result's own.
 
     NaN must meet NaN. An Inf is right if the truth is that Inf, or rounds to it within the budget. ±0 are equal.
     """
-    floating = result.is_floating_point()
+    floating, dtype, other_choices = result.is_floating_point(), dtype or result.dtype, 0
+    if truth.choice:
+        as_good = truth.choice(result)
+        other_choices = int(((as_good == 1) & (result != truth.value)).sum())
+        wrong = torch.where(result == truth.value, -1, truth.value)  # it is right in itself, but was given twice
+        truth = Estimate(torch.where(as_good == 0, wrong, result), as_good * 0)
     if not floating and truth.unrounded:  # the rounding to an integer is this result's last rounding
         truth = truth.unrounded
     got, want = result.double().reshape(-1), truth.value.double().reshape(-1)
-    ulp = ulp_of(want, result.dtype)
+    ulp = ulp_of(want, dtype)
     floor = ULP_FLOOR if floating else 2.0**-40
     if truth.variance is None:
         sigma = ulp * floor
@@ -61,11 +92,11 @@ def score(result: Tensor, truth: Estimate, *, exact: bool = False) -> Scores:
     error = (got - want).abs_()
     ordinary = math.isfinite(error.sum().item() + sigma.sum().item())
     if not ordinary:
-        error = _error_beyond_range(got, want, result.dtype)
-    z = torch.add(error, ulp, alpha=-0.5).clamp_min_(0).div_(sigma)
-    scores = Scores(got, want, error, ulp, error / ulp, sigma, z, ordinary)
+        error = _error_beyond_range(got, want, dtype)
+    z = torch.add(error - slack.at(want) if slack else error, ulp, alpha=-0.5).clamp_min_(0).div_(sigma)
+    scores = Scores(got, want, error, ulp, error / ulp, sigma, z, ordinary, other_choices=other_choices)
     if not ordinary:
-        _excuse(scores)
+        _excuse(scores, torch.finfo(dtype).max if floating else 0)
     return scores
 
 
@@ -76,7 +107,7 @@ def _error_beyond_range(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor
     return error.nan_to_num_(math.inf, math.inf).masked_fill_(got.isnan() & want.isnan(), 0)
 
 
-def _excuse(scores: Scores) -> None:
+def _excuse(scores: Scores, largest: float) -> None:
     got, want = scores.got, scores.want
     lost = ~scores.sigma.isfinite()
     lost |= (
@@ -87,5 +118,6 @@ def _excuse(scores: Scores) -> None:
     )
     dropped_inf = lost & want.isinf() & got.isfinite()
     scores.excused = int((lost & ~dropped_inf & (scores.ulps > 1)).sum())
+    scores.spoilt = int((lost & ~got.isfinite() & (want.abs() < largest / HEADROOM)).sum())
     scores.sigma.masked_fill_(lost, math.nan)
     scores.z.masked_fill_(lost, 0).masked_fill_(dropped_inf, math.inf)

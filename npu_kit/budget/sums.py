@@ -1,16 +1,17 @@
 """How sums, matrix products and convolutions pass variance on, whatever order a kernel adds in."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_kit.budget.adding import NOT_ZERO, Terms, drift_of, drift_of_products, peak_of
 from npu_kit.budget.estimate import (
-    HEADROOM,
+    EPS32,
     RULES,
     Arithmetic,
     Estimate,
@@ -20,49 +21,25 @@ from npu_kit.budget.estimate import (
     rule,
     scaled,
     total,
-    underflow_variance,
 )
 from npu_kit.budget.pointwise import add, div, mul
 
 aten = torch.ops.aten
 SHARED = 0.5  # equal terms round alike: this share of their relative variance does not average out
+_SHARED_IN_A_SCALAR = 0.16  # a lone result may be 8σ off, and what all its terms have in common is bounded by 3σ
 HF32_EPS = 2.0**-10
-_NOT_ZERO = 1e-300
-
-
-@dataclass
-class Terms:
-    """What the rounding error of a sum depends on."""
-
-    count: int
-    peak_square: Tensor  # of the largest partial sum
-    squares: Tensor  # Σ x²
-    sizes: Tensor  # Σ |x|
-    matrix_unit: bool = False
-
-    def variance(self, accumulator: torch.dtype) -> Tensor:
-        """Of adding the terms one by one, the worst of the usual orders."""
-        info, n = torch.finfo(accumulator), self.count
-        reach = self.peak_square + self.squares
-        random_walk = n / 24
-        # A matrix unit cuts its sum toward zero after every few products, so that error has one sign.
-        truncation = (n / 64) ** 2 if self.matrix_unit and accumulator is torch.float32 else 0
-        drift = (self.peak_square / self.sizes.clamp_min(_NOT_ZERO)).square_()  # alike terms round alike
-        variance = torch.minimum(drift, self.peak_square).mul_((n / 4) ** 2).add_(reach, alpha=random_walk + truncation)
-        variance.mul_(info.eps**2).add_(n * underflow_variance(accumulator))
-        limit = (info.max / HEADROOM) ** 2
-        return variance.masked_fill_(reach > limit, math.nan) if reach.numel() and reach.max() > limit else variance
+_CUTS = (0.5, 0.23, 0.81, 0.11, 0.37, 0.62, 0.93)  # uneven, so that no period hides between them
 
 
 def shared_variance(variance: Tensor, squares: Tensor, result_square: Tensor) -> Tensor:
     """Of a relative error that all the values of an operand have in common."""
-    return result_square * (variance / (squares + variance + _NOT_ZERO)).mul_(SHARED)
+    return result_square * (variance / (squares + variance + NOT_ZERO)).mul_(SHARED)
 
 
-def with_shared(variance: Tensor, squares: Tensor, result_square: Tensor, count: int) -> Tensor:
+def with_shared(variance: Tensor, squares: Tensor, result_square: Tensor, count: int, shared: float = SHARED) -> Tensor:
     """The summed variance of a sum's terms, grown by up to their count as they are alike: zeros are all alike."""
     alike = torch.where(squares > 0, result_square / squares, count)
-    return variance * alike.mul_(SHARED).add_(1)
+    return variance * alike.sub_(1).clamp_min_(0).mul_(shared).add_(1)
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -76,39 +53,58 @@ def _excuse_infinite(result: Estimate, real_nan: Tensor) -> Estimate:
 
 
 @rule("sum")
-def sum_along(arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def sum_along(
+    arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, dtype: Any = None, times: float = 1
+) -> Any:
+    """`times` is a factor that a kernel may apply to each term, in place of the sum."""
     axes = _axes(x.value, dim)
     if not axes or not x.value.is_floating_point():
         return Estimate(x.value.sum(axes, keepdim), None if x.variance is None else x.variance.sum(axes, keepdim))
     result = Estimate(x.value.sum(axes, keepdim), None, Rounding.STEP)
     if not x.value.numel():
         return result
-    rows = x.tame.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
-    partial_sums = rows.cumsum(-1)
-    peak = torch.maximum(partial_sums.amax(-1), -partial_sums.amin(-1)).reshape(result.value.shape)
-    squares = x.square.sum(axes, keepdim)
-    terms = Terms(rows.shape[-1], peak * peak, squares, x.tame.abs().sum(axes, keepdim))
-    result.widen(terms.variance(arithmetic.accumulator))
-    if (noise := x.noise(arithmetic)) is not None:
-        result.widen(with_shared(noise.sum(axes, keepdim), squares, result.square, terms.count))
+    rows, shape = x.tame.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)), result.value.shape
+    noise, squares = x.noise(arithmetic), x.square.sum(axes, keepdim)
+
+    def measure() -> Tensor:
+        drift = drift_of(rows, rescaled=noise is not None)
+        if noise is None and math.frexp(times)[0] != 0.5:
+            drift = torch.maximum(drift, drift_of(rows * times, rescaled=False) / 4)  # such kernels add in lanes
+        return drift.reshape(shape)
+
+    terms = Terms(
+        rows.shape[-1], peak_of(rows).square_().view(shape), squares, x.tame.abs().sum(axes, keepdim), measure
+    )
+    shared = _SHARED_IN_A_SCALAR if shape.numel() == 1 else SHARED
+    of_terms = (
+        None if noise is None else with_shared(noise.sum(axes, keepdim), squares, result.square, terms.count, shared)
+    )
+    if arithmetic.on_sum and x.finite:  # what is left is that a computed term may round the other way
+        left = None if of_terms is None else of_terms + terms.peak_square * (terms.count / 96 * EPS32**2)
+        return Estimate(arithmetic.on_sum(rows).reshape(shape), left, Rounding.STEP)
+    terms.widen(result, arithmetic, of_terms).terms = rows
     return result if x.finite else _excuse_infinite(result, x.value.isnan().sum(axes, keepdim) > 0)
 
 
 @rule("mean")
 def mean_along(arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    summed = sum_along(arithmetic, x, dim, keepdim)
+    count = math.prod(x.value.shape[axis] for axis in _axes(x.value, dim))
+    summed = sum_along(arithmetic, x, dim, keepdim, times=1 / max(count, 1))
     summed.rounding = Rounding.NONE  # it is divided while still in the accumulator
-    return div(arithmetic, summed, math.prod(x.value.shape[axis] for axis in _axes(x.value, dim)))
+    return div(arithmetic, summed, count)
 
 
 @rule("cumsum")
 def cumsum(arithmetic: Arithmetic, x: Estimate, dim: int, dtype: Any = None) -> Estimate:
     result = Estimate(x.value.cumsum(dim), None, Rounding.STEP)
-    squares = x.square.cumsum(dim)
-    terms = Terms(x.value.size(dim), result.square.cummax(dim).values, squares, x.tame.abs().cumsum(dim))
-    result.widen(terms.variance(arithmetic.accumulator))
-    if (noise := x.noise(arithmetic)) is not None:
-        result.widen(with_shared(noise.cumsum(dim), squares, result.square, terms.count))
+    noise, squares, count = x.noise(arithmetic), x.square.cumsum(dim), x.value.size(dim) if x.value.dim() else 1
+
+    def measure() -> Tensor:
+        return drift_of(x.tame.movedim(dim, -1), rescaled=True).unsqueeze(dim)
+
+    terms = Terms(count, result.square.cummax(dim).values, squares, x.tame.abs().cumsum(dim), measure)
+    of_terms = None if noise is None else with_shared(noise.cumsum(dim), squares, result.square, count)
+    terms.widen(result, arithmetic, of_terms)
     return result if x.finite else _excuse_infinite(result, x.value.isnan().cumsum(dim) > 0)
 
 
@@ -129,16 +125,35 @@ def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:
     return x, total(noise, x.square * (HF32_EPS**2 / 3) + arithmetic.operand_floor) if arithmetic.hf32 else noise
 
 
+def _in_stretches(a: Tensor, b: Tensor) -> tuple[Estimate, Tensor]:
+    """A matrix product, and the largest square of a few of its partial sums."""
+    count = a.shape[-1]
+    ends = sorted(round(cut * count) for cut in (0, 1, *_CUTS[: max(1, count // 512)]))
+    running = peak_square = None
+    for start, end in itertools.pairwise(ends):
+        stretch = a[..., start:end] @ b[..., start:end, :]
+        running = stretch if running is None else stretch.add_(running)
+        square = running * running
+        peak_square = square if peak_square is None else torch.maximum(peak_square, square, out=square)
+    assert running is not None and peak_square is not None
+    return Estimate(running, None, Rounding.STEP), peak_square
+
+
+def _some_rows(x: Tensor, count: int) -> Tensor:
+    """Stretches of a convolution's operand, to stand for the values that one of its sums meets."""
+    flat = x.reshape(-1) if x.numel() >= count else x.reshape(-1).repeat(count // x.numel() + 1)
+    rows = flat[: len(flat) // count * count].view(-1, count)
+    return rows[:: len(rows) // 16 + 1]
+
+
 def _product(
     arithmetic: Arithmetic, f: Callable[[Tensor, Tensor], Tensor], left: Any, right: Any, count: int, start: Any = None
 ) -> Estimate:
     """Sums of `count` products, for any `f` that is linear in both operands. `start` is a bias."""
     (a, of_a), (b, of_b) = _operand(arithmetic, left), _operand(arithmetic, right)
     matrices = f is torch.matmul
-    if matrices and count >= 32 and a.finite and b.finite:  # the halfway sum stands in for the largest partial sum
-        half = f(a.value[..., : count // 2], b.value[..., : count // 2, :])
-        result = Estimate(f(a.value[..., count // 2 :], b.value[..., count // 2 :, :]).add_(half), None, Rounding.STEP)
-        peak_square = torch.maximum(half.square_(), result.square)
+    if matrices and count >= 32 and a.finite and b.finite:
+        result, peak_square = _in_stretches(a.value, b.value)
     else:
         result = Estimate(f(a.value, b.value), None, Rounding.STEP)
         peak_square = result.square
@@ -146,19 +161,26 @@ def _product(
         sizes = a.tame.abs().sum(-1, keepdim=True) * (b.tame.abs().sum(-2, keepdim=True) / max(count, 1))
     else:
         sizes = f(a.tame.abs(), b.tame.abs())
-    if start is not None:  # the accumulator may start from the bias
-        peak_square, sizes = peak_square + start.square, sizes + start.tame.abs()
-    terms = Terms(count, peak_square, f(a.square, b.square), sizes, matrix_unit=True)
-    variance = terms.variance(arithmetic.accumulator)
-    if of_a is not None:
-        variance += f(of_a, b.square if of_b is None else b.square + of_b)
-    if of_b is not None:
-        variance += f(a.square, of_b)
+    of_terms = total(
+        None if of_a is None else f(of_a, b.square if of_b is None else b.square + of_b),
+        None if of_b is None else f(a.square, of_b),
+        scaled(result.square, HF32_EPS**2 / 4) if arithmetic.hf32 else None,
+    )
     for x, noise, axis in ((a, of_a, -1), (b, of_b, -2)):
         if noise is not None:
             summed = partial(torch.sum, dim=axis, keepdim=True) if matrices else torch.nansum
-            variance += shared_variance(summed(noise), summed(x.square), result.square)
-    result.widen(total(variance, scaled(result.square, HF32_EPS**2 / 4) if arithmetic.hf32 else None))
+            of_terms = total(of_terms, shared_variance(summed(noise), summed(x.square), result.square))
+
+    def measure() -> Tensor:
+        if matrices:
+            return drift_of_products(a.tame, b.tame.mT)
+        return drift_of_products(_some_rows(a.tame, count), _some_rows(b.tame, count)).max()
+
+    terms = Terms(count, peak_square, f(a.square, b.square), sizes, measure, matrix_unit=True)
+    if start is not None:  # the accumulator may start from the bias, whose size then sets the grid
+        terms.peak_square, terms.sizes = peak_square + 3 * start.square, sizes + start.tame.abs()
+        terms.measure = None if (start.tame.abs() > sizes).any() else measure
+    terms.widen(result, arithmetic, of_terms)
     if not (a.finite and b.finite):  # a kernel may skip the products with a zero, and so their NaN
         nans = f(a.value.isnan().double(), (b.value != 0).double()) + f(
             (a.value != 0).double(), b.value.isnan().double()

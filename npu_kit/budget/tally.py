@@ -10,9 +10,11 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.reference import Box
-from npu_kit.budget.score import ULP_FLOOR, Scores
+from npu_kit.budget.score import ULP_FLOOR, Scores, Slack
+from npu_kit.budget.sensitivity import BLIND, Sample, sensitivity
 
 BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
+_FEW = 16  # so few elements may all cancel by chance
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -54,6 +56,13 @@ class Figures:
     judged: int = 0  # elements whose budget is smaller than the values
     failed: int = 0
     excused: int = 0  # differ, where the formula itself overflows or is undefined
+    spoilt: int = 0  # of those, the ones that are NaN or Inf though the inputs and the true value are finite
+    finite: int = 0  # elements whose true value is a number that the dtype can hold
+    other_choices: int = 0  # indices that are not the formula's, but point at a value that is as good
+    # The smallest ε for which scaling the tensor by 1 ± ε fails. None for integers, and for a tensor that cancels to
+    # nothing; `resolution` is then the absolute error that fails.
+    sensitivity: float | None = None
+    resolution: float | None = None
     flushed: int = 0  # subnormal, and returned as zero
     max_z: float = 0.0
     rms_z: float = 0.0
@@ -79,10 +88,15 @@ class Figures:
 
 
 class Tally:
-    def __init__(self, figures: Figures, dtype: torch.dtype, row_axes: Sequence[int], input_scale: float) -> None:
-        """`row_axes` count the tensor's independent rows. A budget below `input_scale` is small for any element."""
-        self.figures, self._dtype, self._row_axes, self._input_scale = figures, dtype, row_axes, input_scale
+    def __init__(
+        self, figures: Figures, dtype: torch.dtype, row_axes: Sequence[int], negligible: float, slack: Slack
+    ) -> None:
+        """`row_axes` count the tensor's independent rows. A budget below `negligible` is small for any element."""
+        self.figures, self.dtype, self._row_axes, self._negligible = figures, dtype, row_axes, negligible
+        self._slack = slack
+        self._largest = (0.0, 1.0, math.nan)  # the size, ulp and σ of the largest judged element
         self._tiny = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
+        self._beyond = torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4) if self._tiny else math.inf
         self._block = math.ceil(math.prod(figures.shape) / BLOCKS) if math.prod(figures.shape) > 2 * BLOCKS else 1
         self._z_squares = self._error_squares = self._value_squares = self._ulps = 0.0
         self._rows: set[float] = set()
@@ -100,6 +114,8 @@ class Tally:
             max_z = scores.z.max().item()
         figures.count += scores.z.numel()
         figures.excused += scores.excused
+        figures.spoilt += scores.spoilt
+        figures.other_choices += scores.other_choices
         figures.max_z = max(figures.max_z, max_z)
         self._z_squares += torch.dot(scores.z, scores.z).item()
         self._measure(scores)
@@ -134,16 +150,19 @@ class Tally:
 
     def _measure(self, scores: Scores) -> None:
         figures, error, ulps, size = self.figures, scores.error, scores.ulps, scores.want.abs()
+        figures.finite += size.numel() if scores.ordinary else int((size < self._beyond).sum())
         if not scores.ordinary:
             skipped = ~(scores.got + scores.want + scores.sigma).isfinite()
             error, ulps, size = (values.masked_fill(skipped, 0) for values in (error, ulps, size))
+        if self._block > 1 and size[at := int(size.numpy().argmax())] > self._largest[0]:
+            self._largest = size[at].item(), scores.ulp[at].item(), scores.sigma[at].item()
         value_squares = torch.dot(size, size).item()
         self._value_squares += value_squares
         self._error_squares += torch.dot(error, error).item()
         self._ulps += ulps.sum().item()
         figures.max_abs = max(figures.max_abs, error.max().item())
         figures.max_ulp = max(figures.max_ulp, ulps.max().item())
-        scale = max(math.sqrt(value_squares / size.numel()), self._input_scale) / Z_LIMIT
+        scale = max(math.sqrt(value_squares / size.numel()), self._negligible) / Z_LIMIT
         if scores.sigma.max().item() <= scale:
             figures.judged += size.numel()
         else:
@@ -173,20 +192,35 @@ class Tally:
         self._kept[self._used : self._used + len(rows)] = rows
         self._used += len(rows)
 
-    def finish(self) -> Points:
+    def finish(self, most_rows: int | None = None) -> Points:
+        """A sum over all rows has no more independent errors than there were rows: `most_rows`."""
         figures, kept = self.figures, self._kept[: self._used]
         got, want, error, ulp, sigma, z, typical = kept[:, :7].T.copy()
         points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
-        if self._dtype.is_floating_point and figures.judged:
+        if self.dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / figures.count)
-            figures.rms_limit = 1.5 + 6.5 / math.sqrt(self._independent_rows())
-            figures.truncates = self._dtype.itemsize == 2 and is_truncated(points)
+            figures.rms_limit = math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, most_rows or BLOCKS**2))
+            figures.truncates = self.dtype.itemsize == 2 and not self._slack and is_truncated(points)
+            self._find_sensitivity(points)
         figures.mean_ulp = self._ulps / max(figures.count, 1)
         if self._error_squares:
             figures.correct_bits = max(0.0, math.log2(self._value_squares / self._error_squares + 1e-300) / 2)
         return points
 
-    def _independent_rows(self) -> int:
+    def _find_sensitivity(self, points: Points) -> None:
+        figures, of_points = self.figures, (np.abs(points.want), points.ulp, points.sigma)
+        size, ulp, sigma = (np.append(*pair) for pair in zip(of_points, self._largest, strict=True))
+        sigma[~(size < self._beyond)] = math.nan
+        slack = ulp / 2 + (self._slack.at(torch.from_numpy(size)).numpy() if self._slack else 0)
+        figures.sensitivity = sensitivity(Sample(size, ulp, sigma, slack), points.typical, figures.rms_limit)
+        if figures.sensitivity > BLIND and (judged := np.isfinite(sigma)).any():
+            is_zero = (size <= sigma * 2**-20)[judged].all()  # but for what float64 leaves of a cancellation
+            budget = (slack + Z_LIMIT * sigma)[judged].max()
+            if (is_zero or figures.count <= _FEW) and budget <= max(self._negligible, _FEW * self._tiny):
+                figures.sensitivity, figures.resolution = None, float(budget)
+
+    @property
+    def independent_rows(self) -> int:
         """Errors within a row share its sums, and equal rows have equal errors."""
         return max(1, len(self._rows))
 

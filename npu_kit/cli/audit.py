@@ -23,7 +23,7 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
     for setting in settings or ():
         if "=" not in setting:
             raise BadInput(f"Write --set as key=value, not {setting!r}.")
-    return others | {key.strip(): value for key, _, value in (s.partition("=") for s in settings or ())}
+    return others | {key.strip().lower(): value for key, _, value in (s.partition("=") for s in settings or ())}
 
 
 def _exit(outcomes: list[Outcome], strict: bool) -> None:

@@ -91,8 +91,9 @@ def conclude(folder: Path, strict: bool = False, only: Container[str] | None = N
     cases, judged = summary.total.total(), summary.total["pass"] + summary.total["known"]
     if summary.failed:
         out.print(f"{summary.failed} of {cases} cases did not pass. Report: {report}", style="bold red")
-    elif not judged:
-        out.print(f"Nothing was judged. Report: {report}", style="bold red")
+    elif 2 * judged < cases or not judged:
+        few = f"Only {judged} of {cases} cases were" if judged else "Nothing was"
+        out.print(f"{few} judged. Report: {report}", style="bold red")
     else:
         out.print(f"{judged} of {cases} cases passed, and none failed. Report: {report}", style="bold green")
-    return int(bool(summary.failed) or not judged)
+    return int(bool(summary.failed) or 2 * judged < cases or not judged)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import EPS32
 from npu_kit.budget.marks import Differentiated, as_one_plus, slack, with_backward
+from npu_kit.ops import spellings
 from npu_kit.ops.op import Op, one_of
 
 
@@ -69,13 +70,20 @@ OPS = (
             "computes abs(x)": torch.abs,
         },
     ),
-    Op("gelu", gelu, options={"approximate": one_of("none", "tanh")}, rivals=SMOOTH_RELUS),
-    Op("silu", silu, rivals=SMOOTH_RELUS),
-    Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS),
-    Op("mish", mish, rivals=SMOOTH_RELUS),
+    Op(
+        "gelu",
+        gelu,
+        options={"approximate": one_of("none", "tanh")},
+        rivals=SMOOTH_RELUS,
+        spellings=spellings.SMOOTH_RELU,
+    ),
+    Op("silu", silu, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
+    Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
+    Op("mish", mish, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
     Op(
         "softplus",
         softplus,
+        spellings=spellings.SOFTPLUS,
         rivals={
             "computes relu": torch.relu,
             **{
@@ -90,6 +98,7 @@ OPS = (
         "sigmoid",
         torch.sigmoid,
         backward_grade="stepwise",
+        spellings=spellings.SIGMOID,
         rivals={"computes a piecewise linear (hard) sigmoid": _hard_sigmoid},
         weaknesses={"has a small absolute error but a large relative one, as when (1 + tanh(x/2))/2 cancels": gate},
     ),
@@ -97,16 +106,25 @@ OPS = (
         "tanh",
         torch.tanh,
         backward_grade="stepwise",
+        spellings=spellings.TANH,
         rivals={"computes a piecewise linear (hard) tanh": lambda x: x.clamp(-1, 1)},
         weaknesses={
             "cancels near zero, as 2·sigmoid(2x) - 1 and (e²ˣ - 1)/(e²ˣ + 1) do": lambda x: slack(x.tanh(), EPS32),
         },
     ),
-    Op("exp", torch.exp, values="normal(0, 2)", backward_grade="stepwise", rivals={"computes 2ˣ": torch.exp2}),
+    Op(
+        "exp",
+        torch.exp,
+        values="normal(0, 2)",
+        backward_grade="stepwise",
+        spellings=spellings.EXP,
+        rivals={"computes 2ˣ": torch.exp2},
+    ),
     Op(
         "log",
         torch.log,
         values="loguniform(0.001, 1000)",
+        spellings=spellings.LOG,
         rivals={
             "computes log2": torch.log2,
             "computes log1p": torch.log1p,

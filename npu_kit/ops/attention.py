@@ -9,10 +9,9 @@ import torch
 from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
-from npu_kit.budget.estimate import EPS32
-from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, stored, with_backward
+from npu_kit.budget.marks import Differentiated, arbitrary, either, less_maximum, stored, unspecified, with_backward
 from npu_kit.budget.reference import Axis
-from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, leading_axes, one_of
+from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, Term, leading_axes, one_of, terms
 
 
 def _causal(q: Tensor, k: Tensor, mask: Tensor | None, shift: int = 0) -> Tensor:
@@ -27,13 +26,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) 
     groups = q.shape[1] // k.shape[1]
     keys, values = (x.repeat_interleave(groups, 1) if groups > 1 else x for x in (k, v))
     scores = (q @ keys.mT) * scale
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf)
+    if mask is not None:  # torch adds its mask, so a NaN under it may come through
+        scores = unspecified(scores.masked_fill(~mask, -math.inf), scores.isnan() & ~mask)
     top = arbitrary(scores.amax(-1, keepdim=True))
     hidden = top == -math.inf if mask is None else ~mask.any(-1, keepdim=True)
     top = top.masked_fill(hidden, 0)
-    terms = torch.exp(slack(scores - top, EPS32 / 2, times=top))
-    p = stored(terms / terms.sum(-1, keepdim=True).masked_fill(hidden, 1))
+    powers = torch.exp(less_maximum(scores, top))
+    p = stored(powers / powers.sum(-1, keepdim=True).masked_fill(hidden, 1))
     y = stored(p @ values)
 
     def backward(grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -145,6 +144,9 @@ class Attention(Op):
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return [Axis((0, 0, 0, 0), (0,)), Axis((1, 1, 1, 1), (1,)), Axis((2, None, None, 2), (2,))]
 
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        return terms("sample", "head", "key" if tensor in ("k", "v") else "query", "column", rank=rank)
+
     def work(self, inputs: Inputs, options: Options) -> int:
         q, k = inputs[:2]
         return math.prod(q.shape[:3]) * max(k.shape[2], q.shape[3])
@@ -190,6 +192,9 @@ class Rotary(Op):
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return leading_axes(inputs, coupled=1)
 
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        return terms("sample", "head", "token", Term("column", ("first half", "second half")), rank=rank)
+
 
 OPS = (
     Attention(
@@ -212,6 +217,7 @@ OPS = (
             {"shape": (4, 1, 5, 16), "kv_len": 700, "mask": "left_padding"},
             {"shape": (1, 2, 9, 8), "values": {"q": "normal(-100, 0.1)", "k": "normal(100, 0.1)"}, "mask": "random"},
             {"shape": (1, 1, 300, 16), "is_causal": True},
+            {"shape": (1, 2, 9, 8), "values": {"q": "constant(-200)", "k": "constant(200)"}},
         ),
     ),
     Rotary(
@@ -220,6 +226,8 @@ OPS = (
         shape=(2, 4, 37, 32),
         input_names=("x", "cos", "sin"),
         options={"mode": one_of("half", "interleave")},
+        constants=("cos", "sin"),
+        is_pointwise=True,
         sizes={"tables": one_of("shared", "per_sample")},
         grade="stepwise",
         backward_grade="stepwise",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.activations import SMOOTH_RELUS, gate, gelu, silu
-from npu_kit.ops.op import Formula, Inputs, Op, Option, Options, Shape, one_of
+from npu_kit.ops.op import Formula, Inputs, Op, Option, Options, Shape, Term, one_of
 
 DIM = Option(-1, (0, 1))
 
@@ -21,6 +21,11 @@ class Gated(Op):
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return [Axis((axis,), (axis,)) for axis in range(inputs[0].dim()) if axis != options["dim"] % inputs[0].dim()]
+
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        named, axis = super().terms(tensor, rank, options), options["dim"] % rank
+        named[axis] = Term(named[axis].name, ("first half", "second half") if tensor == "x" else ())
+        return named
 
     def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
         first, second = _halves(inputs[0], options["dim"])
@@ -59,6 +64,7 @@ def _op(name: str, activation: Formula, activated: int, **options: Option) -> Ga
         options={"dim": DIM, **options},
         grade="stepwise",
         backward_grade="stepwise",
+        is_pointwise=True,
         rivals=rivals,
     )
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from npu_kit.budget.estimate import TINY32
-from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, unspecified, with_backward
+from npu_kit.budget.marks import Differentiated, arbitrary, either, rounded, slack, unspecified, with_backward
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, leading_axes
 
@@ -56,7 +56,7 @@ def layer_norm(
 
 
 @with_backward
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Differentiated:
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, casts: bool = False) -> Differentiated:
     rstd = torch.rsqrt(_row_mean(x * x) + eps)
     normal = x * rstd
 
@@ -65,7 +65,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Diff
         dx = _by_cubed_rstd((scaled - normal * _row_mean(scaled * normal)) * rstd, x, scaled)
         return dx, None if weight is None else _over_rows(grad * normal)
 
-    return _affine(normal, weight), backward
+    return _affine(rounded(normal) if casts else normal, weight), backward
 
 
 def _after_adding(norm: Formula) -> Formula:
@@ -152,6 +152,7 @@ OPS = (
         options=_eps(1e-5),
         backward_grade="stepwise",
         hard_cases=_WIDE_WEIGHTS,
+        may_sort=True,
         rivals=_wrong_norms(centre=True),
         weaknesses={"takes a one-pass variance, E[x²] - E[x]², which cancels": _one_pass},
     ),
@@ -162,6 +163,8 @@ OPS = (
         options=_eps(1e-6),
         backward_grade="stepwise",
         hard_cases=_WIDE_WEIGHTS,
+        may_sort=True,
+        habits={"rounds to the dtype before it multiplies by the weight, as Llama-style models do": {"casts": True}},
         rivals=_wrong_norms(centre=False),
     ),
     RowWise(

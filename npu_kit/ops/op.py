@@ -59,6 +59,20 @@ class Option:
             raise BadInput(f"Bad {name} {value!r}: {error.errors()[0]['msg']}.") from None
 
 
+@dataclass(frozen=True)
+class Term:
+    """What an axis is called, and the equal parts that it falls into."""
+
+    name: str
+    sections: tuple[str, ...] = ()
+
+
+def terms(*names: str | Term, rank: int) -> list[Term]:
+    """The names are those of the last axes."""
+    named = [name if isinstance(name, Term) else Term(name) for name in names]
+    return [*(Term(f"axis-{axis} index") for axis in range(rank - len(named))), *named[max(0, len(named) - rank) :]]
+
+
 def one_of(*words: str) -> Option:
     return Option(words[0], words[1:], Literal[words])
 
@@ -81,6 +95,13 @@ class Op:
     marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
     rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
     weaknesses: Mapping[str, Formula] = field(default_factory=dict)  # the same, for one that is right but unstable
+    spellings: Mapping[str, Sequence[Formula]] = field(default_factory=dict)  # "it computes <this>", step by step
+    habits: Mapping[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # "it <does this>", soundly -> the formula's keywords
+    constants: tuple[str, ...] = ()  # floating-point inputs for which a kernel need have no gradient
+    may_sort: bool = False  # a kernel could sort the terms of its sums
+    is_pointwise: bool = False  # no sum couples its results, though an axis may
     hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
     time_axis: Callable[[Options], int] | None = None  # of the first input and output, for a recurrent op
 
@@ -117,6 +138,10 @@ class Op:
     def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
         """Named tensors to show beside a result of the same shape."""
         return {name: x for name, x in zip(self.names(options), inputs, strict=True) if x is not None}
+
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        """Of an input's or an output's axes, for saying where it is wrong."""
+        return terms("element", rank=1) if rank == 1 else terms("row", "column", rank=rank)
 
     def settings(self, given: Options) -> dict[str, Any]:
         """Every option and size, parsed, with defaults for those not given."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_kit.budget.reference import Axis
-from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, initial_weights, leading_axes, one_of
+from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, Term, initial_weights, leading_axes, one_of, terms
 from npu_kit.ops.reductions import TILES
 
 
@@ -128,6 +128,10 @@ class Conv2d(Op):
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return [Axis((0, None, None), (0,))]
+
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        leading = "output channel" if tensor in ("weight", "bias") else "image"
+        return terms(*(leading, "channel", "row", "column")[:rank], rank=rank)
 
     def work(self, inputs: Inputs, options: Options) -> int:
         return max(inputs[0].numel(), math.prod(self.output_shapes(inputs, options)[0]))

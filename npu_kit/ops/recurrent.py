@@ -13,8 +13,12 @@ from npu_kit.budget.estimate import EPS32
 from npu_kit.budget.marks import slack
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.activations import gate
-from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, initial_weights
+from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, Term, initial_weights, terms
 
+_GATES = {
+    1: Term("gate unit", ("reset gate", "update gate", "new gate")),
+    2: Term("gate unit", ("input gate", "forget gate", "cell gate", "output gate")),
+}  # by the number of states
 State = tuple[Tensor, ...]
 Cell = Callable[..., State]  # (x, state, w_ih, w_hh, b_ih, b_hh), with weights as (inputs, gates)
 
@@ -119,6 +123,11 @@ class LstmCell(Op):
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return [Axis((0, None, None, 0, 0, None, None), (0, 0))]
 
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        if tensor.startswith(("w_", "b_")):
+            return terms("input", _GATES[2], rank=rank)
+        return terms("sample", "input" if tensor == "x" else "hidden unit", rank=rank)
+
     def work(self, inputs: Inputs, options: Options) -> int:
         return max(inputs[0].numel(), 4 * inputs[3].numel())
 
@@ -201,6 +210,15 @@ class Recurrent(Op):
 
     def work(self, inputs: Inputs, options: Options) -> int:
         return inputs[1].shape[1] * max(inputs[0].shape[2], 4 * inputs[1].shape[2])
+
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        if tensor.startswith(("weight", "bias")):
+            return terms(*(_GATES[len(self._states)], "input")[:rank], rank=rank)
+        if tensor not in ("x", "y"):
+            return terms("layer and direction", "sample", "hidden unit", rank=rank)
+        ways = ("forward direction", "reverse direction") if options["bidirectional"] and tensor == "y" else ()
+        leading = ("time step", "sample")[:: -1 if options["batch_first"] else 1]
+        return terms(*leading, Term("input" if tensor == "x" else "hidden unit", ways), rank=rank)
 
     def steps(self, inputs: Inputs, options: Options) -> int:
         return inputs[0].shape[options["batch_first"]] * inputs[1].shape[0]

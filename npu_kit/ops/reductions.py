@@ -6,23 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import EPS32
-from npu_kit.budget.marks import Differentiated, arbitrary, either, slack, stored, unspecified, with_backward
+from npu_kit.budget.marks import Differentiated, arbitrary, either, less_maximum, stored, unspecified, with_backward
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.gated import DIM
-from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, one_of
+from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, Term, one_of, terms
 
 
 def shifted(x: Tensor, dim: int) -> Tensor:
-    """x less its maximum. Many kernels subtract a rounded logsumexp instead, which is as large as the maximum."""
-    top = arbitrary(x.amax(dim, keepdim=True))
-    return slack(x - top, EPS32 / 2, times=top)
+    return less_maximum(x, arbitrary(x.amax(dim, keepdim=True)))
 
 
 @with_backward
 def softmax(x: Tensor, dim: int = -1) -> Differentiated:
-    terms = torch.exp(shifted(x, dim))
-    y = terms / terms.sum(dim, keepdim=True)
+    powers = torch.exp(shifted(x, dim))
+    y = powers / powers.sum(dim, keepdim=True)
 
     def backward(grad: Tensor) -> tuple[Tensor]:
         inner = (grad * y).sum(dim, keepdim=True)
@@ -78,8 +75,8 @@ def _smoothed(logits: Tensor, target: Tensor, reduction: str, ignore_index: int)
 
 
 def _softmax_over(x: Tensor, dim: int, kept: int | None = None, extra: float = 0) -> Tensor:
-    terms = torch.exp(shifted(x, dim))
-    return terms / (terms.narrow(dim, 0, x.shape[dim] - 1 if kept is None else kept).sum(dim, keepdim=True) + extra)
+    powers = torch.exp(shifted(x, dim))
+    return powers / (powers.narrow(dim, 0, x.shape[dim] - 1 if kept is None else kept).sum(dim, keepdim=True) + extra)
 
 
 def _unshifted_softmax(x: Tensor, dim: int) -> Tensor:
@@ -169,6 +166,9 @@ class CrossEntropy(Op):
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return [Axis((0, 0), (0 if options["reduction"] == "none" else None,))]
 
+    def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
+        return terms(*("row", "class")[:rank], rank=rank)
+
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
         if options["reduction"] != "mean":
             return inputs, options
@@ -179,12 +179,16 @@ class CrossEntropy(Op):
 _MASKED = (  # the ramp starts beyond every dtype's range, so that a row's first tiles are all -Inf
     {"values": "choice(-inf, -inf, 0, 1, 2.5)"},
     {"shape": (1, 1500), "values": "ramp(-1e39, 0)"},
+    # Finite masks, over some of a row or all of it. In float16 they are -Inf.
+    *({"values": values} for values in ("constant(-1e9)", "constant(-3.38e38)", "choice(-1e9, -1e9, 0, 1)")),
+    *({"shape": (40, 3), "values": f"choice({fill}, {fill}, 1)"} for fill in (-1e4, -65504, -1e30)),
 )
 OPS = (
     AlongDim(
         "softmax",
         softmax,
         options={"dim": DIM},
+        may_sort=True,
         backward_grade="stepwise",
         rivals=_WRONG_SOFTMAX,
         weaknesses={
@@ -197,6 +201,7 @@ OPS = (
         "log_softmax",
         log_softmax,
         options={"dim": DIM},
+        may_sort=True,
         backward_grade="stepwise",
         rivals={claim: lambda x, dim, f=f: f(x, dim).log() for claim, f in _WRONG_SOFTMAX.items()},
         weaknesses={
@@ -205,11 +210,12 @@ OPS = (
         },
         hard_cases=_MASKED,
     ),
-    Reduction("sum", lambda x, dim=-1: x.sum(dim), options={"dim": DIM}, rivals=_WRONG_SUM),
+    Reduction("sum", lambda x, dim=-1: x.sum(dim), options={"dim": DIM}, may_sort=True, rivals=_WRONG_SUM),
     Reduction(
         "mean",
         lambda x, dim=-1: x.mean(dim),
         options={"dim": DIM},
+        may_sort=True,
         rivals={
             "divides by n - 1, not by n": lambda x, dim: x.sum(dim) / (x.shape[dim] - 1),
             **{claim: lambda x, dim, f=f: f(x, dim) / x.shape[dim] for claim, f in _WRONG_SUM.items()},
@@ -231,6 +237,7 @@ OPS = (
         grade="stepwise",
         backward_grade="stepwise",
         marks_only=True,
+        may_sort=True,
         rivals={
             "divides the mean by all rows, those with ignore_index included": _mean_over_all,
             "applies label smoothing of 0.1": _smoothed,

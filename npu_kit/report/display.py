@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader
 
 from npu_kit.report import sketch, style
 from npu_kit.report.records import Record, extremes, stub_of
-from npu_kit.result import Result
+from npu_kit.result import Result, seen
 
 _WORST_ELEMENTS = 5
 _LISTED_CASES = 8  # of an audit, for each verdict: many failures must not hide what could not be judged
@@ -15,7 +15,7 @@ _LISTED_CASES = 8  # of an audit, for each verdict: many failures must not hide 
 TEMPLATES = Environment(
     loader=PackageLoader("npu_kit.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
 )
-TEMPLATES.globals.update(style=style, sketch=sketch, extremes=extremes)
+TEMPLATES.globals.update(seen=seen, style=style, sketch=sketch, extremes=extremes)
 TEMPLATES.filters.update(
     number=style.number,
     count="{:,}".format,

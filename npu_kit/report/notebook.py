@@ -15,7 +15,16 @@ from npu_kit.report.style import number
 from npu_kit.result import Result
 
 _OWN_PARAMETERS = ("options", "saved", "strict")
-_DEVICE_KEYS = ("kernel", "variant", "format", "repeats", "require", "hf32")  # they say nothing about the CPU's kernel
+_DEVICE_KEYS = (
+    "kernel",
+    "variant",
+    "format",
+    "repeats",
+    "reuses",
+    "allow",
+    "require",
+    "hf32",
+)  # they say nothing about the CPU's kernel
 _CPU_WORK = 2**20  # elements: a larger case is not run a second time
 
 
@@ -74,7 +83,7 @@ def device_path(case: Mapping[str, Any], saved: str | None = None) -> Result:
 
 def side_by_side(*results: Result | None) -> None:
     """Print the worst figures of each path that ran."""
-    for result in filter(None, results):
+    for result in (result for result in results if result is not None):
         worst = {key: number(value) for key, value in extremes(result.record()).items() if value is not None}
         figures = "; z up to {max_z}, absolute error up to {max_abs}".format(**worst) if worst else ""
         print(f"{result.title}: {result.verdict}{figures}")

@@ -128,7 +128,7 @@ class Table:
             rest=" ".join([*places, *rest]),
             device=_shared(stub.environment["device"] + " (emulated)" * stub.emulated),
             cause=_shared((record.get("cause") or "")[:300]),
-            figures=tuple(figures[key] for key in ("max_z", "max_ulp", "correct_bits")),
+            figures=tuple(figures[key] for key in ("max_z", "max_ulp", "correct_bits", "sensitivity")),
             rules=_shared(tuple(record.get("rules", {}).items())),
             notebook=record.get("notebook"),
         )

@@ -67,8 +67,11 @@ def stub_of(record: Record) -> Result:
 def extremes(record: Record) -> dict[str, float | None]:
     """Each figure at its worst, over the outputs and gradients."""
     tensors = record.get("figures", {}).values()
-    worst_of = {"max_z": max, "max_abs": max, "max_rel": max, "max_ulp": max, "correct_bits": min}
-    return {key: worst((float(figures[key]) for figures in tensors), default=None) for key, worst in worst_of.items()}
+    worst_of = {"max_z": max, "max_abs": max, "max_rel": max, "max_ulp": max, "correct_bits": min, "sensitivity": max}
+    return {
+        key: worst((float(figures[key]) for figures in tensors if figures.get(key) is not None), default=None)
+        for key, worst in worst_of.items()
+    }
 
 
 def load_results(run: str | Path) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from npu_kit.errors import BadInput
 from npu_kit.known import known_issues
 from npu_kit.report.page import write_report
 from npu_kit.report.records import record_of
-from npu_kit.result import Outcome, Result, Verdict
+from npu_kit.result import WORST_FIRST, Outcome, Result, Verdict, summarised
 from npu_kit.watching.places import Place
 from npu_kit.watching.recorded import Recorded
 from npu_kit.watching.saved import SUFFIX, save
@@ -30,8 +30,7 @@ MAX_SAVED_CALLS = 1000
 _KIND = "judged_calls"  # in run.json
 _KEPT_POINTS = 500_000  # for plots: so many of passing results, and as many of the others
 _SHOWN = 10
-_WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
-_FAILING = _WORST_FIRST[:3]
+_FAILING = WORST_FIRST[:3]
 
 
 @dataclass(eq=False)
@@ -61,7 +60,7 @@ class Finding:
 
 
 def _rank(result: Result) -> tuple[int, float]:
-    return _WORST_FIRST.index(result.verdict), -result.max_z
+    return result.verdict.rank, -result.max_z
 
 
 class Findings(Outcome):
@@ -73,6 +72,7 @@ class Findings(Outcome):
         self.out = None if out is None else Path(out).expanduser().absolute()  # the program may change directory
         self.title, self.device, self._strict = title, device, strict
         self.not_covered: Counter[str] = Counter()
+        self.mishaps: list[str] = []  # of watching itself
         self._found: list[Finding] = []
         self._points: Counter[bool] = Counter()
         self._saved_calls = self._saved_bytes = 0
@@ -91,10 +91,14 @@ class Findings(Outcome):
 
     @property
     def verdict(self) -> Verdict:  # type: ignore[override]
-        return self.results[0].verdict if self._found else Verdict.INCONCLUSIVE
+        verdicts = [result.verdict for result in self.results]
+        whole = [summarised(verdicts), *verdicts, *[Verdict.INCONCLUSIVE] * bool(self.mishaps)]
+        return min(whole, key=WORST_FIRST.index)
 
     @property
     def cause(self) -> str | None:  # type: ignore[override]
+        if self.mishaps and not self.failures:
+            return f"A call could not be watched: {self.mishaps[0]}"
         if not self._found:
             return "No call of a catalogue op was judged."
         worst = self.calls[0]
@@ -115,7 +119,7 @@ class Findings(Outcome):
         lines = [f"{self.verdict.upper()}: {counts}"]
         if any(f.result.emulated for f in calls):
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
-        notable = list(map(str, self.failures))
+        notable = list(map(str, self.failures)) + [f"INCONCLUSIVE: could not watch {words}" for words in self.mishaps]
         excused = [f.result for f in calls if f.result.verdict in (Verdict.KNOWN, Verdict.UNSUPPORTED)]
         for (verdict, op, cause), n in Counter((r.verdict, r.op, r.cause) for r in excused).items():
             notable.append(f"{verdict.upper()}: {op} ×{n}\n  {cause}")

@@ -48,7 +48,7 @@ class Recorded:
         call = Call.of(self.op, self.inputs, self.options)
         if mismatch := Observed(self.outputs, self.grad_inputs).mismatch(call):
             return self.result(Verdict.FAIL, f"The kernel's results do not fit: {mismatch}.")
-        result = screened(self) or self.judge_whole()
+        result = self.judge_whole() if (quick := screened(self)) is None else quick
         result.notes += self.notes + [_SPLIT] * self.is_split
         if self.imposed and (result.passed or self.imposed[0] is Verdict.FAIL):
             result.verdict, result.cause = self.imposed
@@ -85,7 +85,7 @@ class Recorded:
             **self.options,
         )
         observed = result.evidence.observed if result.evidence else Observed([])
-        by_numbers = observed.outputs and not observed.faults and result.verdict is not Verdict.INCONCLUSIVE
+        by_numbers = observed.outputs and not observed.damage and result.verdict is not Verdict.INCONCLUSIVE
         return result, replace(
             self,
             outputs=list(observed.outputs),

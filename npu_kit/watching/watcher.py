@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -61,11 +61,25 @@ class Watcher:
                 group, is_due, tap = self._count(name, function, args, kwargs, frame)
         except Exception as error:
             self._findings.not_covered[f"{name} ({_reason(error)})"] += 1
+            self._note_mishap(name, error)
         else:
             if is_due or (tap and group.backward_tries and not group.not_covered):
                 self.judge_finished()
                 return self._sample(group, partial(function, *args, **kwargs), args, kwargs, is_due=is_due, tap=tap)
         return function(*args, **kwargs)
+
+    def _note_mishap(self, name: str, error: Exception) -> None:
+        words = f"{name}: {_reason(error)}"
+        if not isinstance(error, NotCovered | BadInput) and words not in self._findings.mishaps:
+            self._findings.mishaps.append(words)
+
+    @contextmanager
+    def _excused(self, group: Group) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            group.not_covered = _reason(error)
+            self._note_mishap(group.name, error)
 
     def _count(self, name: str, function: Any, args: Any, kwargs: Any, frame: FrameType) -> tuple[Group, bool, bool]:
         """The call's group, whether it is due to be judged, and whether there is room to wait for its gradients."""
@@ -80,7 +94,7 @@ class Watcher:
 
     def _sample(self, group: Group, run: Callable[[], Any], args: Any, kwargs: Any, *, is_due: bool, tap: bool) -> Any:
         reading = None
-        with _excused(group), unobserved():
+        with self._excused(group), unobserved():
             out, kwargs = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
             first = read(group.name, args, kwargs).first
             only_if(out is None or out.dtype == first.dtype, "out has another dtype")
@@ -89,10 +103,15 @@ class Watcher:
             reading = read(group.name, *copies)
         if reading is None:
             return run()
-        with ExitStack() as stack:
-            fallbacks = stack.enter_context(noticing_fallbacks()) if first.device.type == "npu" else []
-            result = run()
-        with _excused(group):
+        try:
+            with ExitStack() as stack:
+                fallbacks = stack.enter_context(noticing_fallbacks()) if first.device.type == "npu" else []
+                result = run()
+        except Exception as error:
+            with self._excused(group), unobserved():
+                self._note_raised(group, reading, first, error)
+            raise
+        with self._excused(group):
             returned = list(result) if isinstance(result, tuple | list) else [result]
             with unobserved():
                 recorded = self._record(group.name, reading, returned, first)
@@ -108,6 +127,21 @@ class Watcher:
             self._apart(partial(self._conclude, sample, {}, {}))
         return result
 
+    def _note_raised(self, group: Group, reading: Reading, first: Tensor, error: Exception) -> None:
+        """A call that torch's CPU kernel refuses too is the program's mistake, and no finding."""
+        recorded = Recorded(reading.op, reading.options, reading.arranged(first.dtype, autocast=False), [])
+        self._describe(recorded, group.name, first)
+
+        def conclude() -> None:
+            with suppress(BadInput):
+                if not recorded.replay("cpu")[0].figures:
+                    return
+                verdict = Verdict.UNSUPPORTED if isinstance(error, NotImplementedError) else Verdict.ERROR
+                recorded.imposed = verdict, f"The kernel raised {type(error).__name__}: {error}"
+                self._findings.add(group.finding, recorded.judge(), recorded)
+
+        self._apart(conclude)
+
     def _record(self, name: str, reading: Reading, returned: list[Any], first: Tensor) -> Recorded:
         autocast = _autocasts(first)
         outputs = [cpu_copy(y) if index in reading.used else None for index, y in enumerate(returned)]
@@ -115,13 +149,16 @@ class Watcher:
             outputs = [y.to(first.dtype) for y in outputs if y is not None]
         with torch.autocast("cpu", enabled=False):
             recorded = reading.record(outputs, autocast=autocast, strided=not first.is_contiguous())
+        self._describe(recorded, name, first)
+        return recorded
+
+    def _describe(self, recorded: Recorded, name: str, first: Tensor) -> None:
         try:
             backend = find_backend(str(first.device))
-            recorded.environment, recorded.hf32 = backend.environment(), backend.hf32(reading.op)
+            recorded.environment, recorded.hf32 = backend.environment(), backend.hf32(recorded.op)
         except BadInput:
             recorded.environment = UNKNOWN_DEVICE | {"device": str(first.device)}
         recorded.variant, recorded.require = name if name in FUSED_READERS else "torch", self._require
-        return recorded
 
     def _await_gradients(self, sample: _Sample, entrance: Entrance, returned: list[Any]) -> None:
         with self._lock:
@@ -136,7 +173,7 @@ class Watcher:
             while self._over:
                 if sample := self._waiting.pop(tap := self._over.popleft(), None):
                     self._room += sample.held
-                    with _excused(sample.group):
+                    with self._excused(sample.group):
                         self._apart(lambda: self._conclude(sample, *tap.take()))  # noqa: B023
 
     def _apart(self, work: Callable[[], None]) -> None:
@@ -185,14 +222,6 @@ def _ensure_readable(tensors: list[Tensor]) -> None:
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, NotCovered) else f"{type(error).__name__}: {error}"[:120]
-
-
-@contextmanager
-def _excused(group: Group) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        group.not_covered = _reason(error)
 
 
 @contextmanager

@@ -97,6 +97,7 @@ def _declared(
         rivals=dict(rivals or {}),
         # Where inputs are added, an intermediate is small only if all of them are. Only then does an eps matter.
         hard_cases=[{"values": {"all": f"normal(0, {scale})"}} for scale in (1e-2, 1e-3, 1e-4) if len(inputs) > 1],
+        may_sort=True,
         patterns=patterns,
         optional=frozenset(p.name for p in inputs[1:] if p.default is None),
     )

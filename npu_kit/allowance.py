@@ -1,0 +1,66 @@
+"""An allowance: how far a deliberate approximation may lie from the truth, and why."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from npu_kit.budget.score import Slack
+from npu_kit.budget.sensitivity import BLIND
+from npu_kit.budget.tally import Figures
+from npu_kit.errors import BadInput, unknown
+
+Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_EXAMPLE = 'Write it as {"abs": 5e-4, "why": "a lookup table"}, with abs, rel or both.'
+_PAIR = re.compile(r"""["']?(\w+)["']?\s*:\s*(?:"([^"]*)"|'([^']*)'|([^,{}]*))""")
+
+
+class Allowance(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    abs: Bound = 0.0
+    rel: Bound = 0.0
+    why: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+    @classmethod
+    def parse(cls, value: Any) -> "Allowance":
+        """From a mapping, or from its text as `papermill -p` and `--set` send it."""
+        if isinstance(value, str) and (pairs := _PAIR.findall(value)):
+            value = {key: "".join(spellings).strip() for key, *spellings in pairs}
+        if not isinstance(value, Mapping):
+            raise BadInput(f"Cannot read the allowance {value!r}. {_EXAMPLE}")
+        fields = {str(key).lower(): setting for key, setting in value.items() if setting is not None}
+        for key in fields.keys() - cls.model_fields:
+            raise unknown("key of an allowance", key, cls.model_fields)
+        try:
+            allowance = cls(**{key: str(setting) for key, setting in fields.items()})  # type: ignore[arg-type]
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise BadInput(f"Bad allowance: {first['loc'][0]}: {first['msg']}. {_EXAMPLE}") from None
+        if not allowance.slack:
+            raise BadInput(f"An allowance needs a bound above zero. {_EXAMPLE}")
+        return allowance
+
+    @property
+    def slack(self) -> Slack:
+        return Slack(self.abs, self.rel)
+
+    def __str__(self) -> str:
+        bounds = [f"{bound:g} {kind}" for bound, kind in ((self.abs, "absolute"), (self.rel, "relative")) if bound]
+        return f"Within the allowance of {' plus '.join(bounds)}: {self.why.rstrip('.')}."
+
+
+def covering(failing: Iterable[Figures]) -> dict[str, float]:
+    """The bounds of which either would cover these errors. Empty if a NaN or an Inf is among them."""
+    figures = list(failing)
+    if not figures or any(math.isinf(f.max_z) for f in figures):
+        return {}
+    bounds = {"abs": max(f.max_abs for f in figures), "rel": max(f.max_rel for f in figures)}
+    return {key: _rounded_up(bound) for key, bound in bounds.items() if bound and (key == "abs" or bound < BLIND / 2)}
+
+
+def _rounded_up(bound: float) -> float:
+    unit = 10.0 ** (math.floor(math.log10(bound)) - 1)
+    return float(f"{math.ceil(bound / unit) * unit:.2g}")

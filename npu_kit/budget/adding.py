@@ -1,0 +1,120 @@
+"""The rounding error of adding many terms, in whichever of the usual orders a kernel takes them.
+
+It has a random part, which grows like √n, and a drift, which grows like n where the terms round alike. The drift is
+measured, by adding the terms one by one in float32: a bound that holds for any terms is blind at a model's sizes.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Variance, total, underflow_variance
+
+LANES = (8, 64)
+NOT_ZERO = 1e-300
+_WORST_DRIFT = 1 / 6  # of n·eps: equal terms, each rounded by half an ulp of the running sum
+# A kernel's terms may be ours times a factor, as with another shift before exp. Their low bits then differ.
+_OTHER_SCALES = (2**-0.17, 2**-0.43, 2**-0.79)
+
+
+@dataclass
+class Terms:
+    """What the rounding error of a sum depends on."""
+
+    count: int
+    peak_square: Tensor  # of the largest partial sum
+    squares: Tensor  # Σ x²
+    sizes: Tensor  # Σ |x|
+    measure: Callable[[], Tensor] | None = None  # the drift, as a share of Σ |x|
+    matrix_unit: bool = False
+
+    def widen(self, result: Estimate, arithmetic: Arithmetic, of_terms: Variance = None) -> Estimate:
+        """By the error of adding, and by `of_terms`, the variance that the terms bring with them."""
+        info, n, is_float32 = torch.finfo(arithmetic.accumulator), self.count, arithmetic.accumulator.itemsize == 4
+        reach = self.peak_square + self.squares
+        variance = reach.mul(n / 24 * info.eps**2).add_(n * underflow_variance(arithmetic.accumulator))
+        if self.matrix_unit and is_float32:  # it may cut its sum toward zero after every 16 products
+            variance.add_(torch.add(self.peak_square, self.squares, alpha=0.25), alpha=(n / 96 * info.eps) ** 2)
+        # Terms of opposite signs drift in opposite directions.
+        one_sided = torch.minimum((self.peak_square / self.sizes.clamp_min(NOT_ZERO)).square_(), self.peak_square)
+        drift = one_sided * (n * _WORST_DRIFT * info.eps) ** 2
+        if self.measure and is_float32 and n > 8 and self._matters(drift, total(variance, of_terms), arithmetic):
+            measured = self.measure().square() * (one_sided if self.matrix_unit else self.sizes.square())
+            variance = torch.maximum(variance, measured)  # what was measured holds one draw of the random part
+        else:
+            variance += drift
+        if (largest := reach.max().item() if reach.numel() else 0) > (limit := (info.max / HEADROOM) ** 2):
+            variance.masked_fill_(reach > limit, math.nan)
+        elif largest > 1e-60 and is_float32:
+            result.adding = variance.max().item() / largest
+        return result.widen(total(variance, of_terms))
+
+    def _matters(self, drift: Tensor, variance: Any, arithmetic: Arithmetic) -> bool:
+        """Whether the worst drift would widen the budget enough for the real one to be worth measuring."""
+        if arithmetic.store.itemsize == 2:
+            variance = torch.add(variance, self.peak_square, alpha=(torch.finfo(arithmetic.store).eps / 32) ** 2)
+        return bool((drift / variance).nanmean() > 3)
+
+
+def peak_of(rows: Tensor) -> Tensor:
+    """The largest partial sum. A lane's counts too, since signs that alternate do not cancel within it."""
+    low, high = torch.aminmax(rows.cumsum(-1), dim=-1)
+    peak = torch.maximum(high, -low)
+    for lanes in (lanes for lanes in (*LANES[::-1], 2) if rows.shape[-1] >= 4 * lanes):
+        rows = _in_lanes(rows, lanes).sum(-2)
+        peak = torch.maximum(peak, rows.abs().amax(-1))
+    return peak
+
+
+def _in_lanes(rows: Tensor, lanes: int) -> Tensor:
+    return rows[..., : rows.shape[-1] // lanes * lanes].unflatten(-1, (-1, lanes))
+
+
+def one_by_one(rows: Tensor) -> Tensor:
+    """The running sums of float32 rows. torch's cumsum would add in float64."""
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.cumsum(rows.numpy(), -1))
+
+
+def in_sorted_order(rows: Tensor, key: Callable[[Tensor], Tensor]) -> Tensor:
+    """What a kernel gets that sorts its terms. To allow for that in every budget would blind it to signed terms."""
+    return one_by_one(rows.gather(-1, key(rows).argsort(-1)).float())[..., -1].double()
+
+
+def drift_of(rows: Tensor, *, rescaled: bool) -> Tensor:
+    """The largest error that float32 makes of each row's sum, over several orders, as a share of Σ |x|."""
+    n = rows.shape[-1]
+    # A sum that is split in two or four makes the error of its first part that many times, with some luck of signs.
+    ends, times = [n // 4 - 1, n // 2 - 1, n - 1], rows.new_tensor([2.0, 1.4, 0.85])
+    errors = []
+    for backward, scales in ((False, (1, *_OTHER_SCALES[1:])), (True, (1, _OTHER_SCALES[0]))):
+        terms = rows.flip(-1) if backward else rows
+        true = torch.stack([part.sum(-1) for part in terms.tensor_split([end + 1 for end in ends[:-1]], -1)], -1)
+        for scale in scales if rescaled else scales[:1]:
+            running = one_by_one((terms * scale if scale != 1 else terms).float())
+            errors.append((running[..., ends].double() / scale - true.cumsum(-1)) * times)
+    for lanes in (lanes for lanes in LANES if n >= 32 * lanes):
+        terms = _in_lanes(rows, lanes)
+        with np.errstate(all="ignore"):  # numpy adds in order, along any axis but the last
+            error = torch.from_numpy(terms.float().contiguous().numpy().sum(-2)) - terms.sum(-2)
+        errors.append(torch.stack([error.sum(-1), error.norm(dim=-1)], -1))
+    worst = torch.cat(errors, -1).abs_().nan_to_num_(0.0, 0.0).amax(-1)
+    return worst / rows.abs().sum(-1).clamp_min_(NOT_ZERO)
+
+
+def drift_of_products(left: Tensor, right: Tensor) -> Tensor:
+    """The same for `left @ right.mT`, where each row of either is tried with one row of the other."""
+    left, right = left.abs(), right.abs()
+
+    def with_partners(own: Tensor, other: Tensor) -> Tensor:
+        return drift_of(own * other[..., torch.arange(own.shape[-2]) % other.shape[-2], :], rescaled=True)
+
+    paired = torch.maximum(with_partners(left, right)[..., None], with_partners(right, left)[..., None, :])
+    # Two rows whose values are alike give products that are alike, whatever their partners gave.
+    alone = torch.minimum(drift_of(left, rescaled=True)[..., None], drift_of(right, rescaled=True)[..., None, :])
+    return torch.maximum(paired, alone)

@@ -211,6 +211,8 @@ def _look_closer(result: Result, *, grades: bool, given: bool) -> None:
     if result.evidence and result.verdict is Verdict.FAIL and not result.cause:
         explanation = explain([result.evidence])
         result.cause, result.notes = explanation.cause, result.notes + explanation.hints
+        if explanation.hints and any(result.reached[p] == "stepwise" != grade for p, grade in result.required.items()):
+            result.cause += " Its errors are within the stepwise grade."
     call = result.launch.call if result.launch else result.evidence and result.evidence.call
     large = call and sum(x.numel() for x in call.inputs if x is not None) > _KEPT_EVIDENCE
     if large and (result.passed or not given):

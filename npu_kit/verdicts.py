@@ -20,6 +20,7 @@ from npu_kit.result import Evidence, Result, Verdict
 from npu_kit.rules import OtherRules
 
 PASSES = {"forward": False, "backward": True}
+_BLIND_EXCUSE = 0.25  # an excuse is there to be wide, but it must not cover just any result
 _SORTED_BITS, _SORTED_Z = 4, 5000  # no order of adding explains a failure beyond these
 
 
@@ -102,13 +103,14 @@ def _excuse(result: Result, evidence: Evidence, excuses: Sequence[Excuse]) -> No
 
 def _unless_blind(verdict: Verdict, cause: str | None, figures: dict[str, Figures]) -> tuple[Verdict, str | None]:
     """Each tensor stands by itself: a large one that was judged says nothing of a small one that was not."""
-    if doubt := next(filter(None, map(_doubt, figures.values())), None):
+    blind = BLIND if verdict is Verdict.PASS else _BLIND_EXCUSE
+    if doubt := next(filter(None, (_doubt(f, blind) for f in figures.values())), None):
         opening = "No element failed" if cause is None else f"{cause} No element lies beyond that"
         return Verdict.INCONCLUSIVE, f"{opening}, but {doubt}"
     return verdict, cause
 
 
-def _doubt(f: Figures) -> str | None:
+def _doubt(f: Figures, blind: float = _BLIND_EXCUSE) -> str | None:
     advice = "Try smaller inputs or weights, shorter sums or a wider dtype."
     if f.count and not f.finite:
         return f"every true value of {f.name} is NaN or beyond the dtype, so none of its numbers was judged."
@@ -121,7 +123,7 @@ def _doubt(f: Figures) -> str | None:
         return (
             f"{f.spoilt} elements of {f.name} are NaN or Inf for a finite true value, where the formula overflows too."
         )
-    if f.sensitivity is not None and f.sensitivity > BLIND:
+    if f.sensitivity is not None and f.sensitivity > blind:
         size = f"{f.sensitivity:.0%}" if f.sensitivity < 10 else "any size"
         return f"the check is blind: {f.name} would have passed with a relative error of {size}. {advice}"
     return None

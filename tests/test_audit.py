@@ -158,7 +158,8 @@ def test_what_could_not_be_judged_is_listed():
 
     found = nk.audit("relu", kernel=only_matrices, device="cpu")
     assert found.verdict == "pass" and found.cause is None and found.reproducer is None
-    assert found.unjudged and all(len(result.case["shape"]) != 2 for result in found.unjudged)
+    declined = [result for result in found.unjudged if result.verdict == "unsupported"]
+    assert declined and all(len(result.case["shape"]) != 2 for result in declined)
     assert "matrices only" in str(found) and "no such parameter" in str(found)
 
 

@@ -154,7 +154,7 @@ def test_each_kind_of_behaviour(issues, op, behaves, kernel, keywords):
 
 def test_an_issue_without_a_behaviour_excuses_one_percent(issues):
     issues.write_text(ENTRY.replace("  behaves: {options: {approximate: tanh}}\n", ""))
-    assert check(lambda x: x * 2).verdict == "known"
+    assert [check(lambda x, f=f: torch.nn.functional.gelu(x) * f).verdict for f in (1.005, 1.05)] == ["known", "fail"]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def bf16(values):
     return torch.tensor(values, dtype=BF16)
 
 
-# op, inputs, options, upstream gradient, the tensor to look at, its first element's true value, verdict
+# op, inputs, options, upstream gradient, the tensor to look at, its first element's true value, verdict.
+# Some of these are so small, or so far off, that the known issue's budget would hide anything: that is inconclusive.
 FAULTS = {
     "cross_entropy overflows": (
         *("cross_entropy", [torch.zeros(20000, 100, dtype=HALF), torch.zeros(20000, dtype=torch.int64)], {}, None),
@@ -36,7 +37,7 @@ FAULTS = {
     ),
     "layer_norm sums in the dtype": (
         *("layer_norm", [bf16([[0, 1]] * 3), bf16([1, 1]), bf16([0, 0])], {}, bf16([[256, 0], [1, 0], [1, 0]])),
-        *("grad bias", 258, "known"),
+        *("grad bias", 258, "inconclusive"),
     ),
     "linear adds its bias late": (
         *(
@@ -45,7 +46,7 @@ FAULTS = {
             {},
             None,
         ),
-        *("y", 1, "known"),
+        *("y", 1, "inconclusive"),
     ),
     "conv2d sums in the dtype": (
         *("conv2d", [half([[[[1]]]] * 3), half([[[[1]]]]), None], {}, half([2048, 1, 1]).view(3, 1, 1, 1)),
@@ -57,7 +58,7 @@ FAULTS = {
     ),
     "attention sums in the dtype": (
         *("attention", [torch.zeros(1, 1, n, 1, dtype=BF16) for n in (131072, 1, 1)] + [None], {}),
-        *(torch.ones(1, 1, 131072, 1, dtype=BF16), "grad v", 131072, "known"),
+        *(torch.ones(1, 1, 131072, 1, dtype=BF16), "grad v", 131072, "inconclusive"),
     ),
 }
 
@@ -75,7 +76,7 @@ def test_a_listed_fault_is_real_and_gets_its_verdict(name):
     if got == torch.tensor(float(right)).to(got.dtype):
         pytest.skip("this CPU takes a kernel without the fault")
     result = nk.judge(op, inputs, [y], upstream, grads, environment={"device": "cpu"}, **options)
-    assert result.verdict == verdict, result
+    assert result.verdict == verdict and bool(result.known) == (verdict != "fail"), result
     assert result.points[tensor].want[0] == pytest.approx(float(right), rel=1e-12)
     assert nk.judge(op, inputs, [y], upstream, grads, **options).verdict == "fail"  # from any other device
 

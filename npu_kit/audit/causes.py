@@ -71,7 +71,8 @@ def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str]
         fits = [fit, *map(suspect.fits, failures[1:])]
         confirmed, refuted = fits.count(True), fits.count(False)
         needed = _WITNESSES_OF_A_SIZE if suspect.kind >= Kind.UNSTABLE and not breaks_down(failures[0]) else 1
-        if confirmed >= needed and not refuted:
+        was_seen = suspect.kind is Kind.SPOILT and fit and confirmed > refuted  # a small failure may not show it
+        if (confirmed >= needed and not refuted) or was_seen:
             found.append(suspect)
         elif confirmed > refuted:
             unproven.append(suspect.claim)

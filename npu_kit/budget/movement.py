@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.budget.branches import JUMP
 from npu_kit.budget.estimate import (
     RULES,
     TINY32,
@@ -95,7 +96,10 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
         return result.give_up(doubt[(..., *[None] * (result.value.dim() - doubt.dim()))])
     if name in ("scatter", "scatter_add") and (rows := doubt.any(arguments[1], keepdim=True)).dim():
         fits = all(n in (1, m) for n, m in zip(rows.shape, result.value.shape, strict=True))
-        return result.give_up(rows if fits else doubt.any())
+        if not fits or (source := as_estimate(arguments[3])).value.shape != doubt.shape:
+            return result.give_up(rows if fits else doubt.any())
+        # It may land anywhere in its row. That is a bound, so a sum over many rows can still be judged.
+        return result.widen((source.square * doubt).sum(arguments[1], keepdim=True) * JUMP)
     return result.give_up(doubt.any())
 
 

@@ -31,9 +31,12 @@ HF32_EPS = 2.0**-10
 _CUTS = (0.5, 0.23, 0.81, 0.11, 0.37, 0.62, 0.93)  # uneven, so that no period hides between them
 
 
-def shared_variance(variance: Tensor, squares: Tensor, result_square: Tensor) -> Tensor:
-    """Of a relative error that all the values of an operand have in common."""
-    return result_square * (variance / (squares + variance + NOT_ZERO)).mul_(SHARED)
+def shared_variance(variance: Tensor, squares: Tensor, excess: Tensor) -> Tensor:
+    """Of a relative error that all the values of an operand have in common.
+
+    `excess` is how far the result's square exceeds what terms of random signs would give.
+    """
+    return excess * (variance / (squares + variance + NOT_ZERO)).mul_(SHARED)
 
 
 def with_shared(variance: Tensor, squares: Tensor, result_square: Tensor, count: int, shared: float = SHARED) -> Tensor:
@@ -166,17 +169,19 @@ def _product(
         None if of_b is None else f(a.square, of_b),
         scaled(result.square, HF32_EPS**2 / 4) if arithmetic.hf32 else None,
     )
+    squares = f(a.square, b.square)
     for x, noise, axis in ((a, of_a, -1), (b, of_b, -2)):
         if noise is not None:
+            excess = torch.add(result.square, squares, alpha=-2).clamp_min_(0)
             summed = partial(torch.sum, dim=axis, keepdim=True) if matrices else torch.nansum
-            of_terms = total(of_terms, shared_variance(summed(noise), summed(x.square), result.square))
+            of_terms = total(of_terms, shared_variance(summed(noise), summed(x.square), excess))
 
     def measure() -> Tensor:
         if matrices:
             return drift_of_products(a.tame, b.tame.mT)
         return drift_of_products(_some_rows(a.tame, count), _some_rows(b.tame, count)).max()
 
-    terms = Terms(count, peak_square, f(a.square, b.square), sizes, measure, matrix_unit=True)
+    terms = Terms(count, peak_square, squares, sizes, measure, matrix_unit=True)
     if start is not None:  # the accumulator may start from the bias, whose size then sets the grid
         terms.peak_square, terms.sizes = peak_square + 3 * start.square, sizes + start.tame.abs()
         terms.measure = None if (start.tame.abs() > sizes).any() else measure

@@ -199,7 +199,9 @@ class Tally:
         points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
         if self.dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / figures.count)
-            figures.rms_limit = math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, most_rows or BLOCKS**2))
+            figures.rms_limit = math.sqrt(
+                1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, most_rows or BLOCKS**2)
+            )
             figures.truncates = self.dtype.itemsize == 2 and not self._slack and is_truncated(points)
             self._find_sensitivity(points)
         figures.mean_ulp = self._ulps / max(figures.count, 1)

@@ -100,7 +100,6 @@ OPS = (
         backward_grade="stepwise",
         spellings=spellings.SIGMOID,
         rivals={"computes a piecewise linear (hard) sigmoid": _hard_sigmoid},
-        weaknesses={"has a small absolute error but a large relative one, as when (1 + tanh(x/2))/2 cancels": gate},
     ),
     Op(
         "tanh",
@@ -108,9 +107,6 @@ OPS = (
         backward_grade="stepwise",
         spellings=spellings.TANH,
         rivals={"computes a piecewise linear (hard) tanh": lambda x: x.clamp(-1, 1)},
-        weaknesses={
-            "cancels near zero, as 2·sigmoid(2x) - 1 and (e²ˣ - 1)/(e²ˣ + 1) do": lambda x: slack(x.tanh(), EPS32),
-        },
     ),
     Op(
         "exp",

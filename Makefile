@@ -22,7 +22,8 @@ lab: $(VENV)/.lab
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy npu_kit
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 notebooks: $(VENV)/.dev  ## execute the committed notebooks again
 	$(BIN)/python tools/notebooks.py $(ARGS)

@@ -11,9 +11,9 @@ from pathlib import Path
 import typer
 
 import npu_kit as nk
-from npu_kit.batch.grids import read_grid
-from npu_kit.report.notebook import size_of
-from npu_kit.zoo import specimens
+from npu_kit.grids.grids import read_grid
+from npu_kit.views.notebook import size_of
+from npu_kit_zoo import specimens
 
 GRIDS = sorted((Path(__file__).parents[1] / "params").glob("*.yml"))
 

@@ -3,25 +3,45 @@
 from importlib import import_module
 from typing import Any
 
-from npu_kit.audit.hunting import Audit, audit  # the function takes the package's name
-from npu_kit.audit.sweeping import Sweep, sweep
-from npu_kit.checking import check, judge
-from npu_kit.errors import BadInput
-from npu_kit.result import Result, Verdict
-
-_ON_FIRST_USE = {  # these need libraries that are slow to import
-    "define_op": "ops.own",
-    "explore": "report.explorer",
-    "load_results": "report.records",
-    "reopen": "watching",
-    "vary": "report.vary",
-    "watch": "watching",
+_PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelated test run nothing
+    "errors": ("BadInput",),
+    "cases.defining": ("define_op",),
+    "judging.result": ("Result", "Verdict"),
+    "judging.checking": ("check", "judge"),
+    "judging.verifying": ("assert_correct", "verify"),
+    "hunt.hunting": ("Audit", "audit"),
+    "hunt.sweeping": ("Sweep", "sweep"),
+    "runs.records": ("load_results",),
+    "capture": ("reopen", "watch"),
+    "views.explorer": ("explore",),
+    "views.vary": ("vary",),
 }
-__all__ = ["Audit", "BadInput", "Result", "Sweep", "Verdict", "audit", "check", "judge", "sweep"]
-__all__ += _ON_FIRST_USE
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
+
+# A result shows itself, and a run ends in a report. This is where those upper layers get the views that do it.
+VIEWS = {
+    "plot": "views.plots:plot_result",
+    "html": "views.display:outcome_html",
+    "sketch": "views.sketch:sketch_of_result",
+    "script": "hunt.script:reproducer",
+    "junit": "runs.junit:write_junit",
+    "report": "views.page:write_report",
+}
+
+
+def view(kind: str) -> Any:
+    module, _, name = VIEWS[kind].partition(":")
+    return getattr(import_module(f"npu_kit.{module}"), name)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
+    if name in ("ops", "report", "rules", "zoo"):
+        return import_module(f"npu_kit.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'npu_kit' has no attribute {name!r}")
-    return getattr(import_module(f"npu_kit.{_ON_FIRST_USE[name]}"), name)
+    return getattr(import_module(f"npu_kit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

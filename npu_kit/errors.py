@@ -1,4 +1,4 @@
-"""The two errors that npu_kit raises on purpose."""
+"""The errors that npu_kit raises on purpose."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,17 @@ from difflib import get_close_matches
 
 class BadInput(ValueError):
     """An argument, a grid or a file is wrong. The command line exits with status 2."""
+
+
+class Unfollowed(BadInput):
+    """A formula takes a step for which the budget has neither a rule nor a spelling."""
+
+    def __init__(self, step: str, remedy: str | None = None) -> None:
+        super().__init__(step, remedy)
+        self.step, self.remedy = step, remedy
+
+    def __str__(self) -> str:
+        return f"The budget cannot follow {self.step}. {self.remedy or 'Write that step in simpler ones.'}"
 
 
 class Unsupported(NotImplementedError):

@@ -2,10 +2,10 @@
 
 import torch
 
-from npu_kit.assessment import Standard, problem_of
 from npu_kit.budget.reference import PIECE, parts, plan
-from npu_kit.call import Call
-from npu_kit.case import Case
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
+from npu_kit.judging.assessment import Standard, problem_of
 
 DTYPES = ("float32", "float16", "bfloat16")
 

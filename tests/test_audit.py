@@ -15,12 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.audit.cases import TIERS, Hunt
-from npu_kit.audit.lengths import lengths_of
-from npu_kit.audit.script import reproducer
-from npu_kit.case import LAYOUTS, Case
+from npu_kit.cases.case import LAYOUTS, Case
+from npu_kit.hunt.cases import TIERS, Hunt
+from npu_kit.hunt.lengths import lengths_of
+from npu_kit.hunt.script import reproducer
 from npu_kit.ops import CATALOGUE
-from npu_kit.zoo import specimens
+from npu_kit_zoo import specimens
 
 FAULTS = {  # kernel -> op, dtype, words of the cause, most elements in the smallest case
     "tanh_gelu": ("gelu", "float32", "tanh approximation", 2),

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import npu_kit as nk
-from npu_kit.batch.diff import diff_runs
-from npu_kit.report.page import write_diff_report, write_report
-from npu_kit.report.records import record_of
+from npu_kit.runs.diff import diff_runs
+from npu_kit.runs.records import record_of
+from npu_kit.views.page import write_diff_report, write_report
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 expect = playwright.expect

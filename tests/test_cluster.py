@@ -10,7 +10,7 @@ import psutil
 import pytest
 from runs import is_running, numbers, records, started, verdicts, wait_for, write_grid
 
-from npu_kit.batch.cluster import local_ray
+from npu_kit.grids.cluster import local_ray
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("ray"), reason="needs the extra [ray]"),

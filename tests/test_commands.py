@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from runs import verdicts
 
 import npu_kit as nk
-from npu_kit.batch.bundled import bundled_files
-from npu_kit.batch.diff import diff_runs
 from npu_kit.cli.summary import conclude
-from npu_kit.report.records import record_of
+from npu_kit.grids.bundled import bundled_files
+from npu_kit.runs.diff import diff_runs
+from npu_kit.runs.records import record_of
 
 CHECKOUT = Path(__file__).parents[1]
 

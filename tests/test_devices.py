@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.backends import available_devices, find_backend, formats
-from npu_kit.backends.chips import CHIPS, chip_of
-from npu_kit.backends.emu import attention, core
-from npu_kit.backends.emu.kernels import KERNELS
-from npu_kit.backends.limits import variants_of
+from npu_kit.devices import available_devices, find_backend, formats
+from npu_kit.devices.chips import CHIPS, chip_of
+from npu_kit.devices.emu import attention, core
+from npu_kit.devices.emu.kernels import KERNELS
+from npu_kit.devices.limits import variants_of
 from npu_kit.ops import CATALOGUE
 
 A2 = core.Core.default(CHIPS["a2"])

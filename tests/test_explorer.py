@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import npu_kit as nk
-from npu_kit.batch.grids import read_grid
-from npu_kit.report import style
+from npu_kit.grids.grids import read_grid
+from npu_kit.views import style
 
 
 @pytest.fixture

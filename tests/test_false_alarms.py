@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import npu_kit as nk
+from npu_kit.budget.threads import torch_threads
 from npu_kit.dtypes import DTYPES
-from npu_kit.threads import torch_threads
 
 SMALLEST = {
     "relu": {"shape": 1},

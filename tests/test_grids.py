@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_kit import BadInput
-from npu_kit.batch.bundled import find_grid
-from npu_kit.batch.grids import read_grid
-from npu_kit.batch.jobs import Job, jobs_of, pick
-from npu_kit.case import Case
+from npu_kit.cases.case import Case
+from npu_kit.grids.bundled import find_grid
+from npu_kit.grids.grids import read_grid
+from npu_kit.grids.jobs import Job, jobs_of, pick
 from npu_kit.ops import CATALOGUE
 
 CLEAN = """\

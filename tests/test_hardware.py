@@ -12,10 +12,10 @@ import torch
 from torch.nn import functional
 
 import npu_kit as nk
-from npu_kit.backends import available_devices, find_backend
-from npu_kit.backends.chips import CHIPS
-from npu_kit.backends.formats import pack
-from npu_kit.backends.limits import LIMITS, variants_of
+from npu_kit.devices import available_devices, find_backend
+from npu_kit.devices.chips import CHIPS
+from npu_kit.devices.formats import pack
+from npu_kit.devices.limits import LIMITS, variants_of
 from npu_kit.ops import CATALOGUE
 
 pytestmark = [pytest.mark.hardware, pytest.mark.skipif("npu:0" not in available_devices(), reason="needs an NPU")]

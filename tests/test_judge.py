@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from core_helpers import DTYPES, drawn, run
 
 import npu_kit as nk
-from npu_kit.backends.torch_kernels import TORCH_KERNELS
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 
 X = torch.linspace(-4, 4, 96).view(8, 12)
 Y = F.gelu(X)

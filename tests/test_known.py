@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import npu_kit as nk
-from npu_kit.known import known_issues
+from npu_kit.judging.known import known_issues
 
 ENTRY = """\
 - name: our-gelu-is-tanh

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from npu_kit.batch.grids import read_grid
+from npu_kit.grids.grids import read_grid
 
 
 class Dump:

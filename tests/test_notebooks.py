@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import npu_kit as nk
-from npu_kit.case import Case
+from npu_kit.cases.case import Case
 from npu_kit.ops import CATALOGUE
-from npu_kit.report import notebook
+from npu_kit.views import notebook
 from tools.notebooks import FOLDER, TEMPLATE, flaws, in_step, read, tagged
 
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
@@ -77,7 +77,7 @@ def test_a_wrong_kernel_turns_a_notebook_red_under_nbval(tmp_path):
     startup = tmp_path / "ipython" / "profile_default" / "startup"
     startup.mkdir(parents=True)
     (startup / "fault.py").write_text(
-        "import npu_kit.checking\nnpu_kit.checking.kernel_for = lambda *_: lambda x: x.abs()\n"
+        "import npu_kit.judging.checking\nnpu_kit.judging.checking.kernel_for = lambda *_: lambda x: x.abs()\n"
     )
     nbformat.write(read(FOLDER / "relu.ipynb"), tmp_path / "relu.ipynb")
     done = subprocess.run(

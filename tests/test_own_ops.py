@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from core_helpers import DTYPES, as_list, drawn, is_cut, run, truth_of
 
 import npu_kit as nk
-from npu_kit.assessment import Standard, assess
-from npu_kit.call import Observed
+from npu_kit.cases.call import Observed
+from npu_kit.judging.assessment import Standard, assess
 from npu_kit.ops import OWN_OPS
 
 

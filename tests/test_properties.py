@@ -9,13 +9,13 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from npu_kit.call import Call
-from npu_kit.case import FORMATS, LAYOUTS, Case, parse_shape
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import FORMATS, LAYOUTS, Case, parse_shape
+from npu_kit.cases.layouts import view_for
+from npu_kit.cases.values import parse_values
 from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput
-from npu_kit.layouts import view_for
 from npu_kit.ops import CATALOGUE
-from npu_kit.values import parse_values
 
 shapes = st.lists(st.integers(0, 5), max_size=4).map(tuple)
 dtypes = st.sampled_from(list(DTYPES.values()))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from core_helpers import drawn, run, truth_of
 
-from npu_kit.backends.torch_kernels import TORCH_KERNELS
-from npu_kit.call import Call
+from npu_kit.cases.call import Call
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import BadInput
 from npu_kit.ops import CATALOGUE
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import npu_kit as nk
-from npu_kit.report.page import write_report
-from npu_kit.report.records import read_records, record_of
+from npu_kit.runs.records import read_records, record_of
+from npu_kit.views.page import write_report
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_a_report_needs_neither_matplotlib_nor_pandas(tmp_path):
     script = f"""
 import json, pathlib, sys
 import npu_kit as nk
-from npu_kit.report import page, records
+from npu_kit.views import page, records
 record = records.record_of(nk.check("relu", device="cpu", kernel=lambda x: x.abs()))
 pathlib.Path({str(tmp_path)!r}, "results.jsonl").write_text(json.dumps(record))
 assert "<svg" in page.write_report({str(tmp_path)!r}).read_text(encoding="utf-8")

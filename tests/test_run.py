@@ -14,11 +14,11 @@ import pytest
 from runs import calls, is_running, numbers, records, started, verdicts, wait_for, write_grid
 
 from npu_kit import BadInput
-from npu_kit.batch.folder import locked
-from npu_kit.batch.jobs import Job
-from npu_kit.batch.pool import ThisMachine, run_jobs
-from npu_kit.batch.sources import UserCode
-from npu_kit.batch.workers import Done, Rules
+from npu_kit.grids.jobs import Job
+from npu_kit.grids.pool import ThisMachine, run_jobs
+from npu_kit.grids.sources import UserCode
+from npu_kit.grids.workers import Done, Rules
+from npu_kit.runs.folder import locked
 
 pytestmark = pytest.mark.usefixtures("project")
 RUN = ("run", "grid.yml", "--out", "out")
@@ -143,7 +143,7 @@ def test_a_result_is_reused_only_while_it_holds(cli, monkeypatch):
     def reruns(*options):
         """How many cases the command would run. It runs none, and works on a copy of the results."""
         with monkeypatch.context() as patch:
-            patch.setattr("npu_kit.batch.running.run_jobs", lambda jobs, slots, keep: waiting.extend(jobs))
+            patch.setattr("npu_kit.grids.running.run_jobs", lambda jobs, slots, keep: waiting.extend(jobs))
             waiting = []
             cli(*options)
         Path("out/results.jsonl").write_text(first)
@@ -274,7 +274,7 @@ def test_a_compiled_kernel_is_compiled_for_every_case(cli):
 )
 def test_workers_take_the_cards_in_turn(monkeypatch, device, workers, cards):
     card = SimpleNamespace(device=SimpleNamespace(type="npu"))
-    monkeypatch.setattr("npu_kit.batch.pool.find_backend", lambda name: card)
-    monkeypatch.setattr("npu_kit.batch.pool.available_devices", lambda: ["npu:0", "npu:1", "cuda:0", "cpu"])
-    monkeypatch.setattr("npu_kit.batch.pool.LocalSlot", lambda name, rules: name)
+    monkeypatch.setattr("npu_kit.grids.pool.find_backend", lambda name: card)
+    monkeypatch.setattr("npu_kit.grids.pool.available_devices", lambda: ["npu:0", "npu:1", "cuda:0", "cpu"])
+    monkeypatch.setattr("npu_kit.grids.pool.LocalSlot", lambda name, rules: name)
     assert ThisMachine().slots(device, range(100), workers, Rules()) == cards

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import npu_kit as nk
-from npu_kit.backends.torch_kernels import TORCH_KERNELS
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.ops import CATALOGUE
 
 HALF, BF16 = torch.float16, torch.bfloat16

@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from watch_helpers import Skewed
 
 import npu_kit as nk
-from npu_kit.call import Call
-from npu_kit.case import Case
+from npu_kit.capture import saved
+from npu_kit.capture.places import Place
+from npu_kit.capture.recorded import Recorded
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
 from npu_kit.ops import CATALOGUE
-from npu_kit.watching import saved
-from npu_kit.watching.places import Place
-from npu_kit.watching.recorded import Recorded
 
 FAULT = f"""
 import sys; sys.path.append({str(Path(__file__).parent)!r})

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from watch_helpers import Skewed
 
-from npu_kit.watching import watch
+from npu_kit.capture import watch
 
 CAUSAL = torch.ones(5, 5, dtype=torch.bool).tril()
 TARGET = torch.tensor([1, -100, 3, 0])

@@ -74,9 +74,19 @@ RULES.update(
         for name in ("logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not")
     }
 )
-RULES.update({name: partial(_exact, getattr(torch.ops.aten, name)) for name in ("isnan", "isinf", "any", "all")})
+RULES.update(
+    {name: partial(_exact, getattr(torch.ops.aten, name)) for name in ("isnan", "isinf", "any", "all", "equal")}
+)
 RULES.update({name: partial(_to_integer, getattr(torch, name), 0.0) for name in ("floor", "ceil", "trunc")})
-RULES["round"] = partial(_to_integer, torch.round, 0.5)
+
+
+@rule("round")
+def to_nearest(arithmetic: Arithmetic, x: Estimate, decimals: int = 0) -> Estimate:
+    if decimals:
+        return RULES["div"](
+            arithmetic, to_nearest(arithmetic, RULES["mul"](arithmetic, x, 10.0**decimals)), 10.0**decimals
+        )
+    return _to_integer(torch.round, 0.5, arithmetic, x)
 
 
 @rule("where")
@@ -103,6 +113,7 @@ def masked_fill(arithmetic: Arithmetic, x: Any, mask: Any, fill: Any) -> Estimat
 
 @rule("clamp", "clamp_min")
 def clamp(arithmetic: Arithmetic, x: Estimate, low: Any = None, high: Any = None) -> Estimate:
+    x = as_estimate(x)
     result = x if low is None else RULES["maximum"](arithmetic, x, low)
     result = result if high is None else RULES["minimum"](arithmetic, result, high)
     if x.unrounded:

@@ -1,40 +1,16 @@
-"""Primitives beyond the catalogue's: more library functions, and those that torch cannot spell in simpler ones."""
+"""Primitives that torch cannot spell in simpler ones, or spells with less care than kernels take."""
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, rounding_variance
-from npu_kit.budget.pointwise import Library, power
+from npu_kit.budget.windows import SPELLINGS as OVER_WINDOWS
 
-RULES.update(
-    sinh=Library(torch.sinh, exponent=torch.abs),
-    cosh=Library(torch.cosh, exponent=torch.abs),
-    tan=Library(torch.tan),
-    asin=Library(torch.asin, bounded=True),
-    acos=Library(torch.acos, bounded=True),
-    asinh=Library(torch.asinh),
-    acosh=Library(torch.acosh),
-    atanh=Library(torch.atanh),
-    erfinv=Library(torch.erfinv),
-    # These cross zero away from the origin, where their error is absolute.
-    lgamma=Library(torch.lgamma, floor=2 * EPS32),
-    digamma=Library(torch.digamma, floor=2 * EPS32),
-)
-
-
-def _power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Any:
-    """Kernels take a small whole power by multiplying, and round each product."""
-    result = power(arithmetic, base, exponent)
-    if isinstance(exponent, int | float) and exponent in (3, 4, -2, -0.5):
-        result.widen(rounding_variance(result.square, arithmetic.step) * (5 if exponent == 4 else 1))
-    return result
-
-
-RULES["pow"] = _power
+aten = torch.ops.aten
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
@@ -52,20 +28,11 @@ def _std_mean(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
     return variance.sqrt(), mean
 
 
-def _cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    """By doubling. Each result has met as many roundings as it would one by one."""
-    reach, length = 1, x.shape[dim] if x.dim() else 1
-    while reach < length:
-        later = x.narrow(dim, 0, length - reach) * x.narrow(dim, reach, length - reach)
-        x, reach = torch.cat([x.narrow(dim, 0, reach), later], dim), 2 * reach
-    return x
-
-
 def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    x, dim, keepdim = (x.flatten(), 0, False) if dim is None or not x.dim() else (x, dim, keepdim)
     if not x.shape[dim]:
         return torch.ones_like(x.sum(dim, keepdim))
-    last = _cumprod(x, dim).narrow(dim, -1, 1)
+    last = _scan(torch.mul, x, dim).narrow(dim, -1, 1)
     return last if keepdim else last.squeeze(dim)
 
 
@@ -80,13 +47,123 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
     return slope + 0 * x.logit() if eps is None else slope.masked_fill((x < eps) | (x > 1 - eps), 0)
 
 
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    """Kernels keep the statistics in the weight's dtype."""
+    axes, by_channel = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
+    kept = next(each.dtype for each in (weight, mean, x) if each is not None)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if training:
+        running, count = (mean, var), x.numel() // max(x.shape[1], 1)
+        var, mean = _var_mean(wide, axes, correction=0)
+        for statistic, now in zip(running, (mean, var * (count / max(count - 1, 1))), strict=True):
+            if statistic is not None:
+                statistic.copy_((1 - momentum) * statistic + momentum * now)
+    mean, rstd = mean.to(kept), (var.to(wide.dtype) + eps).rsqrt().to(kept)
+    factor = rstd.to(wide.dtype) if weight is None else rstd.to(wide.dtype) * weight
+    y = (wide - mean.view(by_channel)) * factor.view(by_channel)
+    y = y if bias is None else y + bias.view(by_channel)
+    return y.to(x.dtype), *((mean, rstd) if training else (x.new_empty(0), x.new_empty(0)))
+
+
+def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
+    """By doubling. Each result has met as many roundings as it would one by one."""
+    reach, length = 1, x.shape[dim] if x.dim() else 1
+    while reach < length:
+        later = combine(x.narrow(dim, 0, length - reach), x.narrow(dim, reach, length - reach))
+        x, reach = torch.cat([x.narrow(dim, 0, reach), later], dim), 2 * reach
+    return x.clone()
+
+
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False, *, skips_nan: bool) -> Any:
+    if dim is None:
+        return _median(x.flatten(), 0, skips_nan=skips_nan)[0] if x.numel() else x.new_full((), math.nan)
+    nans, length = x.isnan().sum(dim, keepdim=True), x.shape[dim] if x.dim() else 1
+    middle = (
+        (length - nans - 1).clamp_min(0) // 2 if skips_nan else torch.where(nans > 0, length - 1, (length - 1) // 2)
+    )
+    return tuple(part.gather(dim, middle) if keepdim else part.gather(dim, middle).squeeze(dim) for part in x.sort(dim))
+
+
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    parts = [part.narrow(dim, k - 1, 1) if x.dim() else part for part in x.sort(dim)]
+    return tuple(part.clone() if keepdim else part.squeeze(dim).clone() for part in parts)
+
+
+def _distances(a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+def _bags(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    scales: Any = None,
+    closed: bool = False,
+    padding: int = -1,
+) -> Any:
+    rows, ends = weight[indices] if scales is None else weight[indices] * scales[:, None], offsets.tolist()
+    bags = [
+        rows[a:b][indices[a:b] != padding] for a, b in zip(ends, ends[1:] + [len(indices)] * (not closed), strict=False)
+    ]
+    pool = (torch.sum, torch.mean, torch.amax)[mode]
+    pooled = [pool(bag, 0) if len(bag) else bag.sum(0) for bag in bags]
+    return (
+        torch.stack(pooled) if pooled else rows[:0].clone(),
+        offsets,
+        offsets,
+        offsets,
+    )  # the rest is for the backward pass
+
+
+def _trilinear(factors: list[Tensor], axes: Any) -> Tensor:
+    widened = [reduce(torch.unsqueeze, sorted(own), x) for x, own in zip(factors, axes, strict=False)]
+    return (widened[0] * widened[1] * widened[2]).sum(axes[3])
+
+
+def _scaled_mm(
+    a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, bias: Any = None, _: Any = None, dtype: Any = None, *__: Any
+) -> Tensor:
+    y = (a.float() @ b.float()) * of_a * of_b
+    return (y if bias is None else y + bias).to(dtype or a.dtype)
+
+
 SPELLINGS: dict[str, Callable[..., Any]] = {
+    **OVER_WINDOWS,
+    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), _batch_norm),
+    "_logcumsumexp": partial(_scan, torch.logaddexp),
+    "logcumsumexp": partial(_scan, torch.logaddexp),
+    "median": partial(_median, skips_nan=False),
+    "nanmedian": partial(_median, skips_nan=True),
+    "kthvalue": _kthvalue,
+    "_cdist_forward": _distances,
+    "_pdist_forward": lambda x, p=2: _distances(x, x, p)[tuple(torch.triu_indices(len(x), len(x), 1))],
+    "_embedding_bag_forward_only": _bags,
+    "_scaled_mm": _scaled_mm,
+    "_trilinear": lambda a, b, c, *axes: _trilinear([a, b, c], axes),
+    "addmv": lambda x, a, v, *, beta=1, alpha=1: alpha * (a @ v) + (beta * x if beta else 0),
+    "addbmm": lambda x, a, b, *, beta=1, alpha=1: alpha * (a @ b).sum(0) + (beta * x if beta else 0),
+    "vdot": torch.dot,
+    "fmax": lambda a, b: torch.maximum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
+    "fmin": lambda a, b: torch.minimum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
+    "masked_select": lambda x, mask: torch.broadcast_tensors(x, mask)[0][torch.broadcast_tensors(x, mask)[1]],
+    "angle": lambda x: (x < 0) * torch.full_like(x, math.pi) + x * 0,
+    "ldexp": lambda x, n: x * 2.0**n,
+    "nonzero": lambda x: aten.nonzero(x != 0) if x.is_floating_point() else NotImplemented,
+    "_linalg_check_errors": lambda *_, **__: None,
+    "_assert_tensor_metadata": lambda *_, **__: None,
+    "_assert_async": lambda *_, **__: None,
+    "is_same_size": lambda a, b: a.shape == b.shape,
     "var_mean": _var_mean,
     "std_mean": _std_mean,
     "var": lambda *arguments, **keywords: _var_mean(*arguments, **keywords)[0],
     "std": lambda *arguments, **keywords: _std_mean(*arguments, **keywords)[0],
     "prod": _prod,
-    "cumprod": _cumprod,
+    "cumprod": lambda x, dim, *, dtype=None: _scan(torch.mul, x, dim),
     "xlogy": lambda x, y: x * torch.where((x == 0) & (y == y), 1.0, y).log(),
     "logit_backward": _logit_backward,
     **dict.fromkeys(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,18 @@ class Rounding(IntEnum):
 
 
 @dataclass
+class Escapes:
+    """What a formula took out of torch, as with `.item()`, and so out of the budget's sight."""
+
+    variance: float = 0.0  # the largest relative one. Any Python number may have it from then on
+    in_doubt: bool = False  # a sound kernel may have got another integer, or taken another branch
+
+
+def coarser(a: torch.dtype, b: torch.dtype) -> bool:
+    return a is not b and torch.finfo(a).eps > torch.finfo(b).eps
+
+
+@dataclass
 class Arithmetic:
     """Where a kernel rounds. One object serves a whole run, and changes between its two passes."""
 
@@ -35,6 +47,10 @@ class Arithmetic:
     accumulator: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float32  # of the case
     inputs: Rounding = Rounding.NONE  # autocast rounds them on the way in
+    is_users: bool = False  # a user's formula sees real dtypes. The catalogue's see float64
+    as_written: bool = False  # each step rounds to its own dtype, whatever `step` says
+    is_by_dtype: bool = False  # `step` was set by `for_dtype`
+    escapes: Escapes = field(default_factory=Escapes)
     hf32: bool = False
     first_wins: bool = False  # among exactly equal values, as torch documents for argmax
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
@@ -43,6 +59,12 @@ class Arithmetic:
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None
     on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
+
+    def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
+        """For a step whose result the formula takes to have this dtype. A kernel need have none beyond float32."""
+        if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
+            return replace(self, step=dtype if dtype.itemsize == 2 else torch.float32, is_by_dtype=True)
+        return self
 
 
 @dataclass(eq=False)
@@ -55,11 +77,14 @@ class Estimate:
     value: Tensor
     variance: Variance = None
     rounding: Rounding = Rounding.NONE
+    dtype: torch.dtype | None = None  # of that rounding, unless it is the arithmetic's
     factors: tuple[Tensor, ...] = ()  # of a product
     slope: Callable[[], Tensor] | None = None  # the derivative, where the usual formula for it cancels
     unrounded: Estimate | None = None  # of a value that was rounded to an integer
     choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
     adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
+    candidates: Tensor | None = None  # of indices: the places that those in doubt may point at
+    sources: float = math.inf  # of a result: at most so many of its errors are independent
     terms: Tensor | None = None  # of a sum, along the last axis
     _noise: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
@@ -88,7 +113,7 @@ class Estimate:
         """The variance as the next step sees it."""
         if self.rounding is Rounding.NONE:
             return self.variance
-        dtype = arithmetic.store if self.rounding is Rounding.STORED else arithmetic.step
+        dtype = arithmetic.store if self.rounding is Rounding.STORED else self.dtype or arithmetic.step
         if dtype not in self._noise:
             noise = rounding_variance(self.square, dtype)
             if self.variance is not None:
@@ -98,6 +123,12 @@ class Estimate:
                 noise.masked_fill_(self.tame.abs() > limit, math.nan)
             self._noise = {dtype: noise}
         return self._noise[dtype]
+
+    def as_read_in(self, dtype: torch.dtype, arithmetic: Arithmetic) -> Estimate:
+        """A finer dtype's own rounding does not stand for the last rounding, which then counts as noise."""
+        if self.rounding is Rounding.STEP and self.dtype and coarser(self.dtype, dtype):
+            return Estimate(self.value, self.noise(arithmetic))
+        return self
 
     def widen(self, extra: Variance) -> Estimate:
         if extra is not None:
@@ -141,6 +172,8 @@ def as_estimate(operand: Any) -> Estimate:
 def rounded_number(arithmetic: Arithmetic, operand: Any) -> Any:
     """A kernel rounds a Python number to its own type before it uses it."""
     inexact = isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand
+    if isinstance(operand, float) and arithmetic.escapes.variance and not operand.is_integer():
+        return Estimate(value := as_estimate(operand).value, value * value * arithmetic.escapes.variance, Rounding.STEP)
     return Estimate(as_estimate(operand).value, None, Rounding.STEP) if inexact else operand
 
 

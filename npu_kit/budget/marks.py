@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import EPS32, Z_LIMIT, Estimate, Rounding
-from npu_kit.budget.noisy import Noisy
-from npu_kit.budget.score import ulp_of
+from npu_kit.budget.estimate import EPS32, Estimate, Rounding
+from npu_kit.budget.movement import rounded_to
+from npu_kit.budget.noisy import Noisy, plainly
 
 Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 
 
+@plainly
 def stored(x: Tensor) -> Tensor:
     """Kernels keep this value in the case's dtype. It matters to ops that round only where marked."""
     if isinstance(x, Noisy):
@@ -21,17 +22,17 @@ def stored(x: Tensor) -> Tensor:
     return x
 
 
+@plainly
 def rounded(x: Tensor) -> Tensor:
     """A kernel that does round this value to the case's dtype. Near a tie it may get either neighbour."""
     if not isinstance(x, Noisy) or not x.arithmetic:
         return x
-    true, dtype, noise = x.estimate, x.arithmetic.dtype, x.estimate.noise(x.arithmetic)
-    value, ulp = true.value.to(dtype).double(), ulp_of(true.tame, dtype)
-    to_tie = ulp / 2 - (value - true.value).abs()
-    doubt = None if noise is None else torch.where(to_tie.square() < Z_LIMIT**2 * noise, (ulp / 2) ** 2, noise * 0)
-    return Noisy(Estimate(value, doubt), x.arithmetic)
+    return Noisy(
+        Estimate((y := rounded_to(x.arithmetic.dtype, x.estimate, x.arithmetic)).value, y.variance), x.arithmetic
+    )
 
 
+@plainly
 def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
     """The usual way to compute `x` has a further error of this σ, optionally times another value."""
     if isinstance(x, Noisy):
@@ -55,6 +56,7 @@ def as_one_plus(x: Tensor) -> Tensor:
     return x
 
 
+@plainly
 def either(stable: Tensor, usual: Tensor) -> Tensor:
     """Two forms of one value: the first gives the truth, and the wider of their budgets holds."""
     if isinstance(stable, Noisy) and isinstance(usual, Noisy) and usual.estimate.variance is not None:
@@ -63,15 +65,17 @@ def either(stable: Tensor, usual: Tensor) -> Tensor:
     return stable
 
 
+@plainly
 def arbitrary(x: Tensor) -> Tensor:
     """A value that cancels out of the result, as softmax's shift does: it has no error and no gradient."""
-    return Noisy(Estimate(x.estimate.value), x.arithmetic) if isinstance(x, Noisy) else x.detach()
+    return Noisy(Estimate(x.estimate.value), x.arithmetic, x.dtype) if isinstance(x, Noisy) else x.detach()
 
 
+@plainly
 def unspecified(x: Tensor, where: Tensor) -> Tensor:
     """The op does not define these elements."""
     if isinstance(x, Noisy):
-        x.estimate.give_up(where)
+        x.estimate.give_up(where.estimate.value if isinstance(where, Noisy) else where)
     return x
 
 

@@ -1,7 +1,6 @@
 """Primitives that move, make or convert values. Each variance goes where its value goes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,29 +11,31 @@ from npu_kit.budget.branches import JUMP
 from npu_kit.budget.estimate import (
     RULES,
     TINY32,
+    Z_LIMIT,
     Arithmetic,
     Estimate,
     Rounding,
     as_estimate,
     rounding_variance,
     rule,
-    total,
 )
-from npu_kit.errors import BadInput
+from npu_kit.budget.score import ulp_of
+from npu_kit.errors import Unfollowed
 
 aten = torch.ops.aten
+_PADS = [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)]
+_NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _MOVES = (
-    *("t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "slice", "diagonal", "unfold"),
-    *("split", "split_with_sizes", "unbind", "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "im2col"),
-    *("index", "index_select", "gather", "embedding", "slice_scatter", "select_scatter"),
-    *("slice_backward", "select_backward", "diagonal_backward", "upsample_nearest1d", "upsample_nearest2d"),
-    *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
+    *("expand", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes", "cat", "stack", "flip", "roll", "repeat"),
+    *("tril", "triu", "im2col", "index", "_unsafe_index", "index_select", "gather", "take", "embedding", "index_copy"),
+    *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "masked_scatter"),
+    *("slice_backward", "select_backward", "diagonal_backward", "max_unpool2d", "max_unpool3d", *_PADS, *_NEAREST),
 )
 _SCATTERED_SUMS = (
-    *("scatter_add", "index_put", "col2im", "unfold_backward", "embedding_dense_backward"),
-    *("upsample_nearest1d_backward", "upsample_nearest2d_backward", "avg_pool2d", "avg_pool2d_backward"),
-    *(f"{kind}_pad{rank}d_backward" for kind in ("reflection", "replication") for rank in (1, 2)),
+    *("scatter_add", "col2im", "unfold_backward", "embedding_dense_backward", "put"),
+    *(f"{name}_backward" for name in (*_PADS, *_NEAREST)),
 )
+TAKES_INDICES = {*_MOVES, "_to_copy", "clone", "_unsafe_view", "any", "all", "where"}  # which may be in doubt
 
 
 def _on_each(f: Callable[..., Any], part: Callable[[Estimate], Any], arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -64,13 +65,18 @@ def _move(f: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keyw
     if doubtful := _doubtful_index(arguments):
         return _move_in_doubt(f, doubtful, arithmetic, arguments, keywords)
     values = _on_each(f, value, arguments, keywords)
-    rounding = max(source.rounding for source in sources)
-    variances = None
+    variances, first = None, sources[0] if sources else as_estimate(0)
     if any(source.variance is not None for source in sources):
-        variances = _on_each(f, lambda x: _or_zeros(x.variance, x), arguments, keywords)
+        others = [torch.zeros_like(x).double() if _is_integers(x) and not at else x for at, x in enumerate(arguments)]
+        variances = _on_each(f, lambda x: _or_zeros(x.variance, x), others, keywords)
+    rounding = max((source.rounding for source in sources), default=Rounding.NONE)
     if isinstance(values, Tensor):
-        return Estimate(values, variances, rounding, adding=sources[0].adding)
+        return Estimate(values, variances, rounding, adding=first.adding)
     return [Estimate(v, s, rounding) for v, s in zip(values, variances or [None] * len(values), strict=True)]
+
+
+def _is_integers(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_floating_point()
 
 
 def _doubtful_index(arguments: Any) -> Estimate | None:
@@ -86,6 +92,8 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
         return [settled(item) for item in x] if isinstance(x, list) else x.value if x is index else x
 
     name = f.__name__
+    if index.value.dtype is torch.bool:  # it may decide the result's shape
+        arithmetic.escapes.in_doubt = True
     result, doubt = (
         RULES[name](arithmetic, *settled(list(arguments)), **keywords),
         _or_zeros(index.variance, index) != 0,
@@ -98,8 +106,9 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
         fits = all(n in (1, m) for n, m in zip(rows.shape, result.value.shape, strict=True))
         if not fits or (source := as_estimate(arguments[3])).value.shape != doubt.shape:
             return result.give_up(rows if fits else doubt.any())
-        # It may land anywhere in its row. That is a bound, so a sum over many rows can still be judged.
-        return result.widen((source.square * doubt).sum(arguments[1], keepdim=True) * JUMP)
+        # It may land on any of its rivals. That is a bound, so a sum over many rows can still be judged.
+        rivals = index.candidates if getattr(index.candidates, "shape", None) == result.value.shape else 1
+        return result.widen((source.square * doubt).sum(arguments[1], keepdim=True) * rivals * JUMP)
     return result.give_up(doubt.any())
 
 
@@ -108,14 +117,16 @@ def _scattered_sum(f: Callable[..., Tensor], arithmetic: Arithmetic, *arguments:
         return _move_in_doubt(f, doubtful, arithmetic, arguments, keywords)
     each = partial(_on_each, f, arguments=arguments, keywords=keywords)
     result = Estimate(each(lambda x: x.value), each(lambda x: _or_zeros(x.noise(arithmetic), x)), Rounding.STEP)
-    count, sizes = each(lambda x: torch.ones_like(x.value)), each(lambda x: x.tame.abs())
-    drift = count * result.square / sizes.clamp_min(TINY32) * (torch.finfo(arithmetic.step).eps / 4)  # as in any sum
+    count, sizes = each(lambda x: (x.value != 0).double()), each(lambda x: x.tame.abs())
+    drift = count * result.square / sizes.clamp_min(TINY32) * (torch.finfo(arithmetic.step).eps / 6)  # as in any sum
     random_walk = count * rounding_variance(result.square + each(lambda x: x.square), arithmetic.step)
     return result.widen(random_walk + drift * drift)
 
 
 def _make(f: Callable[..., Tensor], arithmetic: Arithmetic, like: Estimate, *arguments: Any, **keywords: Any) -> Any:
-    return as_estimate(f(like.value, *arguments, **keywords))
+    dtype = keywords.get("dtype") or like.value.dtype
+    made = f(like.value, *arguments, **keywords | {"dtype": torch.float64 if dtype.is_floating_point else dtype})
+    return Estimate(made.contiguous())
 
 
 RULES.update({name: partial(_move, getattr(aten, name)) for name in _MOVES})
@@ -128,7 +139,24 @@ RULES.update(
     }
 )
 RULES.update(empty_like=RULES["zeros_like"], new_empty=RULES["new_zeros"])
-RULES.update(dict.fromkeys(("detach", "alias", "clone"), lambda arithmetic, x, **_: x))
+RULES["new_empty_strided"] = lambda arithmetic, x, size, _, **keywords: RULES["new_zeros"](
+    arithmetic, x, size, **keywords
+)
+RULES.update(dict.fromkeys(("clone", "lift_fresh_copy"), lambda arithmetic, x, **_: x))
+
+
+@rule("index_put", "_unsafe_index_put")
+def index_put(arithmetic: Arithmetic, x: Any, indices: Any, source: Any, accumulate: bool = False) -> Any:
+    return (_scattered_sum if accumulate else _move)(aten.index_put, arithmetic, x, indices, source, accumulate)
+
+
+@rule("_local_scalar_dense")
+def item(arithmetic: Arithmetic, x: Estimate) -> Any:
+    if (noise := x.noise(arithmetic)) is not None and x.square:
+        relative = (noise / x.square).item()
+        arithmetic.escapes.in_doubt |= not relative < 1e-2
+        arithmetic.escapes.variance = max(arithmetic.escapes.variance, relative if relative < 1e-2 else 0)
+    return x.value.item()
 
 
 @rule("scatter")
@@ -136,7 +164,7 @@ def scatter(arithmetic: Arithmetic, x: Any, dim: int, index: Any, source: Any, *
     if not isinstance(source, Estimate | Tensor):  # a number is a value, and has no variance
         source = torch.full(as_estimate(index).value.shape, source, dtype=as_estimate(x).value.dtype)
     if reduce == "multiply":
-        raise BadInput("The budget cannot follow scatter with reduce='multiply'.")
+        raise Unfollowed("aten.scatter with reduce='multiply'")
     if reduce:
         return RULES["scatter_add"](arithmetic, x, dim, index, source)
     return _move(aten.scatter, arithmetic, x, dim, index, source)
@@ -156,35 +184,49 @@ def pad(arithmetic: Arithmetic, x: Estimate, widths: list[int], fill: float = 0)
 
 @rule("copy")
 def copy(arithmetic: Arithmetic, target: Any, source: Any, non_blocking: bool = False) -> Estimate:
-    source = as_estimate(source)
-    spread = RULES["expand"](arithmetic, source, as_estimate(target).value.shape)
-    return Estimate(spread.value.double(), spread.variance, spread.rounding)
+    source, target = as_estimate(source), as_estimate(target)
+    while source.value.dim() > target.value.dim():
+        source = RULES["view"](arithmetic, source, source.value.shape[1:])
+    dtype = torch.float64 if target.value.is_floating_point() else target.value.dtype
+    spread = RULES["expand"](arithmetic, convert(arithmetic, source, dtype), target.value.shape)
+    return Estimate(spread.value, spread.variance, spread.rounding, source.dtype)
 
 
 RULES["fill"] = copy
 RULES["zero"] = partial(copy, source=0.0)
 
 
-@dataclass(eq=False)
-class Cast(Estimate):
-    """A value that a formula has rounded to a narrow type, and the same value before that."""
-
-    source: Estimate | None = None
-
-
 @rule("_to_copy")
 def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = None, **_: Any) -> Estimate:
-    """A cast to a narrow type is a rounding. The true value stays float64 whatever the formula asks for."""
+    """A cast to 16 bits is a rounding that a kernel may skip. One to float8 or to an integer changes the true value."""
     if dtype is None or dtype == x.value.dtype:
         return x
+    if dtype.is_complex:
+        raise Unfollowed("complex numbers", "Keep the real and the imaginary part in tensors of their own.")
     if dtype is torch.bool:
         return RULES["ne"](arithmetic, x, 0)
     if not x.value.is_floating_point():
-        return Estimate(x.value.double() if dtype.is_floating_point else x.value.to(dtype), x.variance, choice=x.choice)
+        x = Estimate(x.value.double() if dtype.is_floating_point else x.value.to(dtype), x.variance, choice=x.choice)
+        if not dtype.is_floating_point or x.value.equal(x.value.to(dtype).double()):
+            return x
     if not dtype.is_floating_point:
-        return x if x.unrounded or x.tame.equal(x.tame.round()) else RULES["trunc"](arithmetic, x)
-    if dtype.itemsize >= 4 or (x.rounding and dtype is arithmetic.step):
+        return _to_integers(x if x.unrounded or x.tame.equal(x.tame.round()) else RULES["trunc"](arithmetic, x), dtype)
+    if dtype.itemsize == 1:
+        return rounded_to(dtype, x, arithmetic)
+    if dtype.itemsize > 2 or (x.rounding and dtype is (x.dtype or arithmetic.step)):
         return x
-    info = torch.finfo(dtype)
-    rounded = rounding_variance(x.square.clamp_min(info.tiny**2), dtype)
-    return Cast(x.value, total(x.variance, rounded), x.rounding, source=x).give_up(x.tame.abs() > info.max)
+    return Estimate(x.value, x.noise(arithmetic), Rounding.STEP, dtype)
+
+
+def _to_integers(x: Estimate, dtype: torch.dtype) -> Estimate:
+    doubt = x.value * 0 if x.variance is None else x.variance.masked_fill(x.variance < JUMP, 0) + x.value * 0
+    return Estimate(x.tame.to(dtype), doubt, unrounded=x.unrounded)
+
+
+def rounded_to(dtype: torch.dtype, x: Estimate, arithmetic: Arithmetic) -> Estimate:
+    """Either neighbour is right only where the budget straddles the tie."""
+    noise, value, ulp = x.noise(arithmetic), x.value.to(dtype).double(), ulp_of(x.tame, dtype)
+    to_tie = ulp / 2 - (value - x.value).abs()
+    doubt = None if noise is None else torch.where(to_tie.square() < Z_LIMIT**2 * noise, JUMP * ulp * ulp, noise * 0)
+    fits = x.value.abs() <= torch.finfo(dtype).max
+    return Estimate(value, doubt, unrounded=Estimate(x.value.where(fits, value), noise))

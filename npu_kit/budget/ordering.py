@@ -34,7 +34,18 @@ def _ranked(arithmetic: Arithmetic, x: Estimate, dim: int, descending: bool, cou
 
     choice = None if in_turn else partial(_as_good, x.value, reach, dim, first(order))
     ranked = Estimate(first(values), None if variance is None else first(variance), x.rounding)
-    return ranked, Estimate(first(order), first(doubt), choice=choice)
+    candidates = torch.zeros_like(values).scatter_(dim, order, _near_the_first(values, reach_in_order, dim, count))
+    return ranked, Estimate(first(order), first(doubt), choice=choice, candidates=candidates)
+
+
+def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) -> Tensor:
+    """1 for the first `count` of the values, which are in order, and for those that could take the last one's place."""
+    if not count:
+        return torch.ones_like(values)
+    last, of_last = (x.narrow(dim, count - 1, 1) for x in (values, reach))
+    near = (~((values - last).abs() > reach + of_last)).double()
+    near.narrow(dim, 0, count).fill_(1)
+    return near
 
 
 def _as_good(x: Tensor, reach: Tensor, dim: int, order: Tensor, chosen: Tensor) -> Tensor:
@@ -64,7 +75,7 @@ def _place_of(largest: bool, arithmetic: Arithmetic, x: Estimate, dim: int | Non
     along = RULES["view"](arithmetic, x, [-1]) if dim is None or not x.value.dim() else x
     place = _ranked(arithmetic, along, dim or 0, largest, 1, False)[1]
     shaped = RULES["view"](arithmetic, place, x.value.argmax(dim, keepdim).shape)
-    shaped.choice = place.choice
+    shaped.choice, shaped.candidates = place.choice, place.candidates
     return shaped
 
 

@@ -71,7 +71,7 @@ def rsub(arithmetic: Arithmetic, a: Any, b: Any, alpha: float = 1) -> Estimate:
 
 @rule("neg")
 def neg(arithmetic: Arithmetic, x: Estimate) -> Estimate:
-    return Estimate(-x.value, x.variance, x.rounding, x.factors)
+    return Estimate(-x.value, x.variance, x.rounding, factors=x.factors)
 
 
 @rule("mul")
@@ -127,10 +127,11 @@ class Library:
     bounded: bool = False
     exponent: Callable[[Tensor], Tensor] | None = None  # exp(t) is often exp2(t * log2(e)), which rounds t
     slope: Callable[[Tensor], Tensor] | None = None
+    ulps: float = 1
 
     def __call__(self, arithmetic: Arithmetic, x: Estimate) -> Estimate:
         result = _step(arithmetic, self.function(x.value), None)
-        own = result.square * EPS32**2
+        own = result.square * (self.ulps * EPS32) ** 2
         if self.exponent:
             exponent = self.exponent(x.tame)
             own.addcmul_(own * exponent, exponent, value=0.25)
@@ -186,7 +187,12 @@ RULES.update(
 @rule("pow")
 def power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Estimate:
     if not isinstance(exponent, int | float):
-        return RULES["exp"](arithmetic, mul(arithmetic, RULES["log"](arithmetic, as_estimate(base)), exponent))
+        base, exponent = as_estimate(base), as_estimate(exponent)
+        size = RULES["exp"](
+            arithmetic, mul(arithmetic, RULES["log"](arithmetic, RULES["abs"](arithmetic, base)), exponent)
+        )
+        variance = None if size.variance is None else size.variance.where(base.value != 0, 0)
+        return Estimate(base.value.double() ** exponent.value, variance, Rounding.STEP)
     if exponent == 1:
         return base
     return mul(arithmetic, base, base) if exponent == 2 else Library(lambda x: x**exponent)(arithmetic, base)
@@ -195,7 +201,7 @@ def power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Estimate:
 def _times_slope(arithmetic: Arithmetic, grad: Any, y: Estimate, usual: Estimate) -> Estimate:
     """Kernels take the slope from the stored output, which cancels; the true value must not."""
     if y.slope:
-        usual = Estimate(y.slope(), usual.variance, usual.rounding, usual.factors)
+        usual = Estimate(y.slope(), usual.variance, usual.rounding, factors=usual.factors)
     return mul(arithmetic, grad, usual)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
 from npu_kit.budget.estimate import TINY32, Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.interpreter import Following
 from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import with_shared
-from npu_kit.threads import map_ahead
+from npu_kit.budget.threads import map_ahead
 
 PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
 _KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
@@ -61,43 +63,55 @@ class Part:
 def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None] | None) -> list[Any]:
     """Estimates of the outputs, then of each input's gradient (None for an input that has none)."""
     arithmetic = replace(problem.forward)
-    leaves = [_lift(x, arithmetic) for x in inputs]
+    leaves, seeds = ([_lift(x, arithmetic) for x in tensors] for tensors in (inputs, grads or ()))
     live = (x for at, x in enumerate(leaves) if grads and isinstance(x, Noisy) and at not in problem.frozen)
     wanted = [x.requires_grad_() for x in live]
-    with torch.set_grad_enabled(bool(wanted)):
+    with _following(arithmetic), torch.set_grad_enabled(bool(wanted)):
         returned = problem.formula(*leaves)
     outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
     estimates = [_lower(y) for y in outputs]
     if not (grads and wanted):
         return estimates
-    vars(arithmetic).update(vars(problem.backward))  # saved values are now read at the backward pass's precision
-    seeded = [
-        (y, _lift(g, arithmetic)) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
-    ]
-    found = (
-        torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
-        if seeded
-        else [None] * len(wanted)
-    )
+    # Saved values are now read at the backward pass's precision.
+    vars(arithmetic).update(vars(problem.backward), escapes=arithmetic.escapes)
+    seeded = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]
+    with _following(arithmetic):
+        ys, gs = [y for y, _ in seeded], [g for _, g in seeded]
+        found = torch.autograd.grad(ys, wanted, gs, allow_unused=True) if seeded else [None] * len(wanted)
     gradients = {id(x): torch.zeros_like(x) if dx is None else dx for x, dx in zip(wanted, found, strict=True)}
     return estimates + [_slope_at(x, gradients[id(x)]) if id(x) in gradients else None for x in leaves]
+
+
+@contextmanager
+def _following(arithmetic: Arithmetic) -> Iterator[None]:
+    with ExitStack() as stack:
+        if arithmetic.is_users:  # autograd must replay a view, since it cannot find one by its strides here
+            stack.enter_context(torch.autograd._force_original_view_tracking(True))
+            stack.enter_context(Following(arithmetic))
+        yield
 
 
 def _slope_at(x: Noisy, gradient: Tensor) -> Estimate:
     """No function has a derivative at NaN or Inf, and float32 cannot scale a subnormal without losing its bits."""
     size = x.estimate.value.abs()
-    return replace(_lower(gradient), _noise={}).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
+    return _lower(gradient).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
 
 
 def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
     if x is None or not x.is_floating_point():
-        return x
+        return x.clone() if x is not None and arithmetic.is_users else x  # a user's formula may write to it
     value = x.detach().to(torch.float64, memory_format=torch.contiguous_format)
-    return Noisy(Estimate(value, None, arithmetic.inputs if x.element_size() > 2 else Rounding.NONE), arithmetic)
+    rounding = (
+        Rounding.STEP if x.dtype is torch.float64 else arithmetic.inputs if x.element_size() > 2 else Rounding.NONE
+    )
+    return Noisy(Estimate(value, None, rounding), arithmetic, x.dtype if arithmetic.is_users else None)
 
 
 def _lower(y: Tensor) -> Estimate:
-    return y.estimate if isinstance(y, Noisy) else as_estimate(y.double())
+    if not isinstance(y, Noisy):
+        return as_estimate(y.double())
+    dtype = y.dtype if y.is_floating_point() and y.element_size() > 1 else torch.float32
+    return replace(y.estimate.as_read_in(dtype, y.arithmetic or Arithmetic()), _noise={}, sources=y.memory.sources)
 
 
 def _cut_of(axis: Axis, problem: Problem) -> tuple[int, list[int | None]]:

@@ -77,7 +77,9 @@ def score(
         other_choices = int(((as_good == 1) & (result != truth.value)).sum())
         wrong = torch.where(result == truth.value, -1, truth.value)  # it is right in itself, but was given twice
         truth = Estimate(torch.where(as_good == 0, wrong, result), as_good * 0)
-    if not floating and truth.unrounded:  # the rounding to an integer is this result's last rounding
+    if truth.unrounded and (
+        not floating or dtype.itemsize == 1
+    ):  # the rounding to an integer or to float8 is the last one
         truth = truth.unrounded
     got, want = result.double().reshape(-1), truth.value.double().reshape(-1)
     ulp = ulp_of(want, dtype)

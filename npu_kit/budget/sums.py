@@ -61,8 +61,8 @@ def sum_along(
 ) -> Any:
     """`times` is a factor that a kernel may apply to each term, in place of the sum."""
     axes = _axes(x.value, dim)
-    if not axes or not x.value.is_floating_point():
-        return Estimate(x.value.sum(axes, keepdim), None if x.variance is None else x.variance.sum(axes, keepdim))
+    if not axes:
+        return x
     result = Estimate(x.value.sum(axes, keepdim), None, Rounding.STEP)
     if not x.value.numel():
         return result
@@ -211,16 +211,15 @@ def times_vector(arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
 def addmm(arithmetic: Arithmetic, bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Estimate:
     if beta == 1 and alpha == 1:
         return matmul(arithmetic, a, b, as_estimate(bias))
-    return add(arithmetic, mul(arithmetic, bias, beta), matmul(arithmetic, a, b), alpha)
+    return add(arithmetic, mul(arithmetic, bias, beta) if beta else 0.0, matmul(arithmetic, a, b), alpha)
 
 
 @rule("convolution")
 def convolution(arithmetic: Arithmetic, x: Any, weight: Any, bias: Any, *geometry: Any) -> Estimate:
     shape = as_estimate(weight).value.shape
+    taps = shape[2:].numel() * (shape[0] // geometry[-1] if geometry[3] else shape[1])  # geometry[3]: it is transposed
     start = None if bias is None else RULES["view"](arithmetic, as_estimate(bias), [-1] + [1] * (len(shape) - 2))
-    return _product(
-        arithmetic, lambda a, b: aten.convolution(a, b, None, *geometry), x, weight, shape[1:].numel(), start
-    )
+    return _product(arithmetic, lambda a, b: aten.convolution(a, b, None, *geometry), x, weight, taps, start)
 
 
 @rule("convolution_backward")

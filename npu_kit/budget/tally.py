@@ -93,7 +93,7 @@ class Tally:
     ) -> None:
         """`row_axes` count the tensor's independent rows. A budget below `negligible` is small for any element."""
         self.figures, self.dtype, self._row_axes, self._negligible = figures, dtype, row_axes, negligible
-        self._slack = slack
+        self._slack, self.most_rows = slack, math.inf
         self._largest = (0.0, 1.0, math.nan)  # the size, ulp and σ of the largest judged element
         self._tiny = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
         self._beyond = torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4) if self._tiny else math.inf
@@ -192,15 +192,14 @@ class Tally:
         self._kept[self._used : self._used + len(rows)] = rows
         self._used += len(rows)
 
-    def finish(self, most_rows: int | None = None) -> Points:
-        """A sum over all rows has no more independent errors than there were rows: `most_rows`."""
+    def finish(self) -> Points:
         figures, kept = self.figures, self._kept[: self._used]
         got, want, error, ulp, sigma, z, typical = kept[:, :7].T.copy()
         points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
         if self.dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / figures.count)
             figures.rms_limit = math.sqrt(
-                1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, most_rows or BLOCKS**2)
+                1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, max(1, self.most_rows))
             )
             figures.truncates = self.dtype.itemsize == 2 and not self._slack and is_truncated(points)
             self._find_sensitivity(points)

@@ -7,11 +7,11 @@ import typer
 from typer import Option
 
 import npu_kit as nk
-from npu_kit.case import Case
+from npu_kit.cases.case import Case
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput
+from npu_kit.judging.result import Outcome
 from npu_kit.ops import CATALOGUE
-from npu_kit.result import Outcome, Verdict
 
 Device = Annotated[str, Option(help="auto, npu[:N], cuda[:N], mps, xpu, cpu or emu[:a2|910a|950].")]
 Kernel = Annotated[str | None, Option(help="Your kernel, as module:function. By default the device's own.")]
@@ -27,8 +27,9 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
 
 
 def _exit(outcomes: list[Outcome], strict: bool) -> None:
-    bad = {Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, *[Verdict.KNOWN] * strict}
-    if any(outcome.verdict in bad for outcome in outcomes) or not any(outcome.passed for outcome in outcomes):
+    if any(outcome.verdict.fails_run(strict) for outcome in outcomes) or not any(
+        outcome.passed for outcome in outcomes
+    ):
         raise typer.Exit(1)
 
 

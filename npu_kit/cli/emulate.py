@@ -13,7 +13,7 @@ def emulate(
 ) -> None:
     """Run a script written for torch_npu on an emulated NPU. The exit status is the script's."""
     from npu_kit import stand_in
-    from npu_kit.watching.script import check_script, run_script
+    from npu_kit.capture.script import check_script, run_script
 
     check_script(script)
     stand_in.install(chip)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from npu_kit.batch.bundled import BUNDLED, bundled_files
 from npu_kit.cli.summary import console
 from npu_kit.errors import BadInput
+from npu_kit.grids.bundled import BUNDLED, bundled_files
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]) -> None:

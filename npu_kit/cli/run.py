@@ -10,21 +10,22 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from npu_kit.batch.bundled import BUNDLED, find_grid, find_templates
-from npu_kit.batch.cluster import connect
-from npu_kit.batch.folder import locked, write_about
-from npu_kit.batch.grids import read_grid
-from npu_kit.batch.jobs import Job, jobs_of, pick
-from npu_kit.batch.junit import write_junit
-from npu_kit.batch.pool import ThisMachine
-from npu_kit.batch.running import Place, Run
-from npu_kit.batch.state import undone
-from npu_kit.batch.workers import Record, Rules, fails_run
 from npu_kit.cli.summary import conclude, console, describe
 from npu_kit.errors import BadInput
-from npu_kit.known import known_issues
-from npu_kit.report.page import read_about, write_report
-from npu_kit.report.records import read_records
+from npu_kit.grids.bundled import BUNDLED, find_grid, find_templates
+from npu_kit.grids.cluster import connect
+from npu_kit.grids.grids import read_grid
+from npu_kit.grids.jobs import Job, jobs_of, pick
+from npu_kit.grids.pool import ThisMachine
+from npu_kit.grids.running import Place, Run
+from npu_kit.grids.state import undone
+from npu_kit.grids.workers import Record, Rules
+from npu_kit.judging.known import known_issues
+from npu_kit.judging.result import Verdict
+from npu_kit.runs.folder import locked, write_about
+from npu_kit.runs.junit import write_junit
+from npu_kit.runs.records import read_records
+from npu_kit.views.page import read_about, write_report
 
 MAX_WORKERS = 1024
 Option = typer.Option
@@ -81,7 +82,7 @@ def run(
 
 
 def _is_unsettled(record: Record, strict: bool) -> bool:
-    return fails_run(record["verdict"], strict) or record["verdict"] == "unsupported"
+    return Verdict(record["verdict"]).fails_run(strict) or record["verdict"] == "unsupported"
 
 
 def _templates(jobs: list[Job], folder: Path | None) -> dict[str, str]:
@@ -118,7 +119,7 @@ def _progress(total: int, done: int, strict: bool) -> Iterator[Callable[[Record]
             nonlocal done
             done += 1
             bar.advance(task)
-            if fails_run(record["verdict"], strict):
+            if Verdict(record["verdict"]).fails_run(strict):
                 out.print(describe(record), style="red")
             if not out.is_terminal and done * 10 // total > (done - 1) * 10 // total:
                 out.print(f"{done}/{total} done")

@@ -8,11 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from npu_kit.batch.junit import write_junit
-from npu_kit.batch.workers import fails_run
-from npu_kit.report.page import write_report
-from npu_kit.report.records import Record, read_records, stub_of
-from npu_kit.result import Verdict
+from npu_kit.judging.result import Verdict
+from npu_kit.runs.junit import write_junit
+from npu_kit.runs.records import Record, read_records, stub_of
+from npu_kit.views.page import write_report
 
 STYLES = {"pass": "green", "known": "cyan", "unsupported": "dim"}  # the others are red
 _LISTED = 20  # cases, of those that fail and of those that are unsupported
@@ -45,7 +44,7 @@ class _Summary:
         self.known.update(record.get("known", ()))
         self.absent.update(record.get("known_absent", ()))
         self.emulated |= bool(record.get("emulated"))
-        if not fails_run(verdict, self.strict):
+        if not Verdict(verdict).fails_run(self.strict):
             self.causes.update([(verdict, record.get("cause") or "")] if verdict != "pass" else [])
         elif len(self.failures) < _LISTED:
             self.failures.append(
@@ -54,7 +53,7 @@ class _Summary:
 
     @property
     def failed(self) -> int:
-        return sum(count for verdict, count in self.total.items() if fails_run(verdict, self.strict))
+        return sum(count for verdict, count in self.total.items() if Verdict(verdict).fails_run(self.strict))
 
     def table(self) -> Table:
         verdicts = [verdict.value for verdict in Verdict if self.total[verdict.value]]

@@ -23,9 +23,9 @@ def watch(
     emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
 ) -> None:
     """Run a script, and judge its calls of the catalogue's ops. If the script fails, its exit status is kept."""
-    from npu_kit.watching.findings import Findings
-    from npu_kit.watching.script import check_script, run_script
-    from npu_kit.watching.session import watching_into
+    from npu_kit.capture.findings import Findings
+    from npu_kit.capture.script import check_script, run_script
+    from npu_kit.capture.session import watching_into
 
     check_script(command)
     if emulate:
@@ -51,8 +51,8 @@ def judge(
     strict: Strict = False,
 ) -> None:
     """Judge saved calls or an msprobe dump. A dump's entries without tensors become a grid."""
-    from npu_kit.watching.findings import Findings
-    from npu_kit.watching.stored import judge_stored
+    from npu_kit.capture.findings import Findings
+    from npu_kit.capture.stored import judge_stored
 
     findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict)
     grid = judge_stored(findings, path, made_on=made_on, hf32=hf32, require=require)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -84,6 +84,7 @@ class Op:
     name: str
     formula: Formula
     shape: Shape = (64, 257)  # of the first input, by default
+    dtype: str = "float32"  # by default
     values: str = "normal(0, 3)"  # of the first input, by default
     input_names: tuple[str, ...] = ("x",)
     output_names: tuple[str, ...] = ("y",)
@@ -100,10 +101,15 @@ class Op:
         default_factory=dict
     )  # "it <does this>", soundly -> the formula's keywords
     constants: tuple[str, ...] = ()  # floating-point inputs for which a kernel need have no gradient
+    frozen: tuple[str, ...] = ()  # and those whose gradient is not asked for at all
+    written: tuple[str, ...] = ()  # inputs that it changes in place. What they hold afterwards is among its outputs
     may_sort: bool = False  # a kernel could sort the terms of its sums
     is_pointwise: bool = False  # no sum couples its results, though an axis may
     hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
     time_axis: Callable[[Options], int] | None = None  # of the first input and output, for a recurrent op
+
+    is_users: ClassVar[bool] = False  # see `Arithmetic`
+    as_written: ClassVar[bool] = False
 
     def describe(self, shape: Shape, settings: Options) -> list[Input]:
         """The inputs of a case whose first input has this shape. `settings` holds the options and the sizes."""
@@ -115,6 +121,9 @@ class Op:
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
         """Raises `BadInput` unless the inputs fit together. It reads only their shapes and dtypes."""
         return [tuple(inputs[0].shape)]
+
+    def dtypes_of_outputs(self, inputs: Inputs) -> Sequence[torch.dtype | None]:
+        return self.output_dtypes or [None] * len(self.output_names)
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return leading_axes(inputs, coupled=0)
@@ -131,9 +140,13 @@ class Op:
         """The same call, in a form that stays the same when it is cut along `axes`."""
         return inputs, options
 
-    def for_budget(self, formula: Formula, inputs: Inputs) -> Formula:
-        """The op's formula, or a rival, as the budget runs it on these inputs."""
+    def for_budget(self, formula: Formula) -> Formula:
+        """The op's formula, or a rival, as the budget runs it."""
         return formula
+
+    def adapted(self, kernel: Formula) -> Formula:
+        """A user's kernel as a function of the inputs."""
+        return kernel
 
     def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
         """Named tensors to show beside a result of the same shape."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from npu_kit.backends.chips import EMULATED
+from npu_kit.devices.chips import EMULATED
 from npu_kit.errors import BadInput, unknown
 
 SITE = Path(__file__).with_name("site")  # holds the package `torch_npu`, whose import makes the device

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.backends.emu import cube, kernels, rows
-from npu_kit.backends.emu.core import Core, blank
-from npu_kit.backends.emu.elementwise import GLU, activation, softplus
+from npu_kit.devices.emu import cube, kernels, rows
+from npu_kit.devices.emu.core import Core, blank
+from npu_kit.devices.emu.elementwise import GLU, activation, softplus
 from npu_kit.stand_in.state import SWITCHES
 
 _REDUCTIONS = ("none", "mean", "sum")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from npu_kit.backends.formats import BASE_OF
-from npu_kit.backends.limits import LIMITS
+from npu_kit.devices.formats import BASE_OF
+from npu_kit.devices.limits import LIMITS
 from npu_kit.dtypes import DTYPES
 from npu_kit.stand_in.aten_kernels import KERNELS
 from npu_kit.stand_in.random import drawing_on_device

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.backends.emu import cube, elementwise, kernels, rows
-from npu_kit.backends.emu.elementwise import ACTIVATIONS, SWIGLU, Gated, activation
+from npu_kit.devices.emu import cube, elementwise, kernels, rows
+from npu_kit.devices.emu.elementwise import ACTIVATIONS, SWIGLU, Gated, activation
 from npu_kit.stand_in.state import SWITCHES
 
 OPS: list[Callable[..., Any]] = []

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.backends.emu import kernels
-from npu_kit.backends.emu.attention import Attention
+from npu_kit.devices.emu import kernels
+from npu_kit.devices.emu.attention import Attention
 from npu_kit.stand_in.fused import expect
 from npu_kit.stand_in.random import GENERATOR
 from npu_kit.stand_in.state import SWITCHES

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_kit.backends.emu import cube
+from npu_kit.devices.emu import cube
 from npu_kit.stand_in.aten_kernels import lstm_cell_biases
 from npu_kit.stand_in.fused import expect
 from npu_kit.stand_in.state import SWITCHES

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from npu_kit.backends.chips import CHIPS, EMULATED, Chip
-from npu_kit.backends.emu.core import Core, Operands
+from npu_kit.devices.chips import CHIPS, EMULATED, Chip
+from npu_kit.devices.emu.core import Core, Operands
 from npu_kit.stand_in import CHIP_VARIABLE
 
 

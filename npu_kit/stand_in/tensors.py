@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.backends.formats import NCDHW, NCHW, ND
+from npu_kit.devices.formats import NCDHW, NCHW, ND
 
 NPU = "npu:0"
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverloadPacket
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
-from npu_kit.budget.estimate import HEADROOM
-from npu_kit.budget.noisy import Noisy
-from npu_kit.errors import BadInput
-from npu_kit.ops import CATALOGUE
-from npu_kit.ops.op import Formula
+from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Rounding
+from npu_kit.budget.noisy import Noisy, plainly
+from npu_kit.errors import Unfollowed
+from npu_kit.ops.catalogue import CATALOGUE
+from npu_kit.ops.op import Formula, Op
 
 _OPS = {  # torch's name -> the catalogue's
     **{name: name for name in ("gelu", "silu", "mish", "softplus", "softmax", "log_softmax", "cross_entropy")},
@@ -42,23 +45,92 @@ def faults_of_layers(formula: Formula, called: Iterable[str], kind: Literal["riv
     }
 
 
-@dataclass(frozen=True)
-class Layers:
+def with_layers(formula: Formula) -> Formula:
+    """torch's fused kernels for whole layers are switched off, since their steps could not be seen."""
+    layers = Layers(formula.layers if isinstance(formula, Swapped) else {})
+
+    def run(*inputs: Any, **options: Any) -> Any:
+        eager, plain = torch.compiler.set_stance("force_eager"), torch.backends.mkldnn.flags(False, None, None, None)
+        with eager, plain, sdpa_kernel(SDPBackend.MATH), layers:
+            return formula(*inputs, **options)
+
+    return run
+
+
+class _Across(torch.autograd.Function):
+    """Hands a tensor to another arithmetic, and its gradient back. `turn` is called when that comes."""
+
+    @staticmethod
+    def forward(context: Any, x: Noisy, dtype: torch.dtype, arithmetic: Arithmetic, turn: Any = None) -> Noisy:
+        context.origin, context.turn = (x.dtype, x.arithmetic), turn
+        return _handed(x, dtype, arithmetic)
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> Any:
+        if context.turn:
+            context.turn()
+        return _handed(grads[0], *context.origin), None, None, None
+
+
+@plainly
+def _handed(x: Noisy, dtype: torch.dtype, arithmetic: Arithmetic | None) -> Noisy:
+    own, is_inward = x.estimate, dtype is torch.float64
+    estimate = Estimate(own.value, own.noise(x.arithmetic or Arithmetic())) if is_inward else Estimate(own.value, own.variance, Rounding.STEP, dtype)
+    handed = Noisy(estimate, arithmetic, dtype)
+    handed.memory.sources = x.memory.sources
+    return handed
+
+
+@plainly
+def _hidden(x: Noisy, dim: int) -> Tensor:
+    """A mask filled with the lowest number is at the edge of overflow, but gives 0 on either side of that edge."""
+    value, low = x.estimate.value, -torch.finfo(x.dtype).max / HEADROOM
+    return (value < low) & (value.amax(dim, keepdim=True) > low / 2)
+
+
+def _converted(x: Tensor, *settings: Any) -> Tensor:
+    return x.to(next((dtype for dtype in settings if isinstance(dtype, torch.dtype)), x.dtype))
+
+
+def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict[str, Any]) -> Tensor:
+    """In a reference, a layer is one step. It may round inside only as far as the catalogue's op may."""
+    outer, dtype = inputs[0].arithmetic, inputs[0].dtype
+    inner = replace(outer, as_written=False, is_users=False, dtype=dtype)
+
+    def hold_to(grade: str | None) -> None:
+        inner.store = dtype if grade == "stepwise" else torch.float32
+        inner.step = torch.float32 if op.marks_only else inner.store
+
+    hold_to(op.grade)
+    handed = [
+        _Across.apply(x, torch.float64, inner) if isinstance(x, Noisy) and x.is_floating_point() else x for x in inputs
+    ]
+    return _Across.apply(formula(*handed, **options), dtype, outer, lambda: hold_to(op.backward_grade))
+
+
+class Layers(TorchFunctionMode):
     """Each public method has the name and the parameters of a function of torch's.
 
     It returns None for a call that the catalogue does not cover, and the budget then follows torch's primitives.
     """
 
-    dtype: torch.dtype
-    swapped: Mapping[str, Formula]
+    def __init__(self, swapped: Mapping[str, Formula]) -> None:
+        self.swapped = swapped
 
-    def __call__(self, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Tensor | None:
-        if name not in (*_OPS, "clamp", "clip", "nan_to_num") or keywords.get("inplace") or not arguments:
-            return None
-        return getattr(self, name)(*arguments, **keywords) if isinstance(arguments[0], Noisy) else None
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        name, keywords, returned = getattr(function, "__name__", ""), keywords or {}, None
+        is_plain = (
+            arguments and isinstance(arguments[0], Noisy) and not keywords.get("inplace") and "out" not in keywords
+        )
+        if name in (*_OPS, "nan_to_num") and is_plain and not isinstance(function, OpOverloadPacket):
+            returned = getattr(self, name)(*arguments, **keywords)
+        return function(*arguments, **keywords) if returned is None else returned
 
     def _run(self, op: str, *inputs: Any, **options: Any) -> Tensor:
-        return self.swapped.get(op, CATALOGUE[op].formula)(*inputs, **options)
+        formula, x = self.swapped.get(op, CATALOGUE[op].formula), inputs[0]
+        if x.arithmetic and x.arithmetic.as_written and x.element_size() == 2:
+            return _at_its_grade(CATALOGUE[op], formula, inputs, options).clone()
+        return formula(*inputs, **options).to(x.dtype, copy=True)
 
     def gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
         return self._run("gelu", x, approximate=approximate)
@@ -73,26 +145,21 @@ class Layers:
         smooth = self._run("softplus", x) if beta == 1 else self._run("softplus", x * beta) / beta
         return smooth if threshold >= 20 else torch.where(x * beta > threshold, x, smooth)
 
-    def clamp(self, x: Tensor, min: Any = None, max: Any = None) -> Tensor | None:
-        """With both limits at once, autograd would join their masks in place."""
-        return None if min is None or max is None else x.clamp(min=min).clamp(max=max)
-
-    clip = clamp
-
     def nan_to_num(self, x: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-        top = torch.finfo(self.dtype).max
+        top = torch.finfo(x.dtype).max
         return x.nan_to_num(nan, top if posinf is None else posinf, -top if neginf is None else neginf)
 
-    def softmax(self, x: Any, dim: int | None = None, *_: Any, **__: Any) -> Tensor | None:
-        if dim is None or not x.numel():
+    def softmax(self, x: Any, dim: int | None = None, *rest: Any, dtype: Any = None, **_: Any) -> Tensor | None:
+        if dim is None or not x.numel() or not x.dim():
             return None
-        # A mask filled with the lowest number is at the edge of overflow, but gives 0 on either side of that edge.
-        value, low = x.estimate.value, -torch.finfo(x.nominal or self.dtype).max / HEADROOM
-        hidden = (value < low) & (value.amax(dim, keepdim=True) > low / 2)
-        return self._run("softmax", x.masked_fill(hidden, -math.inf) if hidden.any() else x, dim=dim)
+        hidden = _hidden(x, dim)
+        x = x.masked_fill(hidden, -math.inf) if hidden.any() else x
+        return self._run("softmax", _converted(x, dtype, *rest), dim=dim)
 
-    def log_softmax(self, x: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Tensor | None:
-        return None if dim is None or not x.numel() else self._run("log_softmax", x, dim=dim)
+    def log_softmax(self, x: Tensor, dim: int | None = None, *rest: Any, dtype: Any = None, **_: Any) -> Any:
+        if dim is None or not x.numel() or not x.dim():
+            return None
+        return self._run("log_softmax", _converted(x, dtype, *rest), dim=dim)
 
     def _over_last(self, norm: str, x: Tensor, axes: Any, weights: Sequence[Any], eps: float) -> Tensor:
         if not x.numel():
@@ -107,8 +174,7 @@ class Layers:
         return self._over_last("layer_norm", x, normalized_shape, (weight, bias), eps)
 
     def rms_norm(self, x: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
-        if eps is None:
-            raise BadInput("Give rms_norm an eps: its default depends on the dtype and the version of torch.")
+        eps = torch.finfo(torch.float32 if x.element_size() < 8 else x.dtype).eps if eps is None else eps
         return self._over_last("rms_norm", x, normalized_shape, (weight,), eps)
 
     def group_norm(
@@ -117,7 +183,7 @@ class Layers:
         groups = x.reshape(len(x), num_groups, x.shape[1:].numel() // num_groups)
         y, by_channel = self.layer_norm(groups, 1, eps=eps).view(x.shape), (x.shape[1], *[1] * (x.dim() - 2))
         y = y if weight is None else y * weight.view(by_channel)
-        return y if bias is None else y + bias.view(by_channel)
+        return (y if bias is None else y + bias.view(by_channel)).to(x.dtype)
 
     def scaled_dot_product_attention(
         self,
@@ -131,7 +197,9 @@ class Layers:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        usual = q.dim() == 4 and q.numel() and k.numel() and len(q) == len(k)
+        if dropout_p:
+            raise Unfollowed("attention with dropout, whose result is random", "Set dropout_p to 0.")
+        usual = q.dim() == k.dim() == 4 and q.numel() and k.numel() and len(q) == len(k) and q.shape[1] >= k.shape[1]
         if usual and (attn_mask is None or attn_mask.dtype is torch.bool):
             return self._run("attention", q, k, v, attn_mask, is_causal=is_causal, scale=scale)
         if enable_gqa:
@@ -142,7 +210,7 @@ class Layers:
             scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
         if not scores.numel():
             return scores @ v
-        unseen = (scores.estimate.value == -math.inf).all(-1, keepdim=True)  # type: ignore[attr-defined]
+        unseen = scores.isinf().all(-1, keepdim=True)
         weights: Any = self.softmax(scores.masked_fill(unseen, 0), -1)
         return weights.masked_fill(unseen, 0) @ v
 
@@ -151,5 +219,8 @@ class Layers:
         if not usual or options.get("weight") is not None or options.get("label_smoothing"):
             return None
         return self._run(
-            "cross_entropy", logits, target, **{key: options[key] for key in ("reduction", "ignore_index")}
+            "cross_entropy",
+            logits,
+            target,
+            **{key: options[key] for key in ("reduction", "ignore_index") if key in options},
         )

@@ -14,7 +14,7 @@ from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Options, Shape, initial_weights
-from npu_kit.ops.own.following import followed
+from npu_kit.ops.own.layers import with_layers
 from npu_kit.ops.own.patterns import ANY, Lengths, Pattern
 from npu_kit.ops.own.tracing import MARKER, Trace, places_in_outputs
 
@@ -34,6 +34,7 @@ class _Outline:
 class OwnOp(Op):
     patterns: Mapping[str, Pattern] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
+    is_users = True
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.formula(*inputs, **options)
@@ -94,9 +95,8 @@ class OwnOp(Op):
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return self._axes(*self._key(inputs, options))
 
-    def for_budget(self, formula: Formula, inputs: Inputs) -> Formula:
-        run = followed(formula, [None if x is None else x.dtype for x in inputs])
-        return self.complaining()(run)
+    def for_budget(self, formula: Formula) -> Formula:
+        return self.complaining()(with_layers(formula))
 
     def _key(self, inputs: Inputs, options: Options) -> tuple[Any, ...]:
         """All that the formula's steps may depend on. Where dtypes are mixed, the first input's stands for them."""

@@ -8,7 +8,6 @@ import torch
 
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Shape
-from npu_kit.values import parse_values
 
 ANY = "..."
 Lengths = dict[str, Shape]  # by axis name; only `...` may stand for other than one length
@@ -50,7 +49,7 @@ class Pattern:
         dtype = dtype or ("int64" if indexes else None)
         if dtype not in (None, *_DRAWN_AS) or (indexes and "int" not in str(dtype)):
             raise BadInput(f"{name} cannot be {dtype}. The dtypes are {', '.join(_DRAWN_AS)}; an index is an integer.")
-        values = str(parse_values(values)) if values else _DRAWN_AS.get(dtype or "")
+        values = values or _DRAWN_AS.get(dtype or "")
         return cls(text, tuple(axes), values, getattr(torch, dtype) if dtype else None, indexes)
 
     @property

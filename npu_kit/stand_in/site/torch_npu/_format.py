@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.backends import formats
+from npu_kit.devices import formats
 from npu_kit.stand_in.fused import expect
 from npu_kit.stand_in.state import CHIP, SWITCHES, warn_once
 from npu_kit.stand_in.tensors import NPU, format_of, is_npu, labelled

@@ -1,1 +1,0 @@
-"""Hunt for faults: the cases to try, the cause of a failure, and its smallest case."""

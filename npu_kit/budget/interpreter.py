@@ -1,0 +1,294 @@
+"""Follow ATen calls under the budget: by a rule, or else by spelling the call in simpler ones."""
+
+import math
+from contextlib import nullcontext
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_kit.budget import (  # noqa: F401  (they fill RULES)
+    branches,
+    correlation,
+    library,
+    movement,
+    ordering,
+    pointwise,
+    probing,
+    sums,
+)
+from npu_kit.budget.compound import SPELLINGS
+from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, as_estimate, rounded_number
+from npu_kit.budget.noisy import Noisy
+from npu_kit.errors import Unfollowed
+
+_ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
+_FOR_TABLES = Arithmetic(as_written=True)
+_CPU = torch.device("cpu")
+
+
+class Following(TorchDispatchMode):
+    """For a user's formula. Every floating-point tensor that it makes or meets becomes `Noisy`, on the CPU."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.arithmetic = arithmetic
+
+    def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = {key: _CPU if key == "device" else value for key, value in (keywords or {}).items()}
+        if primitive is torch.ops.aten.lift_fresh.default:
+            return self._table(arguments[0].cpu(), arguments[0].dtype)
+        target = keywords.get("out", arguments[0] if arguments else None)
+        if primitive._schema.is_mutable and type(target) is not Noisy and _is_float(target):
+            raise Unfollowed(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
+        arguments, keywords = _lifted(arguments), {key: _lifted(value) for key, value in keywords.items()}
+        if _operands(arguments, keywords):
+            return interpret(primitive, arguments, keywords, self)
+        _refuse_random(primitive, arguments, keywords)
+        returned = primitive(*arguments, **keywords)
+        if not any(map(_is_float, returned if isinstance(returned, list | tuple) else [returned])):
+            return returned
+        if "dtype" in _parameters(primitive):
+            exact = primitive(*arguments, **keywords | {"dtype": torch.float64})
+            return self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
+        floats = [self._table(x, torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in arguments]
+        if not _operands(floats, {}):
+            raise Unfollowed(str(primitive.overloadpacket))
+        return interpret(primitive, floats, keywords, self)
+
+    def _table(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """One that the formula builds, such as rotary's angles, is rounded like anything else."""
+        if not dtype.is_floating_point:
+            return x
+        table = Estimate(x.double())
+        if not table.value.equal(table.value.round().to(dtype).double()) and table.tame.any():
+            table.rounding, table.dtype = Rounding.STEP, _FOR_TABLES.for_dtype(dtype).step
+            table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
+        return Noisy(table, None, dtype)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _lifted(x: Any) -> Any:
+    """A tensor from outside the arguments, such as a mask or a buffer, is exact."""
+    if isinstance(x, list | tuple):
+        return [_lifted(item) for item in x]
+    if not isinstance(x, Tensor) or isinstance(x, Noisy):
+        return x
+    if x.is_complex() or x.layout is not torch.strided:
+        raise Unfollowed("complex or sparse tensors")
+    return Noisy(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
+
+
+@cache
+def _parameters(primitive: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in primitive._schema.arguments)
+
+
+def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in primitive.tags:
+        return False
+    given = {argument.name: argument.default_value for argument in primitive._schema.arguments}
+    given |= dict(zip(given, arguments, strict=False)) | keywords
+    return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "training", "train"))
+
+
+def _refuse_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    if is_random(primitive, arguments, keywords):
+        raise Unfollowed(f"{primitive.overloadpacket}, whose result is random", "Make that tensor an input.")
+
+
+def _operands(arguments: Any, keywords: dict[str, Any]) -> list[Noisy]:
+    given = (
+        x for item in (*arguments, *keywords.values()) for x in (item if isinstance(item, list | tuple) else [item])
+    )
+    return [x for x in given if isinstance(x, Noisy)]
+
+
+def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: Following | None = None) -> Any:
+    """`mode` is switched off while it handles a call. A spelling needs it on again, for the tensors that it makes."""
+    name = primitive.overloadpacket.__name__
+    if primitive.namespace not in ("aten", "prims"):
+        raise Unfollowed(str(primitive.overloadpacket))
+    _refuse_random(primitive, arguments, keywords)
+    if primitive.is_view and name not in SPELLINGS and not primitive._can_decompose():
+        return _view(primitive, name, arguments, keywords)
+    if primitive._schema.is_mutable and name not in SPELLINGS:
+        return _write(primitive, name, arguments, keywords, mode)
+    operands = _operands(arguments, keywords)
+    if name not in movement.TAKES_INDICES and not any(map(_is_float, (*operands, *arguments))):
+        return _on_integers(primitive, arguments, keywords, operands)
+    if name in RULES and name not in SPELLINGS:
+        return _by_rule(name, arguments, keywords, operands)
+    with mode or nullcontext():
+        return _spelled(primitive, name, arguments, keywords)
+
+
+def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
+    arithmetic, dtype = next((x.arithmetic for x in operands if x.arithmetic), None), _dtype_of(keywords, operands)
+    rounds = (arithmetic or _FOR_TABLES).for_dtype(dtype)
+    unwrapped = _unwrapped(arguments, rounds)
+    named = {key: _unwrapped(value, rounds) for key, value in keywords.items()}
+    result = RULES[name](rounds, *_as_read(name, unwrapped, rounds), **named)
+    if not arithmetic and name in _ARITHMETIC and all(_is_exact(x.estimate) for x in operands):
+        is_whole = result.value.equal(result.value.round().to(rounds.step).double())  # as in (1 - mask) * lowest
+        result = Estimate(result.value) if is_whole else result
+    common, sources = None, math.inf
+    if rounds.is_users:
+        common = correlation.carry(name, rounds, unwrapped, [getattr(x, "common", None) for x in arguments], result)
+        sources = min((_sources(x, rounds) for x in operands), default=sources)
+
+    def wrapped(y: Any) -> Any:
+        if isinstance(y, list | tuple):
+            return type(y)(map(wrapped, y))
+        if not isinstance(y, Estimate):
+            return y
+        if not y.value.is_floating_point() and not y.unrounded and (y.variance is None or not y.variance.any()):
+            return y.value
+        y.dtype = y.dtype or (rounds.step if rounds.is_by_dtype else None)
+        noisy = Noisy(y, arithmetic, dtype if y.value.is_floating_point() else None)
+        noisy.common, noisy.memory.sources = common, sources
+        return noisy
+
+    return wrapped(result)
+
+
+def _dtype_of(keywords: dict[str, Any], operands: list[Noisy]) -> torch.dtype:
+    """Of a floating-point result."""
+    if (asked := keywords.get("dtype")) and asked.is_floating_point:
+        return asked
+    floats = {x.dtype for x in operands if x.is_floating_point()}
+    if len(floats) > 1:
+        floats = {x.dtype for x in operands if x.is_floating_point() and x.dim()} or floats
+        floats = {dtype for dtype in floats if dtype.itemsize > 1} or {torch.float32}
+    return reduce(torch.promote_types, floats) if floats else torch.get_default_dtype()
+
+
+def _sources(x: Noisy, rounds: Arithmetic) -> float:
+    """Elements that were computed from fewer values share their errors. float32's do not count in a 16-bit case."""
+    counts = not _is_exact(x.estimate) and (rounds.dtype.itemsize > 2 or x.element_size() == 2)
+    return min(x.memory.sources, x.numel()) if counts else x.memory.sources
+
+
+def _unwrapped(argument: Any, rounds: Arithmetic) -> Any:
+    if isinstance(argument, Noisy):
+        return argument.estimate.as_read_in(rounds.step, rounds)
+    return [_unwrapped(item, rounds) for item in argument] if isinstance(argument, list | tuple) else argument
+
+
+def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any]:
+    """A kernel rounds its constants. That adds little beside a value that has been rounded itself."""
+    if name not in _ARITHMETIC or not (arithmetic.escapes.variance or all(map(_is_exact, operands))):
+        return operands
+    return [*(rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
+
+
+def _is_exact(x: Any) -> bool:
+    return not isinstance(x, Estimate) or (x.variance is None and not x.rounding)
+
+
+def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    x, *rest = arguments
+    if not isinstance(x, Noisy) or primitive is torch.ops.aten.view.dtype or "complex" in name:
+        raise Unfollowed(f"{primitive}, which reads a number's bits or makes it complex")
+    if name in ("detach", "alias"):
+        view = x.viewed_like(x)
+        view._seen, view.common = x._seen, x.common
+        return view
+    shaped = primitive(x.part_of(x.memory.dense().value), *rest, **keywords)
+    if not isinstance(shaped, Tensor):
+        return [x.viewed_like(each) for each in shaped]
+    view = x.viewed_like(shaped)
+    if name == "expand" and x.arithmetic and x.arithmetic.is_users:
+        rounds = x.arithmetic.for_dtype(x.dtype)
+        view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)
+        x.memory.sources = _sources(x, rounds)
+    return view
+
+
+def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: Following | None) -> Any:
+    """In place or to `out=`: the plain op, and then a copy."""
+    target = keywords["out"] if "out" in keywords else arguments[0]
+    if torch.Tag.inplace_view in primitive.tags and "resize" not in name and name != "set_":
+        target.reshape_in_place(primitive, *arguments[1:], **keywords)
+        return target
+    plain = getattr(torch.ops.aten, name if "out" in keywords else name.replace("__i", "__").removesuffix("_"), None)
+    plain = torch.ops.aten.index_put if name == "_index_put_impl_" else plain
+    if plain is None or plain is primitive.overloadpacket and "out" not in keywords or "resize" in name:
+        with mode or nullcontext():
+            return _spelled(primitive, name, arguments, keywords)
+    with mode or nullcontext():
+        result = plain(*arguments[: 4 if plain is torch.ops.aten.index_put else None], **_without_out(keywords))
+        pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
+        pairs = [(each, source.to(each.dtype)) for each, source in pairs]
+    for each, source in pairs:
+        _assign(each, source)
+    return None if isinstance(target, list) else target
+
+
+def _without_out(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key != "out"}
+
+
+def _assign(target: Tensor, source: Tensor) -> None:
+    if not isinstance(target, Noisy):  # a mask or an index, which has no place for its doubt
+        target.copy_(_settled(source))
+    elif target.shape == source.shape:
+        target.write(source)
+    else:
+        raise Unfollowed("out= with another shape than the result's")
+
+
+def _settled(x: Any) -> Any:
+    """The value of an integer that is in doubt. From here on a sound kernel may go another way."""
+    if isinstance(x, list | tuple):
+        return [_settled(item) for item in x]
+    if isinstance(x, Noisy) and x.arithmetic and x.estimate.variance is not None:
+        x.arithmetic.escapes.in_doubt |= bool(x.estimate.variance.any())
+    return x.estimate.value if isinstance(x, Noisy) else x
+
+
+def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
+    if torch.Tag.pointwise not in primitive.tags:
+        return primitive(*_settled(arguments), **keywords)
+    result = Estimate(primitive(*(x.estimate.value if isinstance(x, Noisy) else x for x in arguments), **keywords))
+    for x in (x.estimate for x in operands if x.estimate.variance is not None):
+        result.widen(
+            x.variance if result.value.dtype is torch.bool else torch.where(x.variance == 0, 0, math.nan).double()
+        )
+    if not result.value.is_floating_point():
+        return Noisy(result, operands[0].arithmetic)
+    return Noisy(
+        Estimate(result.value.double(), result.variance, Rounding.STEP), operands[0].arithmetic, result.value.dtype
+    )
+
+
+def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Let torch spell a compound primitive, such as softmax, in simpler ones."""
+    if name.endswith("loss_backward") and not arguments[1].numel():
+        return arguments[1].clone()  # torch's spelling would divide by the count
+    if name.startswith("_foreach_") and not name.endswith("_"):
+        each, count = getattr(torch.ops.aten, name.removeprefix("_foreach_")), len(arguments[0])
+        columns = [x if isinstance(x, list | tuple) else [x] * count for x in arguments]
+        value = ["value"] * (name in ("_foreach_addcmul", "_foreach_addcdiv") and len(columns) == 4)
+        return [
+            each(*row[: len(row) - len(value)], **dict(zip(value, row[3:], strict=False)), **keywords)
+            for row in zip(*columns, strict=True)
+        ]
+    spellings = (SPELLINGS.get(name), primitive.decompose, decomposition_table.get(primitive))
+    try:
+        for spelling in filter(None, spellings if primitive.namespace == "aten" else spellings[:1]):
+            if (result := spelling(*arguments, **keywords)) is not NotImplemented:
+                return result
+    except (Unfollowed, RecursionError) as error:  # the call that the formula made is the one to name
+        if getattr(error, "remedy", None):
+            raise
+    raise Unfollowed(str(primitive.overloadpacket))
+
+
+Noisy.interpret = staticmethod(interpret)  # type: ignore[assignment]

@@ -1,0 +1,132 @@
+"""How a call that a program wrote in torch's or torch_npu's spelling reads as a call of a catalogue op."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.capture.recorded import Recorded
+from npu_kit.cases.call import Call
+from npu_kit.dtypes import DTYPES, dtype_name
+from npu_kit.errors import BadInput
+
+Arrange = Callable[[Tensor], Tensor]
+_RECURRENT = ("lstm_cell", "gru", "lstm")
+_LOWERED = ("linear", "matmul", "conv2d", "attention", *_RECURRENT)  # autocast casts all their inputs
+
+
+class NotCovered(Exception):
+    """The call is outside the catalogue. The message says why, in a few words."""
+
+
+def only_if(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise NotCovered(otherwise)
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument, and how it becomes one of the op's inputs. Its gradient is arranged in the same way."""
+
+    tensor: Tensor | None
+    arrange: Arrange = unchanged
+    has_gradient: bool = True
+
+
+@dataclass(frozen=True)
+class Output:
+    """Which of the returned values is one of the op's outputs."""
+
+    index: int
+    arrange: Arrange = unchanged
+    gradients: tuple[int, ...] | None = None  # the returned values whose gradients add up to its own; None: itself
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.index,) if self.gradients is None else self.gradients
+
+
+@dataclass
+class Reading:
+    op: str
+    inputs: Sequence[Operand | Tensor | None]
+    options: dict[str, Any] = field(default_factory=dict)
+    outputs: Sequence[Output] = (Output(0),)
+    converts: bool = False  # the call named a dtype, to which the input is cast first
+    splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
+    settle: Callable[[Recorded], None] | None = None  # a last step that needs the values
+
+    def __post_init__(self) -> None:
+        self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]
+        first = self.operands[0].tensor
+        assert first is not None
+        self.first, self.used = first, {output.index for output in self.outputs}  # `used`: of the returned values
+        only_if(first.dtype in DTYPES.values(), dtype_name(first.dtype))
+        only_if(first.numel(), "empty")
+
+    def looks_autocast(self, result: torch.dtype) -> bool:
+        """For a call of which nobody recorded whether autocast was on."""
+        cast = self.operands if self.op in _LOWERED else self.operands[:1]
+        return any(x.tensor is not None and x.tensor.is_floating_point() and x.tensor.dtype != result for x in cast)
+
+    def arranged(self, result: torch.dtype, autocast: bool) -> list[Tensor | None]:
+        """The op's inputs as the kernel saw them, given the dtype of its first output."""
+        inputs = [x.tensor if x.tensor is None else x.arrange(x.tensor) for x in self.operands]
+        assert inputs[0] is not None
+        differs = inputs[0].dtype != result and result.is_floating_point
+        if not ((autocast and self.op in _LOWERED) or (differs and (autocast or self.converts))):
+            return inputs
+        only_if(result in DTYPES.values(), dtype_name(result))
+        only_if(self.op not in _RECURRENT or result is not torch.float32, "autocast mixes precisions within it")
+        floats = [x is not None and x.is_floating_point() for x in inputs]
+        return [x.to(result) if x is not None and cast else x for x, cast in zip(inputs, floats, strict=True)]
+
+    def record(self, returned: Sequence[Any], *, autocast: bool, strided: bool) -> Recorded:
+        """The forward pass, from CPU tensors. `strided` says that the first input may not have been contiguous."""
+        outputs = [output.arrange(returned[output.index]) for output in self.outputs]
+        recorded = Recorded(self.op, self.options, self.arranged(outputs[0].dtype, autocast), outputs)
+        if self.splits_if_strided and strided and outputs[0].element_size() < 4:
+            recorded.is_split = True
+        if self.settle:
+            self.settle(recorded)
+        try:
+            shapes = Call.of(self.op, recorded.inputs, self.options).output_shapes
+        except BadInput as error:
+            raise NotCovered(str(error).removeprefix(f"{self.op}: ").rstrip(".")) from None
+        recorded.outputs = [
+            y.reshape(shape) if y.numel() == torch.Size(shape).numel() else y
+            for y, shape in zip(recorded.outputs, shapes, strict=True)
+        ]
+        return recorded
+
+    def add_backward(self, recorded: Recorded, arriving: Mapping[int, Tensor], leaving: Mapping[int, Tensor]) -> None:
+        """`arriving` holds gradients by the index of a returned value, and `leaving` by the `id` of an argument."""
+        defined = {index for output in self.outputs for index in output.sources}
+        if any(index not in defined and grad.any() for index, grad in arriving.items()):
+            recorded.notes.append("Judged forward only: a gradient arrived at a result that the op does not define.")
+            return
+        grad_outputs: list[Any] = []
+        for output, y in zip(self.outputs, recorded.outputs, strict=True):
+            shares = [output.arrange(arriving[i]).reshape(y.shape) for i in output.sources if i in arriving]
+            grad_outputs.append(sum(shares[1:], shares[0]) if shares else None)
+        grad_inputs = [_gradient(*pair, leaving) for pair in zip(self.operands, recorded.inputs, strict=True)]
+        if all(grad is None for grad in grad_outputs) or all(grad is None for grad in grad_inputs):
+            return
+        if recorded.unjudged is not None and (grad_outputs[0] * recorded.unjudged).any():
+            recorded.notes.append("Judged forward only: a gradient arrived at a fully masked row.")
+            return
+        recorded.grad_outputs, recorded.grad_inputs = grad_outputs, grad_inputs
+
+
+def _gradient(operand: Operand, x: Tensor | None, leaving: Mapping[int, Tensor]) -> Tensor | None:
+    grad = leaving.get(id(operand.tensor))
+    if grad is None or x is None or not operand.has_gradient or not x.is_floating_point():
+        return None
+    # The gradient of a widened input may have been narrowed again, and is then too coarse for the wide budget.
+    return None if grad.element_size() < x.element_size() else operand.arrange(grad).to(x.dtype)

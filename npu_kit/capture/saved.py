@@ -1,0 +1,113 @@
+"""Saved calls: one safetensors file each, which any machine can judge again. docs/watch.md gives the format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from npu_kit.capture.places import Place
+from npu_kit.capture.recorded import Recorded
+from npu_kit.cases.call import Call
+from npu_kit.errors import BadInput
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.ops import CATALOGUE
+from npu_kit.ops.op import Grade
+
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+_KEY = "npu_kit_call"  # in the file's metadata
+
+
+class _Environment(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    device: str
+    emulated: bool
+    chip: str
+    versions: dict[str, str]
+    switches: dict[str, Any]
+
+
+class _Header(BaseModel):
+    format_version: int
+    op: str
+    options: dict[str, Any]
+    environment: _Environment
+    variant: str
+    hf32: bool
+    require: Grade | None
+    is_split: bool
+    notes: list[str]
+    imposed: tuple[Verdict, str] | None
+    place: Place
+
+
+_SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "is_split", "notes", "imposed")
+
+
+def _keys(op: str, options: dict[str, Any]) -> dict[str, list[str]]:
+    """For each list of tensors in a `Recorded`, their names in the file."""
+    found = CATALOGUE[op]
+    inputs, outputs = found.names(found.settings(options)), found.output_names
+    groups = {"input": inputs, "output": outputs, "grad_output": outputs, "grad_input": inputs}
+    return {f"{group}s": [f"{group}.{name}" for name in names] for group, names in groups.items()}
+
+
+def save(path: Path, recorded: Recorded, place: Place) -> None:
+    header = _Header(format_version=FORMAT_VERSION, place=place, **{k: getattr(recorded, k) for k in _SHARED_FIELDS})
+    tensors = {
+        key: x.clone(memory_format=torch.contiguous_format)  # safetensors refuses views and shared memory
+        for group, keys in _keys(recorded.op, recorded.options).items()
+        for key, x in zip(keys, getattr(recorded, group) or (), strict=False)
+        if x is not None
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    save_file(tensors, unfinished, {_KEY: json.dumps(header.model_dump(mode="json"))})
+    unfinished.replace(path)
+
+
+def load(path: Path) -> tuple[Recorded, Place]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = _header_of(file.metadata() or {})
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        groups = {name: [tensors.pop(k, None) for k in keys] for name, keys in _keys(header.op, header.options).items()}
+        if tensors:
+            raise BadInput(f"{header.op} has no tensor {next(iter(tensors))!r}.")
+        present: dict[str, Any] = {name: xs if any(x is not None for x in xs) else None for name, xs in groups.items()}
+        if not (present["outputs"] or header.imposed) or (present["grad_inputs"] and not present["grad_outputs"]):
+            raise BadInput("It lacks the outputs, or the gradients that arrived at them.")
+        Call.of(header.op, groups["inputs"], header.options, present["grad_outputs"])
+    except (OSError, SafetensorError, BadInput) as error:
+        raise BadInput(f"Cannot read the saved call {path}: {error}") from None
+    present["outputs"] = present["outputs"] or []
+    return Recorded(**header.model_dump(include=set(_SHARED_FIELDS)), **present), header.place
+
+
+def _header_of(metadata: dict[str, str]) -> _Header:
+    try:
+        fields = dict(json.loads(metadata[_KEY]))
+    except (KeyError, ValueError, TypeError):
+        raise BadInput("It is a safetensors file, but no call that npu_kit saved.") from None
+    if (version := fields.get("format_version")) != FORMAT_VERSION:
+        raise BadInput(f"It has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+    try:
+        header = _Header(**fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    if header.op not in CATALOGUE:  # never `module:name`, which would run code
+        raise BadInput(f"The catalogue has no op {header.op!r}.")
+    return header
+
+
+def reopen(path: str | os.PathLike[str], device: str | None = None) -> Result:
+    """Judge a saved call again, which needs no device. With `device`, its inputs run there and that is judged."""
+    recorded, _ = load(Path(path).expanduser())
+    return recorded.replay(device)[0] if device else recorded.judge()

@@ -1,0 +1,1 @@
+"""From a description of a case to its tensors."""

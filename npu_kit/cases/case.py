@@ -1,0 +1,342 @@
+"""A case: the keywords of `check`, which are also a grid's keys and a notebook's parameters.
+
+Every spelling that people type, or that papermill sends as a string, is read here and nowhere else.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter, ValidationError
+
+from npu_kit.cases.allowance import Allowance
+from npu_kit.cases.interface import interface_of
+from npu_kit.cases.values import parse_values
+from npu_kit.dtypes import DTYPES, parse_dtype
+from npu_kit.errors import BadInput, unknown
+from npu_kit.ops import CATALOGUE, Op, find_op
+from npu_kit.ops.importing import import_named, name_of
+from npu_kit.ops.op import Grade, Input, Shape
+
+FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
+LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
+HISTORIES = ("other_inputs", "same_memory", "interleaved")
+FORMS = ("plain", "inplace", "out", "aliased")
+MAX_RANK = 16
+_SWITCH = TypeAdapter(bool)
+
+
+def _word(value: Any) -> Any:
+    """Lower case, with None for the ways to type it."""
+    if not isinstance(value, str):
+        return value
+    word = unicodedata.normalize("NFKC", value).strip().lower()
+    return None if word in ("", "none", "null") else word
+
+
+def _choice(kind: str, words: tuple[str, ...]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = re.sub(r"[-_=]", "", str(_word(value) or words[0]))
+        if word not in (known := {choice.replace("_", ""): choice for choice in words}):
+            raise unknown(kind, value, words)
+        return known[word]
+
+    return parse
+
+
+def _parse_form(value: Any) -> str:
+    """`aliased` may name the input that `out=` is, as in aliased:residual."""
+    form, _, name = (part.strip() for part in str(value).lower().partition(":"))
+    form = _choice("form", FORMS)(form)
+    if name and form != "aliased":
+        raise BadInput(f"Only the form aliased names an input, not {value!r}.")
+    return f"{form}:{name}" if name else form
+
+
+def _parse_backward(value: Any) -> bool | str:
+    try:
+        return word if (word := _word(value)) in ("required", "all") else _SWITCH.validate_python(word)
+    except ValidationError:
+        raise unknown("backward", value, ("true", "false", "required", "all")) from None
+
+
+def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """None, the default, counts as not given."""
+    lowered: dict[str, Any] = {}
+    for key, value in keywords.items():
+        if value is not None and lowered.get(key.lower()) is not None:
+            raise BadInput(f"{key.lower()!r} is given twice, in two letter cases.")
+        lowered[key.lower()] = lowered.get(key.lower()) if value is None else value
+    return lowered
+
+
+def parse_shape(value: Any) -> Shape:
+    """From (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
+    sizes = value
+    if isinstance(value, str):
+        if any(c.isdigit() and not c.isdecimal() for c in value):
+            raise BadInput(f"Cannot read the shape {value!r}: write its powers out.")
+        text = str(_word(value) or "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
+        if re.fullmatch(r"(\d{1,3}(,\d{3})*|\d+)(\s*[x×*]\s*(\d{1,3}(,\d{3})*|\d+))+", text):
+            text = text.replace(",", "")  # beside an x, a comma can only set off thousands
+        sizes = re.split(r"\s*[,x×*]\s*|\s+", text) if text else []
+    sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
+    if any(isinstance(size, str) and re.fullmatch(r"0\d\d", size) for size in sizes):
+        raise BadInput(f"In the shape {value!r} a comma seems to set off thousands. Write 1000, not 1,000.")
+    try:
+        numbers = [float(size) for size in sizes]
+    except (TypeError, ValueError, OverflowError):
+        raise BadInput(f"Cannot read the shape {value!r}. Write it as [4, 8] or 4x8.") from None
+    if any(isinstance(size, bool) for size in sizes) or not all(n.is_integer() and n >= 0 for n in numbers):
+        raise BadInput(f"The shape {value!r} must hold whole numbers, none of them negative.")
+    if len(numbers) > MAX_RANK:
+        raise BadInput(f"A shape has at most {MAX_RANK} axes, not {len(numbers)}.")
+    return tuple(map(int, numbers))
+
+
+def _parse_values(value: Any) -> str:
+    if isinstance(value, str) and value.strip().startswith("["):  # a list, as `papermill -p` sends it
+        value = [value.strip().strip("[]")]
+    if isinstance(value, list | tuple):
+        value = f"cycle({', '.join(map(str, value))})"
+    return str(parse_values(str(value)))
+
+
+def _parse_format(value: Any) -> int | None:
+    word = str(_word(value)).lower()
+    if word in ("none", "-1"):  # -1 is how torch_npu's tests say "do not cast"
+        return None
+    known = FORMATS | {str(number): number for number in FORMATS.values()} | {"nz": 29}
+    if word not in known:
+        raise unknown("storage format", value, known)
+    return known[word]
+
+
+def _per_input(parse: Callable[[Any], Any]) -> PlainValidator:
+    """One setting, or a mapping from input names and roles to settings."""
+
+    def parse_each(value: Any) -> Any:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            pairs = re.findall(r"""["']?(\w+)["']?\s*:\s*["']?((?:[^,(){}"']|\([^()]*\))+)""", value)
+            value = dict(pairs) if pairs else value
+        if isinstance(value, Mapping):
+            return {str(name).lower(): parse(setting) for name, setting in value.items()}
+        return None if _word(value) is None else parse(value)
+
+    return PlainValidator(parse_each)
+
+
+def _parse_names(value: Any) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", str(_word(value) or "").lower()))
+
+
+def _parse_kernel(value: Any) -> Any:
+    if callable(value) or _word(value) is None:
+        return value if callable(value) else None
+    if not callable(import_named(str(value))):
+        raise BadInput(f"The kernel {value!r} is not callable. Name it as module:function.")
+    return str(value).strip()
+
+
+def _no_switch(value: Any) -> Any:
+    """A number of any spelling passes. True would count as 1, so it becomes a word, which does not."""
+    return _word(str(value) if isinstance(value, bool) else value)
+
+
+Word = BeforeValidator(_word)
+Number = BeforeValidator(_no_switch)
+
+
+class Case(BaseModel):
+    """Make one with `Case.parse`. docs/grids.md explains each field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    op: Any
+    dtype: Annotated[str, PlainValidator(parse_dtype)] = "float32"
+    shape: Annotated[Shape, PlainValidator(parse_shape)]
+    values: Annotated[Any, _per_input(_parse_values)] = None
+    seed: Annotated[int, Field(ge=0), Number] = 0
+    device: Annotated[str, BeforeValidator(lambda value: _word(str(value)))] = "auto"
+    kernel: Annotated[Any, PlainValidator(_parse_kernel)] = None
+    variant: Annotated[str | None, Word] = None
+    backward: Annotated[bool | str, PlainValidator(_parse_backward)] = True
+    form: Annotated[str, PlainValidator(_parse_form)] = "plain"
+    format: Annotated[Any, _per_input(_parse_format)] = None
+    layout: Annotated[Any, _per_input(_choice("layout", (*LAYOUTS, "shared")))] = None
+    absent: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
+    weight_dtype: Annotated[str | None, PlainValidator(lambda v: parse_dtype(v) if _word(v) else None)] = None
+    repeats: Annotated[int, Field(ge=1, le=1000), Number] = 1
+    call_history: Annotated[str | None, PlainValidator(_choice("call_history", HISTORIES))] = None
+    unused_values: Annotated[str | None, PlainValidator(_parse_values)] = None
+    reuses: Annotated[tuple[str, ...], PlainValidator(_parse_names)] = ()
+    allow: Annotated[Allowance | None, PlainValidator(Allowance.parse)] = None
+    require: Annotated[Grade | None, Word] = None
+    hf32: Annotated[bool | None, Word] = None
+    prec: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-4
+    prec16: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-3
+    settings: dict[str, Any] = {}  # the op's own options and sizes
+
+    @classmethod
+    def keys(cls, op: Op) -> list[str]:
+        return [*(name for name in cls.model_fields if name != "settings"), *op.options, *op.sizes]
+
+    @classmethod
+    def parse(cls, op: str | Op, **keywords: Any) -> Case:
+        """Raises `BadInput` for anything that could not run anywhere. None means the default."""
+        case = cls.parse_for_tensors(op, **keywords)
+        case._check_inputs()
+        return case
+
+    @classmethod
+    def parse_for_tensors(cls, op: str | Op, **keywords: Any) -> Case:
+        """For a case whose tensors are given, so that the sizes that would shape drawn ones need not fit."""
+        found = find_op(op)
+        given = lower_keys(keywords)
+        for name in given:
+            if name not in cls.keys(found):
+                raise unknown(f"key for {found.name}", name, cls.keys(found))
+        # papermill -p sends None as a string. Only an op's own option can mean something by the word.
+        given = {
+            name: value
+            for name, value in given.items()
+            if (_word(value) if name in cls.model_fields else value) is not None
+        }
+        settings = found.settings({name: given.pop(name) for name in list(given) if name not in cls.model_fields})
+        is_listed = CATALOGUE.get(found.name) is found
+        spelled = op.strip() if isinstance(op, str) and ":" in op else found.name if is_listed else found
+        try:
+            case = cls(op=spelled, settings=settings, **{"shape": found.shape, "dtype": found.dtype, **given})
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first.get("ctx", {}).get("error")
+            raise BadInput(cause or f"Bad {first['loc'][0]} {first['input']!r}: {first['msg']}.") from None
+        case._check_kernel()
+        return case
+
+    def _check_kernel(self) -> None:
+        """The case's options would silently replace those that `functools.partial` has bound."""
+        kernel = import_named(self.kernel) if isinstance(self.kernel, str) else self.kernel
+        for name, bound in interface_of(kernel).bound.items() if isinstance(kernel, partial) else ():
+            if name in self.options and self.operator.options[name].parse(name, bound) != self.options[name]:
+                raise BadInput(
+                    f"The kernel has {name}={bound!r} bound to it, but the case has {name}={self.options[name]!r}. "
+                    f"Pass {name}={bound!r} too; or, to judge it against the other, wrap it in a function."
+                )
+
+    def _check_inputs(self) -> None:
+        names = [name for spec in self.inputs for name in (spec.name.lower(), spec.role)] + ["all", "grad", "out"]
+        for key in ("values", "format", "layout"):
+            for name in setting if isinstance(setting := getattr(self, key), dict) else ():
+                if name not in names:
+                    raise unknown(f"input in {key}", name, dict.fromkeys(names))
+        optional = [spec.name for spec in self.inputs if spec.optional]
+        for name in self.absent:
+            self.operator.expect(name in optional, f"{name!r} cannot be absent; only {optional or 'no input'} can")
+        has_one = len(self.output_shapes) == 1
+        self.operator.expect(has_one or self.form == "plain", f"form={self.form} needs an op with one output")
+        self.check_names()
+        for spec in (spec for spec in self.inputs if spec.name == self.overwritten):
+            fits = self.output_shapes[0] == spec.shape and not spec.dtype and spec.name not in self.absent
+            self.operator.expect(fits, f"its output cannot replace its input {spec.name}")
+
+    def check_names(self) -> None:
+        """Of the inputs that the case speaks of."""
+        names = [name.lower() for name in self.operator.names(self.options)]
+        for name in filter(None, (*self.reuses, self.form.partition(":")[2])):
+            if name not in names:
+                raise unknown(f"input of {self.operator.name}", name, names)
+
+    @cached_property
+    def overwritten(self) -> str | None:
+        """The input that the result is written to."""
+        form, _, chosen = self.form.partition(":")
+        names = self.operator.names(self.options)
+        return next(name for name in names if chosen in ("", name.lower())) if form in ("inplace", "aliased") else None
+
+    @property
+    def has_backward(self) -> bool:
+        return self.form == "plain" or (self.form == "inplace" and self.format is None)
+
+    @property
+    def needs_roles(self) -> bool:
+        return self.layout is not None or self.format is not None
+
+    @cached_property
+    def operator(self) -> Op:
+        return find_op(self.op)
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return self.operator.describe(self.shape, self.settings)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The settings that the formula and the kernel receive."""
+        return {name: self.settings[name] for name in self.operator.options}
+
+    @cached_property
+    def placeholders(self) -> list[torch.Tensor | None]:
+        """The inputs' shapes and dtypes, without memory."""
+        try:
+            return [
+                None if spec.name in self.absent else torch.empty(spec.shape, dtype=self.dtype_of(spec), device="meta")
+                for spec in self.inputs
+            ]
+        except (RuntimeError, TypeError):
+            raise BadInput(f"The shape {self.shape} has more elements than a tensor can index.") from None
+
+    @cached_property
+    def output_shapes(self) -> list[Shape]:
+        return self.operator.output_shapes(self.placeholders, self.options)
+
+    def setting(self, key: str) -> Any:
+        return self.settings[key] if key in self.settings else getattr(self, key)
+
+    def dtype_of(self, spec: Input) -> torch.dtype:
+        own = self.weight_dtype if spec.role in ("weight", "bias") else None
+        return spec.dtype or DTYPES[own or self.dtype]
+
+    def setting_for(self, key: Literal["values", "format", "layout"], name: str, role: str) -> Any:
+        """The setting by the input's name, else by its role, else for `all`. None if there is none."""
+        setting = getattr(self, key)
+        if isinstance(setting, dict):
+            keys = (name.lower(), role) if role in ("given", "grad", "out") else (name.lower(), role, "all")
+            return next((setting[key] for key in keys if key in setting), None)
+        return (
+            setting if role in (("data", "state") if key == "values" else ("data", "state", "weight", "bias")) else None
+        )
+
+    def keywords(self, *, brief: bool = False) -> dict[str, Any]:
+        """As plain data that `parse` reads back. `brief` leaves out defaults, other than dtype and shape."""
+        op = self.operator
+        defaults = {name: field.default for name, field in type(self).model_fields.items()} | op.settings({})
+        flat = {name: getattr(self, name) for name in type(self).model_fields if name != "settings"} | self.settings
+        shown = {name: value for name, value in flat.items() if not brief or name == "dtype" or value != defaults[name]}
+        plain: dict[str, Any] = {"op": self.op if isinstance(self.op, str) else op.name, "shape": list(self.shape)}
+        plain |= {"absent": ", ".join(self.absent) or None, "reuses": ", ".join(self.reuses) or None}
+        plain |= {"allow": self.allow and self.allow.model_dump(exclude_defaults=True)}
+        plain |= {"kernel": name_of(self.kernel) if callable(self.kernel) else self.kernel}
+        pairs = {name: "x".join(map(str, value)) for name, value in self.settings.items() if isinstance(value, tuple)}
+        return {name: (pairs | plain).get(name, value) for name, value in shown.items()}
+
+    @cached_property
+    def _brief(self) -> dict[str, Any]:
+        return self.keywords(brief=True)
+
+    def changed(self, **changes: Any) -> Case:
+        return Case.parse(**{**self._brief, "op": self.op, "kernel": self.kernel, **changes})
+
+    def __eq__(self, other: object) -> bool:
+        """By the fields alone: pydantic would also compare the cached tensors."""
+        return isinstance(other, Case) and all(getattr(self, k) == getattr(other, k) for k in Case.model_fields)
+
+    def __str__(self) -> str:
+        rest = dict(self._brief)
+        op, dtype, shape = (rest.pop(name) for name in ("op", "dtype", "shape"))
+        return " ".join([op, dtype, "x".join(map(str, shape)) or "scalar", *(f"{k}={v}" for k, v in rest.items())])

@@ -1,0 +1,158 @@
+"""Which kernels Ascend has for each op, and the calls that they are documented to take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from npu_kit.cases.call import Call
+from npu_kit.devices.chips import Chip
+from npu_kit.devices.formats import BASE_OF, FRACTAL_NZ
+from npu_kit.dtypes import dtype_name
+from npu_kit.errors import Unsupported
+
+FUSED = {
+    **{op: f"npu_{op}" for op in ("gelu", "fast_gelu", "silu", "mish", "swiglu", "geglu", "lstm_cell", "linear")},
+    **{op: f"npu_{op}" for op in ("rms_norm", "add_rms_norm", "dynamic_quant")},
+    "rotary": "npu_rotary_mul",
+    "attention": "npu_fusion_attention",
+}
+_NO_BFLOAT16 = (torch.float16, torch.float32)
+_A2 = ("a2", "a3")  # an A3 is taken to run the A2's kernels
+
+
+@dataclass(frozen=True)
+class Limits:
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16, torch.float32)
+    ranks: range = range(17)
+    families: tuple[str, ...] = ()  # empty: any
+    aclop: bool = False
+    takes_empty: bool = True
+    one_dtype: bool = False
+    rule: Callable[[Call, Chip, bool], str | None] = lambda call, chip, jit_compile: None
+
+    def missing(self, chip: Chip, dtype: torch.dtype) -> str | None:
+        """Why there is no such kernel for this chip and dtype, whatever the shapes."""
+        if self.aclop and not chip.has_aclop:
+            return f"is an aclop kernel, and the {chip.family} has none"
+        if self.families and chip.family not in (*self.families, "unknown"):
+            return f"is listed for {', '.join(self.families)}, not for the {chip.family}"
+        if dtype not in self.dtypes:
+            return f"takes {' or '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
+        return None
+
+    def broken(self, call: Call, chip: Chip, jit_compile: bool) -> str | None:
+        x = call.inputs[0]
+        if reason := self.missing(chip, x.dtype):
+            return reason
+        if x.dim() not in self.ranks:
+            ranks = " to ".join(map(str, sorted({self.ranks[0], self.ranks[-1]})))
+            return f"takes rank {ranks}, not {x.dim()}"
+        if not self.takes_empty and not x.numel():
+            return "takes no empty tensor"
+        if self.one_dtype and any(t.dtype != x.dtype for t in call.inputs if t is not None and t.is_floating_point()):
+            return "needs all its inputs in one dtype"
+        return self.rule(call, chip, jit_compile)
+
+
+def _first(*rules: tuple[object, str]) -> str | None:
+    return next((reason for is_broken, reason in rules if is_broken), None)
+
+
+def _lstm_cell(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    b_ih, b_hh = call.inputs[5:]
+    return _first(
+        (b_ih is None and b_hh is not None, "silently ignores b_hh when there is no b_ih"),
+        (b_ih is not None and b_hh is None, "cannot take b_ih without b_hh"),
+    )
+
+
+def _rms_norm(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    x, gamma = call.inputs
+    dtypes = (x.dtype, torch.float32) if chip.family in _A2 else (x.dtype,)
+    return _first(
+        (gamma is not None and gamma.dtype not in dtypes, "needs the weight in x's dtype, or in float32 on a2 and a3"),
+        (chip.family == "310p" and x.shape[-1] * x.element_size() < 32, "needs rows of at least 32 bytes on the 310p"),
+    )
+
+
+def _rotary(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    """The manual allows the layouts BNSD, BSND and SBND. S is taken as the tables' longest axis."""
+    x, cos, sin = call.inputs
+    *outer, width = x.shape
+    table = (*[1] * (x.dim() - cos.dim()), *cos.shape)
+    shared = [length for length, own in zip(outer, table, strict=False) if own == 1]
+    over_both = len(shared) >= len(outer) - 1
+    half = call.options["mode"] == "half"
+    varying = [length for length, own in zip(outer, table, strict=False) if own != 1]
+    batch_and_heads = [*shared, *sorted(varying)[:-1]] if varying else sorted(shared)[:-1]
+    return _first(
+        (width >= 896, f"takes a width below 896, not {width}"),
+        (cos.shape != sin.shape or table[-1] != width, "needs cos and sin of one shape, at full width"),
+        (
+            jit_compile and (not half or x.dim() != 4 or width != 128),
+            "takes only mode=half, rank 4 and width 128 while jit_compile is on",
+        ),
+        (not over_both and table[0] == 1 < outer[0], "cannot broadcast cos and sin over the batch alone"),
+        (half and max(batch_and_heads) >= 1000, "takes fewer than 1000 batches and 1000 heads"),
+        (not half and not over_both, "needs cos and sin to broadcast over batch and heads when mode=interleave"),
+        (
+            not half and torch.Size(batch_and_heads).numel() >= 1000,
+            "takes batch × heads below 1000 when mode=interleave",
+        ),
+    )
+
+
+def _attention(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    q, _, v, _ = call.inputs
+    return _first(
+        (max(q.shape[3], v.shape[3]) > 768, "takes a head width of at most 768"),
+        (q.shape[1] > 256, f"takes at most 256 query heads, not {q.shape[1]}"),
+    )
+
+
+LIMITS = {  # by the name of a fused kernel, or of the op for torch's
+    "glu": Limits(ranks=range(1, 9)),
+    "lstm_cell": Limits(_NO_BFLOAT16, aclop=True, rule=_lstm_cell),
+    "gru": Limits(aclop=True),
+    "lstm": Limits(_NO_BFLOAT16, aclop=True),
+    "npu_gelu": Limits(ranks=range(9)),
+    "npu_silu": Limits(_NO_BFLOAT16, aclop=True),
+    "npu_mish": Limits(_NO_BFLOAT16, aclop=True),
+    "npu_swiglu": Limits(ranks=range(1, 9), families=_A2, takes_empty=False),
+    "npu_lstm_cell": Limits(_NO_BFLOAT16, aclop=True),
+    "npu_linear": Limits(_NO_BFLOAT16, ranks=range(2, 3), one_dtype=True),
+    "npu_rms_norm": Limits(ranks=range(2, 9), rule=_rms_norm),
+    "npu_add_rms_norm": Limits(ranks=range(1, 9), takes_empty=False, one_dtype=True),
+    "npu_dynamic_quant": Limits((torch.float16, torch.bfloat16), ranks=range(2, 17), families=_A2),
+    "npu_rotary_mul": Limits(ranks=range(3, 5), rule=_rotary),
+    "npu_fusion_attention": Limits(families=(*_A2, "950"), one_dtype=True, rule=_attention),
+}
+
+
+def variants_of(op: str) -> list[str]:
+    """torch's comes first, but for lstm_cell, where it only wraps the fused kernel."""
+    if op not in FUSED:
+        return ["torch"]
+    return [FUSED[op], "torch"] if op == "lstm_cell" else ["torch", FUSED[op]]
+
+
+def choose_kernel(call: Call, variant: str | None, chip: Chip, *, jit_compile: bool) -> str:
+    """The fused kernel's name, or the op's for torch's kernel. Raises `Unsupported` outside that kernel's limits."""
+    op, variants = call.op.name, variants_of(call.op.name)
+    if (variant := variant or variants[0]) not in variants:
+        raise Unsupported(f"Ascend has no variant {variant!r} of {op}; it has {' and '.join(variants)}.")
+    name = op if variant == "torch" else variant
+    if name in LIMITS and (reason := LIMITS[name].broken(call, chip, jit_compile)):
+        raise Unsupported(f"Ascend's {name} {reason}.")
+    return name
+
+
+def require_dtype(dtype: torch.dtype, chip: Chip) -> None:
+    if dtype is torch.bfloat16 and not chip.bfloat16:
+        raise Unsupported(f"The {chip.family} has no bfloat16.")
+
+
+def require_format(storage_format: int, rank: int) -> None:
+    if storage_format in BASE_OF and storage_format != FRACTAL_NZ and rank > 4:
+        raise Unsupported(f"Storage format {storage_format} holds at most 4 axes, not {rank}.")

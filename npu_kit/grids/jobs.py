@@ -1,0 +1,102 @@
+"""A case as a unit of work, and the ways to pick some of them."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from npu_kit.cases.case import Case
+from npu_kit.dtypes import parse_dtype
+from npu_kit.errors import BadInput
+from npu_kit.grids.sources import digest
+from npu_kit.judging.memory import memory_needed
+
+BASE_SECONDS = SECONDS_PER_GIB = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str  # the same in every run of this case, and safe as a file name
+    device: str
+    memory: int  # bytes
+    encoded: str  # the other keywords, as JSON: a tenth of the memory of a `Case`
+
+    @classmethod
+    def of(cls, case: Case, device: str | None = None) -> "Job":
+        """`device` overrides the case's own."""
+        keywords = case.keywords(brief=True)
+        named_device = keywords.pop("device", None)
+        encoded = json.dumps(keywords, sort_keys=True)
+        label = "-".join([case.operator.name, case.dtype, _spell(case.shape)])
+        suffix = digest(encoded, None if device else named_device)[:12]
+        safe_label = re.sub(r"[^A-Za-z0-9_-]", "_", label)[:80]
+        return cls(f"{safe_label}-{suffix}", device or case.device, memory_needed(case), encoded)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return json.loads(self.encoded)
+
+    def case(self, device: str | None = None) -> Case:
+        return Case.parse(**self.keywords, device=device or self.device)
+
+    @property
+    def user_names(self) -> tuple[str, ...]:
+        """What must be imported: the op if it is the user's own, and the kernel."""
+        keywords = self.keywords
+        return tuple(filter(None, [keywords["op"] if ":" in keywords["op"] else None, keywords.get("kernel")]))
+
+    def time_limit(self, given: float | None) -> float:
+        return given or BASE_SECONDS + round(SECONDS_PER_GIB * min(self.memory / 2**30, 1000))
+
+
+def jobs_of(cases: Iterable[Case], device: str | None) -> tuple[list[Job], int]:
+    """Each case once, and how many were repeats."""
+    jobs: dict[str, Job] = {}
+    count = 0
+    for case in cases:
+        job, count = Job.of(case, device), count + 1
+        jobs.setdefault(job.id, job)
+    return list(jobs.values()), count - len(jobs)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "x".join(map(str, value)) or "scalar"
+    return re.sub(r"\s", "", str(value)).lower()
+
+
+def _word(word: str) -> str:
+    key, equals, value = word.lower().rpartition("=")
+    with suppress(BadInput):
+        value = parse_dtype(value)
+    return key + equals + value
+
+
+def _matches(job: Job, patterns: list[list[str]]) -> bool:
+    case = job.case()
+    spelled = {key: _spell(value) for key, value in case.keywords().items()}
+    words = {job.id.lower(), case.operator.name.lower(), *(spelled[key] for key in ("op", "dtype", "shape"))}
+    words |= {f"{key}={value}" for key, value in spelled.items()}
+    return any(all(any(fnmatchcase(word, part) for word in words) for part in pattern) for pattern in patterns)
+
+
+def pick(jobs: list[Job], select: Sequence[str], exclude: Sequence[str], shard: str | None) -> list[Job]:
+    """A pattern's words must all match. A case is selected, or excluded, if any pattern matches."""
+    for texts, wanted in ((select, True), (exclude, False)):
+        if patterns := [[_word(word) for word in re.sub(r",\s+", ",", text).split()] for text in texts]:
+            jobs = [job for job in jobs if _matches(job, patterns) is wanted]
+            if not jobs:
+                option = "--select" if wanted else "--exclude"
+                raise BadInput(
+                    f"{option} {' or '.join(map(repr, texts))} leaves no case. A word is an op, a dtype, a shape, "
+                    "an id or key=value, and may hold *. --list shows the cases."
+                )
+    if shard is None:
+        return jobs
+    numbers = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", shard)
+    if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]):
+        raise BadInput(f"Bad --shard {shard!r}. Write 1/4 for the first of four parts, up to 4/4.")
+    return jobs[int(numbers[1]) - 1 :: int(numbers[2])]

@@ -1,0 +1,174 @@
+"""Spread jobs over slots. A slot is a place for one job at a time: a core or a card, here or on a cluster."""
+
+import math
+import os
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import psutil
+
+from npu_kit.devices import available_devices, find_backend
+from npu_kit.errors import BadInput
+from npu_kit.grids.child import Lost
+from npu_kit.grids.jobs import Job
+from npu_kit.grids.workers import Done, PlainWorker, Rules, Worker
+
+_WORKER_BYTES = 2**29  # an idle worker, with torch and matplotlib
+_DEFAULT_WORKERS = 4  # at most: a container sees all of its host's cores
+_JOBS_WORTH_A_WORKER = 8
+
+
+class Slot(Protocol):
+    def machine(self) -> tuple[str, int]:
+        """Waits until the slot is ready. Returns its machine's name, and the memory that is free there."""
+
+    def run(self, job: Job) -> Done:
+        """Raises `Lost` to hand the job back, and `BadInput` to do that and take no other."""
+
+    def cancel(self) -> None:
+        """From another thread: make `machine` and `run` return or raise soon."""
+
+    def close(self) -> None: ...
+
+
+class LocalSlot:
+    def __init__(self, device: str, rules: Rules) -> None:
+        self._workers: list[Worker] = [PlainWorker(device, rules)] if rules.failures_only or not rules.templates else []
+        self._rules, self._free = rules, psutil.virtual_memory().available
+        if rules.templates:
+            from npu_kit.grids.notebooks import NotebookWorker  # a run without notebooks needs no Jupyter
+
+            self._workers.append(NotebookWorker(device, rules))
+
+    def machine(self) -> tuple[str, int]:
+        return "here", self._free
+
+    def run(self, job: Job) -> Done:
+        done = self._workers[0].run(job)
+        if done.notebook is None and self._rules.wants_notebook(done.record["verdict"]):
+            again = self._workers[-1].run(job)  # the first result stands, or a rare failure would be lost
+            done.notebook = again.notebook
+            if again.record["verdict"] != done.record["verdict"]:
+                done.record["notes"].append(f"Run again for its notebook, it gave {again.record['verdict']}.")
+        return done
+
+    def cancel(self) -> None:
+        for worker in self._workers:
+            worker.cancel()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+class ThisMachine:
+    """Where jobs run without Ray."""
+
+    def check_device(self, device: str) -> None:
+        find_backend(device)
+
+    def environment(self, device: str) -> dict[str, Any]:
+        return find_backend(device).environment()
+
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
+        """Several workers on `npu` or `cuda` take the cards in turn. `npu:3` stays on its card."""
+        backend = find_backend(device)
+        on_host = backend.device.type == "cpu"
+        if workers is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            workers = min(cores, _DEFAULT_WORKERS, math.ceil(len(jobs) / _JOBS_WORTH_A_WORKER)) if on_host else 1
+        cards = [device]
+        if workers > 1 and not on_host and ":" not in device:
+            cards = [name for name in available_devices() if name.startswith(f"{backend.device.type}:")] or cards
+        return [LocalSlot(cards[index % len(cards)], rules) for index in range(min(workers, len(jobs)))]
+
+
+class _Memory:
+    """Lets jobs on one machine run side by side only while they fit together."""
+
+    def __init__(self, free: int) -> None:
+        self.free = free
+        self._running = 0
+        self._changed, self._queue = threading.Condition(), threading.Lock()
+
+    @contextmanager
+    def holding(self, needed: int) -> Iterator[None]:
+        with self._queue, self._changed:  # small jobs wait behind a large one, or it would never have its turn
+            self._changed.wait_for(lambda: not self._running or needed <= max(self.free, 0))
+            self.free, self._running = self.free - needed, self._running + 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.free, self._running = self.free + needed, self._running - 1
+                self._changed.notify_all()
+
+
+class _Crew:
+    """What the slots' threads share."""
+
+    def __init__(self, jobs: Sequence[Job], slots: int) -> None:
+        self.waiting, self.stopped = deque(jobs), threading.Event()
+        self.arrived: queue.Queue[tuple[Done | BaseException, threading.Event]] = queue.Queue()
+        self._machines: dict[str, _Memory] = {}
+        self._idle_bytes = _WORKER_BYTES * slots
+
+    def work(self, slot: Slot) -> None:
+        try:
+            while not self.stopped.is_set():
+                self._take_one(slot)
+        except BaseException as error:
+            self.arrived.put((error, threading.Event()))
+        finally:
+            slot.close()
+
+    def _take_one(self, slot: Slot) -> None:
+        name, free = slot.machine()
+        memory = self._machines.setdefault(name, _Memory(int(0.9 * free) - self._idle_bytes))
+        try:
+            job = self.waiting.popleft()
+        except IndexError:  # another slot may yet hand one back
+            self.stopped.wait(0.2)
+            return
+        try:
+            with memory.holding(job.memory):
+                done = slot.run(job)
+        except (Lost, BadInput) as trouble:
+            self.waiting.appendleft(job)
+            if isinstance(trouble, Lost):
+                return
+            raise
+        kept = threading.Event()
+        self.arrived.put((done, kept))
+        while not (kept.wait(0.1) or self.stopped.is_set()):  # so a kill costs only the cases that are running
+            pass
+
+
+def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], None]) -> None:
+    """`keep` is called in this thread, as results arrive. No worker is left when this returns or raises."""
+    crew, missing, working = _Crew(jobs, len(slots)), len(jobs), len(slots)
+    threads = [threading.Thread(target=crew.work, args=(slot,), daemon=True) for slot in slots]
+    try:
+        for thread in threads:
+            thread.start()
+        while missing:
+            outcome, kept = crew.arrived.get()
+            if isinstance(outcome, Done):
+                keep(outcome)
+                kept.set()
+                missing -= 1
+            elif isinstance(outcome, BadInput) and (working := working - 1):  # one broken card does not end the run
+                print(f"{outcome} The other workers go on.", file=sys.stderr)
+            else:
+                raise outcome
+    finally:
+        crew.stopped.set()
+        for slot in slots:
+            slot.cancel()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join(15)

@@ -1,0 +1,81 @@
+"""A run: decide which results still hold, and get the others."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from npu_kit.grids.jobs import Job
+from npu_kit.grids.pool import Slot, run_jobs
+from npu_kit.grids.sources import UserCode, digest, judging_code
+from npu_kit.grids.workers import Done, Record, Rules
+from npu_kit.runs.folder import Results
+
+
+class Place(Protocol):
+    """This machine, or a cluster."""
+
+    def check_device(self, device: str) -> None: ...
+
+    def environment(self, device: str) -> dict[str, Any]: ...
+
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]: ...
+
+
+class Run:
+    """`grid` is every case of the file, and `chosen` those to run now. Sound results of the rest are left alone."""
+
+    def __init__(self, folder: Path, grid: Sequence[Job], chosen: Sequence[Job], rules: Rules, place: Place) -> None:
+        self._folder, self._rules, self._place = folder, rules, place
+        self._grid, self._chosen = {job.id: job for job in grid}, {job.id: job for job in chosen}
+        self._results = Results(folder)
+        self.environments = {device: place.environment(device) for device in dict.fromkeys(j.device for j in grid)}
+        # All of it is read now, before anything runs, so that a file edited meanwhile cannot pass for what ran.
+        code = judging_code()
+        users = {names: UserCode(names).digest() if names else "" for names in {job.user_names for job in grid}}
+        self._basis = cache(lambda device, names: digest(code, users[names], self.environments[device]))
+        self._template_stamp = cache(lambda op: digest(rules.templates[op]))
+
+    def _stamp(self, job: Job, record: Record) -> str:
+        """An error might not happen under another time limit."""
+        limit = job.time_limit(self._rules.timeout) if record["verdict"] == "error" else None
+        return digest(job.encoded, self._basis(job.device, job.user_names), limit)
+
+    def _notebook_stamp(self, job: Job, record: Record) -> str:
+        """`strict` decides whether a known issue raises in the notebook."""
+        return digest(self._template_stamp(job.keywords["op"]), self._rules.strict and record["verdict"] == "known")
+
+    def resume(self, redo: Callable[[Record], bool]) -> int:
+        """Returns how many earlier results were set aside."""
+
+        def still_holds(record: Record) -> bool:
+            job = self._grid.get(str(record.get("id")))
+            if job is None or record.get("stamp") != self._stamp(job, record):
+                return False
+            if job.id not in self._chosen:
+                return True
+            if redo(record) or (record["verdict"] == "unsupported" and "memory" in record["cause"]):
+                return False
+            return not self._rules.wants_notebook(record["verdict"]) or (
+                record.get("notebook_stamp") == self._notebook_stamp(job, record)
+                and (self._folder / record["notebook"]).is_file()
+            )
+
+        return self._results.resume(still_holds)
+
+    @property
+    def waiting(self) -> list[Job]:
+        return [job for job in self._chosen.values() if job.id not in self._results]
+
+    def execute(self, workers: int | None, on_record: Callable[[Record], None]) -> None:
+        def keep(done: Done) -> None:
+            record = done.record | {"id": done.job.id, "stamp": self._stamp(done.job, done.record)}
+            if done.notebook is not None:
+                record["notebook_stamp"] = self._notebook_stamp(done.job, record)
+            self._results.add(record, done.notebook)
+            on_record(record)
+
+        for device in self.environments:
+            if jobs := [job for job in self.waiting if job.device == device]:
+                run_jobs(jobs, self._place.slots(device, jobs, workers, self._rules), keep)
+        self._results.put_in_order(list(self._grid))

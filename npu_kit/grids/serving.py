@@ -1,0 +1,114 @@
+"""The inside of a worker process, whether plain or a Jupyter kernel."""
+
+import faulthandler
+import gc
+import pickle
+import signal
+import sys
+from importlib import import_module
+from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_kit.cases.case import Case
+from npu_kit.devices import find_backend
+from npu_kit.errors import BadInput
+from npu_kit.grids.jobs import Job
+from npu_kit.grids.state import State, Switches, seed_everything
+from npu_kit.judging.checking import run_case
+from npu_kit.judging.result import Result
+from npu_kit.ops.importing import import_named
+from npu_kit.runs.records import Record, record_of
+
+_LARGE = 2**28  # bytes: after such a case, what a device keeps cached would look like memory in use
+
+
+class Session:
+    """Gives each case the process as it would be if it had just started and imported the case's own modules."""
+
+    def __init__(self, device: str) -> None:
+        faulthandler.enable(2, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # the parent asks where a hung case is
+        torch.set_num_threads(1)
+        self.device, self._backend = device, find_backend(device)
+        self.environment = self._backend.environment()
+        self._switches = Switches()
+        self._fresh = self._switches.read()
+        self._set_by_import: dict[str, State] = {}
+        self._is_large = False
+        gc.freeze()  # or each collection would walk all of torch
+
+    def prepare(self, job: Job) -> Case:
+        wanted = dict(self._fresh)
+        for name in job.user_names:
+            if (module := name.partition(":")[0]) not in self._set_by_import:
+                self._switches.restore(self._fresh)
+                import_named(name)
+                self._set_by_import[module] = {k: v for k, v in self._switches.read().items() if v != self._fresh[k]}
+            wanted |= self._set_by_import[module]
+        if job.user_names:
+            self._switches.restore(wanted)
+        case, self._is_large = job.case(self.device), job.memory > _LARGE
+        seed_everything(case.seed, self._backend.device)
+        return case
+
+    def tidy(self) -> bool:
+        """False if something is left that only a new process is free of."""
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close("all")
+        compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        if compiled.get(
+            "frames"
+        ):  # torch.compile adapts to the shapes it has seen, and after eight falls back to eager
+            torch.compiler.reset()
+            compiled.clear()
+        if self._is_large:
+            gc.collect()
+            getattr(getattr(torch, self._backend.device.type), "empty_cache", gc.collect)()
+        return self._switches.restore(self._fresh) and self._backend.switches() == self.environment["switches"]
+
+    def finish(self, result: Result | None) -> tuple[Record | None, bool]:
+        """The record is made on a tidy process, since it may hold a plot."""
+        is_clean = self.tidy()
+        return None if result is None else record_of(result), is_clean
+
+
+def serve(address: str, device: str) -> None:
+    """A plain worker. It says when a job begins, then sends its record and whether it can take another."""
+    connection, session = Client(address), Session(device)
+    connection.send(session.environment)
+    while True:
+        try:
+            case = session.prepare(connection.recv())
+            connection.send(None)
+            connection.send(session.finish(run_case(case)))
+        except BadInput as error:
+            connection.send(error)
+
+
+class KernelSide:
+    """The same steps around a notebook. Each reads its argument from a file, and leaves its answer there."""
+
+    def __init__(self, shell: Any, mailbox: str) -> None:
+        self._shell, self._mailbox = shell, Path(mailbox)
+
+    def step(self, name: str) -> None:
+        answer = getattr(self, name)(pickle.loads(self._mailbox.read_bytes()))
+        self._mailbox.write_bytes(pickle.dumps(answer))
+
+    def start(self, device: str) -> dict[str, Any]:
+        import_module("npu_kit.views.plots")  # so that no case's time limit pays for matplotlib
+        self._session = Session(device)
+        return self._session.environment
+
+    def prepare(self, job: Job) -> None:
+        self._session.prepare(job)
+
+    def finish(self, _: None) -> tuple[Record | None, bool]:
+        result = self._shell.user_ns.get("result")
+        self._shell.reset(new_session=True)
+        for name in ("last_exc", "last_value", "last_traceback"):  # they keep the case's tensors alive
+            setattr(sys, name, None)
+        return self._session.finish(result if isinstance(result, Result) else None)

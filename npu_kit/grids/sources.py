@@ -1,0 +1,93 @@
+"""The code that a result depends on: this package, and a user's modules with all that they import."""
+
+import ast
+import hashlib
+import importlib.util
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import all_suffixes
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from npu_kit.grids.bundled import PACKAGE
+from npu_kit.judging.known import known_issue_files
+
+_INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+_CODE = (*all_suffixes(), ".cpp", ".cc", ".c", ".h", ".cu", ".cuh", ".asc")  # kernels may be compiled on import
+_ACCOUNTED_FOR = {"npu_kit", "torch", "numpy", "__main__", *sys.stdlib_module_names}
+
+
+def digest(*parts: object) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest())
+    return hashed.hexdigest()[:16]
+
+
+def own_code() -> str:
+    """The same for the same source, wherever it is installed."""
+    return digest(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*")) if path.suffix in (".py", ".yml")))
+
+
+def judging_code() -> str:
+    """All that decides a verdict on any case."""
+    known = [path.read_bytes() for path in known_issue_files()]
+    return digest(own_code(), sys.version_info[:2], np.__version__, *known)
+
+
+class UserCode:
+    """The modules that `names` such as `my_kernels:glu` reach, found from their import statements."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.files: dict[str, Path] = {}  # of modules that are not installed, by their path from sys.path
+        self._installed: list[Path] = []
+        named = {name.replace(":", ".").partition(".")[0] for name in names}
+        waiting, seen = sorted(named), set(_ACCOUNTED_FOR)
+        while waiting:
+            if (module := waiting.pop()) not in seen:
+                seen.add(module)
+                waiting += self._add(module, whole=module in named)
+
+    def _add(self, module: str, *, whole: bool) -> list[str]:
+        """Returns what it imports. Of a library that is only imported, one file shows a new installation."""
+        try:
+            spec = importlib.util.find_spec(module)
+        except (ImportError, ValueError):
+            return []
+        folders = [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+        origin = [Path(spec.origin)] if spec and spec.origin and spec.has_location else []
+        imported: list[str] = []
+        for root in folders or origin:
+            is_installed = any(root.is_relative_to(folder) for folder in _INSTALLED)
+            files = origin if not folders or (is_installed and not whole) else _code_in(root)
+            if is_installed:
+                self._installed += files
+            else:
+                self.files |= {path.relative_to(root.parent).as_posix(): path for path in files}
+                imported += [name for path in files if path.suffix == ".py" for name in _imports(path)]
+        return imported
+
+    def digest(self) -> str:
+        built = [*self._installed, *map(Path, sorted(torch.ops.loaded_libraries))]
+        stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in built if path.exists()]
+        return digest(stats, *(part for name, path in sorted(self.files.items()) for part in (name, path.read_bytes())))
+
+
+def _code_in(folder: Path) -> list[Path]:
+    files = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return sorted(path for path in files if path.name.endswith(_CODE) and path.is_file())
+
+
+def _imports(path: Path) -> Iterator[str]:
+    """Top-level names, also of imports inside functions."""
+    with suppress(SyntaxError, ValueError):  # a broken file cannot be imported either
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]

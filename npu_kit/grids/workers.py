@@ -1,0 +1,157 @@
+"""Run one job after another in a warm process, and replace the process when a job has spoilt it."""
+
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from npu_kit.devices import find_backend
+from npu_kit.errors import BadInput
+from npu_kit.grids.child import START_SECONDS, Child, Lost
+from npu_kit.grids.jobs import Job
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.runs.records import Record, record_of
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How every job of a run is to be run."""
+
+    timeout: float | None = None
+    strict: bool = False
+    templates: Mapping[str, str] = field(default_factory=dict)  # a notebook's text, by op; empty for no notebooks
+    failures_only: bool = False
+
+    def wants_notebook(self, verdict: str) -> bool:
+        return bool(self.templates) and (not self.failures_only or Verdict(verdict).fails_run(self.strict))
+
+
+@dataclass
+class Done:
+    job: Job
+    record: Record
+    notebook: str | None = None
+
+
+def error_record(job: Job, device: str, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
+    keywords = job.case(device).keywords(brief=True)
+    return record_of(Result(keywords, environment, Verdict.ERROR, cause, seconds=seconds))
+
+
+class Worker:
+    """A subclass says how to start its process, and how to put a job to it."""
+
+    # Slow imports, which the keeper makes once. torch leaves the second until a first backward pass.
+    preload: tuple[str, ...] = ("npu_kit.grids.serving", "torch.fx.experimental.symbolic_shapes")
+
+    def __init__(self, device: str, rules: Rules) -> None:
+        self.device, self.rules = device, rules
+        self.environment: dict[str, Any] = {}
+        self._child: Child | None = None
+        self._cancelled = False
+        self._started = 0.0
+
+    def _start(self, child: Child) -> dict[str, Any]:
+        """Returns the device's environment."""
+        raise NotImplementedError
+
+    def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
+        """Also returns whether the process is fit for another job."""
+        raise NotImplementedError
+
+    def _disconnect(self) -> None:
+        raise NotImplementedError
+
+    def run(self, job: Job) -> Done:
+        child = self._ready()
+        child.forget_output()
+        self._started = time.perf_counter()
+        done, is_clean = self._attempt(child, job)
+        if not is_clean or done.record["verdict"] == "error":  # a device may stay broken after an error
+            self._retire()
+        return done
+
+    def _ready(self) -> Child:
+        if self._child and self._child.is_alive():
+            return self._child
+        for is_last_try in (False, True):  # once, it may just have been killed from outside
+            self._retire()
+            # A process that has loaded an accelerator's driver is not safe to fork.
+            on_host = find_backend(self.device).device.type == "cpu"
+            self._child = child = self._child or Child(self.preload if on_host else ())
+            try:
+                if self._cancelled:
+                    raise Lost("The run was stopped.")
+                self.environment = self._start(child)
+                break
+            except Lost as lost:
+                self.close()
+                if is_last_try or self._cancelled:
+                    raise BadInput(f"Cannot start a worker on {self.device}. {lost}") from None
+        return child
+
+    def _retire(self) -> None:
+        self._disconnect()
+        if self._child and not self._child.kill_worker():
+            self.close()
+
+    def _error(self, job: Job, cause: object) -> Record:
+        return error_record(job, self.device, self.environment, str(cause), time.perf_counter() - self._started)
+
+    def cancel(self) -> None:
+        """From another thread: make `run` return soon."""
+        self._cancelled = True
+        if child := self._child:
+            child.cancel()
+
+    def close(self) -> None:
+        self._disconnect()
+        if child := self._child:
+            self._child = None
+            child.close()
+
+
+class PlainWorker(Worker):
+    _connection: Any = None
+
+    def _start(self, child: Child) -> dict[str, Any]:
+        address = child.folder / "socket"
+        address.unlink(missing_ok=True)
+        with socket.create_server(str(address), family=socket.AF_UNIX) as server:
+            child.start(f"from npu_kit.grids.serving import serve; serve({str(address)!r}, {self.device!r})")
+            while not wait([server], 0.1):
+                if not child.is_alive():
+                    raise child.died()
+            self._connection = Connection(server.accept()[0].detach())
+        return self._answer(child, START_SECONDS)
+
+    def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
+        try:
+            self._answer(child, START_SECONDS, job)  # the user's module is imported
+            record, is_clean = self._answer(child, job.time_limit(self.rules.timeout))
+        except Lost as lost:
+            record, is_clean = self._error(job, lost), False
+        return Done(job, record), is_clean
+
+    def _answer(self, child: Child, seconds: float, job: Job | None = None) -> Any:
+        deadline = time.monotonic() + seconds
+        try:
+            if job:
+                self._connection.send(job)
+            while not self._connection.poll(0.1):
+                if not child.is_alive():  # a process that it forked may keep the pipe open
+                    raise child.died()
+                if time.monotonic() > deadline:
+                    raise child.hung(seconds)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise child.died() from None
+        if isinstance(answer, BadInput):
+            raise Lost(answer)
+        return answer
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()

@@ -1,0 +1,1 @@
+"""Audits and sweeps, which pick the cases themselves."""

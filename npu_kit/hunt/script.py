@@ -1,0 +1,182 @@
+"""A script that shows a failure to someone who has torch and the kernel, but not npu_kit."""
+
+import ast
+import inspect
+import math
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.devices.base import Kernel
+from npu_kit.devices.launch import Launch
+from npu_kit.devices.placing import PREFILL, memory_for
+from npu_kit.judging.result import Result
+from npu_kit.ops.importing import name_of
+
+PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
+
+
+def reproducer(result: Result, max_length: float = 8000) -> str:
+    """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
+
+    Where torch alone cannot show it (an emulated device, a large call, several calls), it is a line of npu_kit.
+    """
+    launch = result.launch
+    if launch and not (launch.backend.emulated and launch.case.kernel is None) and not launch.case.call_history:
+        tensors = (*launch.call.inputs, *(launch.call.grad_outputs or ()))
+        if sum(x.numel() for x in tensors if x is not None) < max_length:
+            script = "\n".join(_lines(result, launch)) + "\n"
+            if len(script) <= max_length:
+                return script
+    return f"import npu_kit as nk\n\n{result.as_python()}.raise_on_failure()\n"
+
+
+def _lines(result: Result, launch: Launch) -> Iterator[str]:
+    case, call = launch.case, launch.call
+    for text in filter(None, (result.title, result.cause, str(result.environment["versions"]))):
+        yield from (f"# {line}" for line in textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 110))
+    yield from ("from math import inf, nan", "", "import torch")
+    yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
+    yield f"\n{_kernel(launch.kernel)}\ndevice = {str(launch.backend.device)!r}"
+    names = [name if name.isidentifier() else f"input_{at}" for at, name in enumerate(call.names)]
+    for name, own, x in zip(names, call.names, call.inputs, strict=True):
+        role, written = launch.roles.get(own, "data"), own == case.overwritten or own in launch.reused
+        if name != names[0] and case.setting_for("layout", own, role) == "shared" and call.could_share(x):
+            yield f"{name} = {names[0]}.detach()"
+        else:
+            yield from _place(launch, name, own, role, x, written=written)
+    if case.form == "out":
+        prefilled = torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype)
+        yield from _place(launch, "out", "out", "out", prefilled, written=True)
+    variables = dict(zip((*call.names, "out"), (*names, "out"), strict=True))
+    damage = result.evidence.observed.damage if result.evidence else []
+    spoilt = [variables[each.tensor] for each in damage if not each.is_beside]
+    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(_call(launch, names, bool(damage)))
+    for name in spoilt:
+        body.append(f"assert torch.allclose({name}.cpu(), {name}_before, 0, 0, equal_nan=True), 'it overwrote {name}'")
+    for name in (variables[each.tensor] for each in damage if each.is_beside):
+        body += [f"{name}.fill_({-PREFILL})", f"assert ({name}_memory == {-PREFILL}).all(), 'written out of bounds'"]
+    body += _checks(result, launch) if not damage else []
+    repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
+    yield from ["", *(repeated if case.repeats > 1 else body)]
+
+
+def _kernel(kernel: Kernel) -> str:
+    """A user's kernel is imported, so that the script passes once it is mended. Ours are copied in."""
+    module, _, name = name_of(kernel).partition(":")
+    imported = f"from {module} import {name} as kernel\n"
+    importable = getattr(sys.modules.get(module), name, None) is kernel and module != "__main__"
+    if importable and not module.startswith("npu_kit.devices"):
+        return imported
+    try:
+        source, outer = textwrap.dedent(inspect.getsource(kernel)), inspect.getclosurevars(kernel)
+    except (OSError, TypeError):
+        source = ""
+    if source.startswith("def "):
+        names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+        read = {key: value for key, value in (*outer.globals.items(), *outer.nonlocals.items()) if key in names}
+        if all(map(inspect.ismodule, read.values())):
+            modules = [
+                f"import {m.__name__} as {key}\n" for key, m in read.items() if key not in ("torch", "torch_npu")
+            ]
+            return f"{''.join(modules)}\n{source}\n\nkernel = {kernel.__name__}"
+    return imported if importable else f"kernel = ...  # put your kernel here: {name!r} cannot be imported\n"
+
+
+def _literal(x: Tensor) -> str:
+    flat = x.reshape(-1)
+    repeats = (n for n in range(1, PERIOD + 1) if len(flat) > 2 * n and _same(flat[n:], flat[:-n]))
+    period = next(repeats, len(flat))
+    # Nine digits bring back any float32.
+    numbers = ", ".join(repr(float(f"{v:.9g}")) if x.is_floating_point() else repr(v) for v in flat[:period].tolist())
+    spelled = f"torch.tensor([{numbers}], dtype={x.dtype})"
+    if period < len(flat):
+        spelled += f".repeat({math.ceil(len(flat) / period)})[:{len(flat)}]"
+    return spelled if x.dim() == 1 else f"{spelled}.reshape({list(x.shape)})"
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def _place(
+    launch: Launch, variable: str, name: str, role: str, x: Tensor | None, *, written: bool = False
+) -> Iterator[str]:
+    if x is None:
+        yield f"{variable} = None"
+        return
+    layout, wanted = (launch.case.setting_for(key, name, role) for key in ("layout", "format"))
+    view, gap = memory_for(x, layout, written=written, formatted=wanted is not None)
+    if view is None:
+        yield f"{variable} = {_literal(x)}.to(device)"
+    else:
+        gap = gap if x.is_floating_point() else 0
+        yield f"{variable}_memory = torch.full([{view.size}], {gap}, dtype={x.dtype}, device=device)"
+        yield f"{variable} = {variable}_memory.as_strided{view.arguments}  # {layout or 'with room on both sides'}"
+        once = "[:1]" if layout == "expanded" and x.dim() else ""
+        yield f"{variable}{once}.copy_({_literal(x[:1] if once else x)})"
+    if wanted is not None and launch.backend.device.type == "npu":
+        yield f"{variable} = torch_npu.npu_format_cast({variable}, {wanted})"
+
+
+class _Code(str):
+    __repr__ = str.__str__
+
+
+def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]:
+    call, case = launch.call, launch.case
+    floats = [name for name, x in zip(names, call.inputs, strict=True) if x is not None and x.is_floating_point()]
+    writes = case.overwritten or launch.reused
+    backward = launch.differentiates and not (about_memory and writes)
+    yield from (f"{name}.requires_grad_()" for name in floats if backward)
+    inputs = [
+        x if x is None else _Code(name + ".clone()" * (backward and own in (case.overwritten, *launch.reused)))
+        for name, own, x in zip(names, call.names, call.inputs, strict=True)
+    ]
+    target = "out" if case.form == "out" else case.overwritten and names[call.names.index(case.overwritten)]
+    arguments, keywords = launch.arguments(inputs, _Code(target))
+    yield f"outputs = kernel({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in keywords.items())])})"
+    if target and not backward:
+        yield f"outputs = [{target}]"
+    else:
+        yield "outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]"
+    if backward:
+        seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
+        for at, grad in seeded:
+            yield from _place(launch, f"upstream_{at}", f"grad {call.op.output_names[at]}", "grad", grad)
+        outputs = ", ".join(f"outputs[{at}]" for at, _ in seeded)
+        upstream = ", ".join(f"upstream_{at}" for at, _ in seeded)
+        yield f"grads = torch.autograd.grad([{outputs}], [{', '.join(floats)}], [{upstream}], materialize_grads=True)"
+
+
+def _checks(result: Result, launch: Launch) -> Iterator[str]:
+    call = launch.call
+    floats = [at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point()]
+    if not result.evidence:
+        dtypes = [dtype or call.inputs[0].dtype for dtype in call.op.output_dtypes or [None] * len(call.output_shapes)]
+        wanted = list(zip(call.output_shapes, dtypes, strict=True))
+        yield f"assert [(tuple(y.shape), y.dtype) for y in outputs] == {wanted}"
+    elif failing := result.evidence.assessment.failing:
+        tensors = {name: f"outputs[{at}]" for at, name in enumerate(call.op.output_names)}
+        tensors |= {f"grad {call.names[at]}": f"grads[{rank}]" for rank, at in enumerate(floats)}
+        yield "# `want` is the true value, from float64. `allowed` is what sound rounding can explain."
+        yield from ["# Here it is what a typical element may be off by: too many exceed it."] * (not failing[0].failed)
+        yield "for index, want, allowed in ["
+        yield from (f"    {row}," for row in _expectations(result, failing[0].name))
+        yield "]:"
+        yield f"    got = {tensors[failing[0].name]}[index].item()"
+        yield "    right = got == want or abs(got - want) <= allowed or (got != got and want != want)"
+        yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} +- {{allowed}}'"
+
+
+def _expectations(result: Result, name: str) -> list[tuple[Any, ...]]:
+    figures, points = result.figures[name], result.points[name]
+    statistical = points.ulp / 2 + (0 if figures.truncates else figures.rms_limit * points.sigma)
+    allowed = points.allowed if figures.failed else statistical
+    worst = [i for i in (-points.z).argsort(kind="stable") if points.z[i] or points.error[i] > allowed[i]]
+    worst = [i for i in worst if not points.error[i] <= allowed[i]][:3]
+    return [(tuple(points.index[i].tolist()), points.want[i].item(), float(f"{allowed[i]:.6g}")) for i in worst]

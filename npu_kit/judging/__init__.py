@@ -1,0 +1,1 @@
+"""From what a kernel returned to a `Result`."""

@@ -1,0 +1,200 @@
+"""Hold a call's results against its op's budget."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu_kit.budget.estimate import Arithmetic, Rounding
+from npu_kit.budget.reference import PIECE, Box, Part, Problem, parts, plan
+from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
+from npu_kit.budget.tally import Figures, Points, Tally
+from npu_kit.budget.threads import torch_threads
+from npu_kit.cases.call import Call, Observed
+from npu_kit.dtypes import dtype_name
+from npu_kit.errors import Unfollowed
+from npu_kit.ops.op import Formula, Grade
+
+Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a kernel is held to. From `slack` on, the fields spell a deviation or a suspected fault."""
+
+    require: Grade | None = None
+    hf32: bool = False
+    autocast: torch.dtype | None = None
+    slack: Slack = NO_SLACK
+    every_step: bool = False  # whatever the op marks
+    formula: Formula | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    arithmetic: dict[str, Any] = field(default_factory=dict)  # fields of `Arithmetic`
+    on_input: Callable[[Tensor], Tensor] | None = None
+    on_result: Callable[[Tensor, Tensor], Tensor] | None = None  # (what came back, the truth) -> what to judge
+
+    def grade(self, call: Call, *, backward: bool) -> Grade:
+        if self.autocast:
+            return "stepwise"
+        return self.require or (call.op.backward_grade if backward else None) or call.op.grade
+
+    def arithmetic_of(self, call: Call, *, backward: bool) -> Arithmetic:
+        grade, dtype = self.grade(call, backward=backward), self.coarsest(call.dtype)
+        store = dtype if grade == "stepwise" else torch.float32
+        step = torch.float32 if call.op.marks_only and not self.every_step else store
+        arithmetic = Arithmetic(
+            step,
+            store,
+            dtype=dtype,
+            is_users=call.op.is_users,
+            as_written=call.op.as_written and self.require is None and not self.autocast,
+            inputs=Rounding.STORED if self.autocast else Rounding.NONE,
+            hf32=self.hf32 and dtype is torch.float32,
+            first_wins=grade == "exact",
+            masks_by_product=backward,
+        )
+        return replace(arithmetic, **self.arithmetic)
+
+    def coarsest(self, dtype: torch.dtype) -> torch.dtype:
+        """Under autocast, even a float32 result has been through the narrow dtype."""
+        if self.autocast is None or not dtype.is_floating_point:
+            return dtype
+        return max(dtype, self.autocast, key=lambda each: torch.finfo(each).eps)
+
+
+@dataclass
+class Assessment:
+    """By tensor: an output under its name, a gradient as `grad x`."""
+
+    figures: dict[str, Figures] = field(default_factory=dict)
+    points: dict[str, Points] = field(default_factory=dict)
+    in_doubt: bool = False  # the formula branched on a value that a sound kernel may see otherwise
+
+    @cached_property
+    def failing(self) -> list[Figures]:
+        """Outputs before gradients, since a wrong output explains a wrong gradient; then the worst first."""
+        return sorted((f for f in self.figures.values() if not f.passed), key=lambda f: (f.is_gradient, -f.max_z))
+
+    @property
+    def passed(self) -> bool:
+        return not self.failing
+
+    @property
+    def judged_share(self) -> float:
+        """Of the tensor of which least was judged."""
+        return min((f.judged / f.count for f in self.figures.values() if f.count), default=1.0)
+
+
+def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
+    op = call.op
+    inputs, options = (
+        op.separable(call.inputs, call.options) if standard.formula is None else (call.inputs, call.options)
+    )
+    if standard.on_input:
+        inputs = [standard.on_input(x) if x is not None and x.is_floating_point() else x for x in inputs]
+    return Problem(
+        partial(op.for_budget(standard.formula or op.formula), **{**options, **standard.options}),
+        inputs,
+        call.grad_outputs if backward else None,
+        call.output_shapes,
+        standard.arithmetic_of(call, backward=False),
+        standard.arithmetic_of(call, backward=True),
+        op.axes(inputs, options) if standard.formula is None else (),  # a wrong formula may couple any axes
+        op.work(inputs, options),
+    )
+
+
+@torch.inference_mode(False)  # the true gradients come from autograd
+def assess(
+    call: Call, observed: Observed, standard: Standard, observer: Observer | None = None, *, stop_early: bool = False
+) -> Assessment:
+    """With `stop_early`, the figures end at the first failed element and only `passed` can be relied on."""
+    problem = problem_of(call, standard, backward=observed.grads is not None)
+    problem = replace(problem, frozen=[at for at, grad in enumerate(observed.grads or ()) if grad is None])
+    results = [*observed.outputs, *(observed.grads or ())]
+    tallies = _tallies(call, problem, standard, results)
+    cut = plan(problem)
+
+    def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
+        if (tally := tallies.get(part.position)) is None:
+            return None
+        got = results[part.position][part.box]
+        if standard.on_result:
+            got = standard.on_result(got, part.estimate.value)
+        exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
+        if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
+            raise Unfollowed(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
+        tally.most_rows = min(tally.most_rows, part.estimate.sources if call.op.as_written else math.inf)
+        return tally, part.box, got, score(got, part.estimate, exact=exact, slack=standard.slack, dtype=tally.dtype)
+
+    cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
+    threads = cores if small and problem.work > 4 * PIECE else 1
+    pieces = parts(problem, cut, scored, threads)
+    with torch_threads(1 if small else cores), torch.autocast("cpu", enabled=False), closing(pieces):
+        for tally, box, got, scores in filter(None, pieces):
+            if observer:
+                observer(tally.figures.name, got, scores)
+            tally.add(box, got.shape, scores)
+            if stop_early and tally.figures.failed:
+                break
+    assessment = Assessment(in_doubt=problem.forward.escapes.in_doubt)
+    of_first_input = tallies.get(len(call.output_shapes))
+    for tally in tallies.values():
+        # A sum over all the rows has no more independent errors than there are rows.
+        if tally.figures.is_gradient and tally is not of_first_input and not call.op.as_written:
+            tally.most_rows = of_first_input.independent_rows if of_first_input else 1
+        assessment.figures[tally.figures.name] = tally.figures
+        assessment.points[tally.figures.name] = points = tally.finish()
+        if not stop_early:
+            points.inputs = _inputs_at(call, tally.figures, points.index)
+    if any(f.spoilt for f in assessment.figures.values()) and not call.is_finite:
+        for figures in assessment.figures.values():
+            figures.spoilt = 0
+    return assessment
+
+
+def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any]) -> dict[int, Tally]:
+    names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
+    axes, outputs = call.op.axes(problem.inputs, call.options), len(call.output_shapes)
+    # An element that cancels to nearly nothing is still judged, if its budget is a few roundings of what went in.
+    share = min(1 / 8, 64 * torch.finfo(standard.coarsest(call.dtype)).eps)
+    sizes = [
+        min(1.0, max(map(_typical_size, given), default=0) or 1) for given in (call.inputs, call.grad_outputs or ())
+    ]
+    tallies = {}
+    for position, (name, result) in enumerate(zip(names, results, strict=False)):
+        if result is not None:
+            places = range(result.dim()) if call.op.is_pointwise else [(*a.outputs, *a.inputs)[position] for a in axes]
+            rows = [place for place in places if place is not None]
+            rows = rows or list(range(result.dim() * (position > outputs)))  # the gradient of a weight, by element
+            figures = Figures(name, position >= outputs, dtype_name(result.dtype), tuple(result.shape))
+            is_wide = standard.require is None and call.is_widened_loss(name, result)
+            dtype = standard.coarsest(call.dtype if is_wide else result.dtype)
+            dtype = torch.float32 if dtype is torch.float64 else dtype
+            tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
+    return tallies
+
+
+def _typical_size(x: Tensor | None) -> float:
+    if x is None or not x.is_floating_point() or not x.numel():
+        return 0.0
+    while x.numel() > 4096:
+        x = x.narrow(longest := int(np.argmax(x.shape)), 0, math.ceil(x.shape[longest] / 8))
+    return x.double().abs().nan_to_num_(0.0).max().item()
+
+
+def _inputs_at(call: Call, figures: Figures, index: np.ndarray) -> dict[str, np.ndarray]:
+    operands = call.op.operands(call.inputs, call.options)
+    if figures.is_gradient:
+        own = figures.name.removeprefix("grad ")
+        upstream = zip(call.op.output_names, call.grad_outputs or (), strict=False)
+        operands = {own: operands[own], **operands, **{f"grad {name}": g for name, g in upstream if g is not None}}
+    at = tuple(torch.from_numpy(index).T)
+    alike = {name: x for name, x in operands.items() if x.shape == figures.shape and len(index)}
+    return {name: x[at].double().cpu().numpy().reshape(-1) for name, x in list(alike.items())[:4]}

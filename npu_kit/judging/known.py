@@ -1,0 +1,187 @@
+"""Known issues: deviations that are documented for a device, from known.yml and from the user's own files."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+from torch import Tensor
+
+from npu_kit.budget.estimate import underflow_variance
+from npu_kit.budget.score import Slack
+from npu_kit.cases.allowance import Allowance, Bound
+from npu_kit.cases.case import FORMS, LAYOUTS, Case
+from npu_kit.devices import DEVICE_KINDS, FACTS
+from npu_kit.dtypes import DTYPES, parse_dtype
+from npu_kit.errors import BadInput, unknown
+from npu_kit.judging.assessment import Standard
+from npu_kit.ops import CATALOGUE, OWN_OPS
+from npu_kit.ops.op import Grade
+
+_BUNDLED = sorted(Path(__file__).parent.glob("known*.yml"))
+USER_FILE = "known-issues.yml"  # in the working directory
+USER_VARIABLE = "NPU_KIT_KNOWN"  # more files, separated as in PATH
+
+
+def _words(value: Any) -> list[str]:
+    return [str(word).lower() for word in (value if isinstance(value, list) else [value])]
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+Dtype = Annotated[str, BeforeValidator(parse_dtype)]
+
+
+def unsaturate(got: Tensor, want: Tensor) -> Tensor:
+    """Inf wherever the largest finite value stands for an overflow, and NaN wherever 0 stands for that."""
+    if not got.is_floating_point():
+        return got
+    top = torch.finfo(got.dtype).max
+    stands_for = ((got.abs() == top) & (want * got.sign() > top)) | ((got == 0) & want.isnan())
+    return torch.where(stands_for, want.to(got.dtype), got)
+
+
+class Behaviour(BaseModel):
+    """What the device computes instead. Its results must still be within the budget of that."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    options: dict[str, Any] = {}
+    require: Grade | None = None
+    every_step: bool = False  # rounds after every step, also in an op whose stepwise grade rounds only some values
+    hf32: bool = False
+    operands: Dtype | None = None  # matrix operands are rounded to this type
+    accumulator: Dtype | None = None
+    saturates: bool = False  # the largest finite value for an overflow, and 0 for NaN
+    abs: Bound = 0.0  # as in an allowance
+    rel: Bound = 0.0
+    of_rms: Bound = 0.0  # a share of the tensor's rms
+
+    def applied_to(self, standard: Standard) -> Standard:
+        arithmetic = dict(standard.arithmetic)
+        if self.operands:
+            arithmetic["operand_floor"] = underflow_variance(DTYPES[self.operands]) * 12 * self.hf32
+            arithmetic["on_operand"] = lambda x, dtype=DTYPES[self.operands]: x.to(dtype).double()
+        if self.accumulator:
+            arithmetic["accumulator"] = DTYPES[self.accumulator]
+        if self.saturates:
+            standard = replace(standard, on_result=unsaturate)
+        return replace(
+            standard,
+            options=standard.options | self.options,
+            require="stepwise" if self.every_step else self.require or standard.require,
+            every_step=self.every_step or standard.every_step,
+            hf32=self.hf32 or standard.hf32,
+            slack=standard.slack + Slack(self.abs, self.rel, self.of_rms),
+            arithmetic=arithmetic,
+        )
+
+
+_UNSTATED = Behaviour(rel=0.01, of_rms=0.01)
+
+
+@dataclass(frozen=True, eq=False)
+class Excuse:
+    """A known issue or an allowance: a wider budget, by which a failed result is judged again."""
+
+    name: str | None  # of a known issue
+    behaves: Behaviour
+    words: str
+    tensors: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, allowance: Allowance) -> "Excuse":
+        return cls(None, Behaviour(abs=allowance.abs, rel=allowance.rel), str(allowance))
+
+    def reaches(self, tensor: str) -> bool:
+        return not self.tensors or tensor.lower() in self.tensors
+
+
+class KnownIssue(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    device: Words  # `npu` covers npu:0, and `emu` every chip
+    op: Words = []  # empty: any
+    dtype: Annotated[list[Dtype], BeforeValidator(_words)] = []
+    versions: dict[str, Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))]] = {}
+    when: dict[str, Words] = {}  # keys of the case, `family` and `chip`, or a precision switch
+    tensors: Words = []  # the outputs and gradients that it affects; empty: any
+    behaves: Behaviour | None = None  # without it, the entry excuses `_UNSTATED`
+    summary: str
+    source: str
+    remedy: str
+
+    def covers(self, facts: dict[str, Any]) -> bool:
+        """`facts` holds a case's keywords and its environment. A user's kernel is covered only if `when` names it."""
+        device = facts["device"]
+        if not {device, device.partition(":")[0]} & set(self.device):
+            return False
+        facts = facts | facts["switches"]
+        if not self.when.keys() <= {*facts, *FACTS}:
+            return False
+        wanted = {"op": self.op, "dtype": self.dtype, "kernel": ["none"], **self.when}
+        return all(
+            not words or words == ["any"] or str(facts.get(key)).lower() in words for key, words in wanted.items()
+        ) and all(
+            SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True) for p, s in self.versions.items()
+        )
+
+    @property
+    def excuse(self) -> Excuse:
+        words = f"{self.summary} (source: {self.source}). Remedy: {self.remedy}."
+        bound = "" if self.behaves else " The entry has no `behaves`, so it excuses 1% of a value plus 1% of their rms."
+        return Excuse(self.name, self.behaves or _UNSTATED, words + bound, tuple(self.tensors))
+
+    def typos(self) -> Iterator[BadInput]:
+        """They are no errors, since an op of the user's may yet be defined. But such an entry may never apply."""
+        ops = CATALOGUE | OWN_OPS
+        named = [ops[name] for name in self.op if name in ops] or list(ops.values())
+        tensors = {name.lower() for op in named for name in op.output_names}
+        tensors |= {f"grad {name.lower()}" for op in named for name in op.input_names}
+        vocabulary: list[tuple[str, Iterable[str], Iterable[str]]] = [
+            ("op", (name for name in self.op if ":" not in name), [*ops, "any"]),
+            ("device", (name.partition(":")[0] for name in self.device), DEVICE_KINDS),
+            ("condition", self.when, [*FACTS, *(key for op in named for key in Case.keys(op))]),
+            ("layout", (word for word in self.when.get("layout", ()) if "{" not in word), [*LAYOUTS, "none", "any"]),
+            ("form", (word.partition(":")[0] for word in self.when.get("form", ())), [*FORMS, "any"]),
+            ("package", self.versions, ("torch", "torch_npu", "cann", "cuda", "cudnn")),
+            ("tensor", (name for name in self.tensors if "_l" not in name), tensors),
+        ]
+        for kind, words, known in vocabulary:
+            yield from (unknown(kind, word, known) for word in words if word not in known)
+
+    def __str__(self) -> str:
+        return self.excuse.words
+
+
+def known_issue_files() -> list[Path]:
+    named = [Path(name) for name in os.environ.get(USER_VARIABLE, "").split(os.pathsep) if name]
+    return [*_BUNDLED, *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
+
+
+@lru_cache(maxsize=16)
+def _parse(content: bytes) -> list[KnownIssue]:
+    return TypeAdapter(list[KnownIssue]).validate_python(YAML(typ="safe").load(content) or [])
+
+
+def known_issues() -> Iterable[KnownIssue]:
+    for path in known_issue_files():
+        try:
+            issues = _parse(path.read_bytes())
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = " ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in first["loc"])
+            raise BadInput(f"{path}: {place}: {first['msg']}.") from None
+        except (OSError, YAMLError) as error:
+            raise BadInput(f"Cannot read the known issues in {path}: {error}") from None
+        for issue in issues if path not in _BUNDLED else ():
+            for typo in issue.typos():
+                warnings.warn(f"{path}: in the known issue {issue.name}: {typo}", stacklevel=1)
+        yield from issues

@@ -1,0 +1,239 @@
+"""The outcome of one case."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from npu_kit import view
+from npu_kit.budget.tally import Figures, Points
+from npu_kit.cases.allowance import covering
+from npu_kit.cases.call import Call, Observed
+from npu_kit.judging.assessment import Assessment, Standard
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from npu_kit.devices.launch import Launch
+
+FORMAT_VERSION = 1  # of `Result.record`, and so of a line of results.jsonl
+
+
+class Verdict(str, Enum):
+    """A StrEnum, on Python 3.10 too."""
+
+    PASS = "pass"
+    KNOWN = "known"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    UNSUPPORTED = "unsupported"
+    ERROR = "error"
+
+    __str__ = str.__str__
+    __repr__ = str.__repr__
+
+    @property
+    def passed(self) -> bool:
+        return self in (Verdict.PASS, Verdict.KNOWN)
+
+    def fails_run(self, strict: bool = False) -> bool:
+        return self.rank < (Verdict.PASS if strict else Verdict.KNOWN).rank
+
+    @property
+    def rank(self) -> int:
+        """The worst has the lowest."""
+        return WORST_FIRST.index(self)
+
+
+WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
+
+
+def summarised(verdicts: Iterable[Verdict]) -> Verdict:
+    """Of cases that were picked to be hard, some cannot be judged. Unless most of them were, the whole is no pass."""
+    counts = Counter(verdicts)
+    worst = min(counts.keys() - {Verdict.INCONCLUSIVE}, key=WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
+    if worst in (Verdict.FAIL, Verdict.ERROR) or counts.keys() == {Verdict.UNSUPPORTED}:
+        return worst
+    return worst if 2 * (counts[Verdict.PASS] + counts[Verdict.KNOWN]) > counts.total() else Verdict.INCONCLUSIVE
+
+
+def seen(sensitivity: float) -> str:
+    return f"an error of {sensitivity:.1e} would have been seen".replace("e-0", "e-")
+
+
+class Outcome:
+    """What `check`, `judge`, `audit` and `sweep` all return."""
+
+    verdict: Verdict
+    cause: str | None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.passed
+
+    def __bool__(self) -> bool:
+        """So that `assert nk.check(...)` means what it says."""
+        return self.passed
+
+    def raise_on_failure(self, *, strict: bool = False) -> None:
+        """Raise an AssertionError with the whole story, unless this passed. `strict` also refuses `known`."""
+        __tracebackhide__ = True
+        if not self.passed or (strict and self.verdict is Verdict.KNOWN):
+            raise AssertionError(str(self))
+
+    def _repr_html_(self) -> str:
+        return view("html")(self)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The tensors behind a result, and what they were held to."""
+
+    call: Call
+    observed: Observed
+    standard: Standard
+    assessment: Assessment
+
+
+@dataclass(repr=False, eq=False)
+class Result(Outcome):
+    case: dict[str, Any]  # the keywords of `check` that differ from the defaults, with op, dtype and shape
+    environment: dict[str, Any]
+    verdict: Verdict = Verdict.PASS
+    cause: str | None = None
+    notes: list[str] = field(default_factory=list)
+    required: dict[str, str] = field(default_factory=dict)  # the grade, for "forward" and "backward"
+    reached: dict[str, str | None] = field(default_factory=dict)  # the best grade met; None if none was
+    figures: dict[str, Figures] = field(default_factory=dict)  # by output, and by gradient as "grad x"
+    points: dict[str, Points] = field(default_factory=dict)
+    rules: dict[str, str] = field(default_factory=dict)
+    formats: dict[str, int] = field(default_factory=dict)  # storage formats, as read back
+    known: list[str] = field(default_factory=list)  # names of the known issues that explain it
+    known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
+    time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
+    seconds: float = 0.0
+    evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
+    launch: Launch | None = None
+
+    @property
+    def op(self) -> str:
+        return self.case["op"]
+
+    @property
+    def emulated(self) -> bool:
+        return self.environment["emulated"]
+
+    @property
+    def grade(self) -> str | None:
+        """The best grade that the forward pass reaches."""
+        return self.reached.get("forward")
+
+    @property
+    def max_z(self) -> float:
+        return max((figures.max_z for figures in self.figures.values()), default=0.0)
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The smallest ε for which scaling one tensor by 1 ± ε fails, at the worst tensor. None if none has a scale."""
+        return max((f.sensitivity for f in self.figures.values() if f.sensitivity is not None), default=None)
+
+    @property
+    def covering_allowance(self) -> dict[str, float]:
+        """For a failure, the `abs` and the `rel` of which either would cover it."""
+        return covering(Assessment(self.figures).failing)
+
+    @property
+    def judged_share(self) -> float:
+        return Assessment(self.figures).judged_share
+
+    @property
+    def title(self) -> str:
+        rest = {key: value for key, value in self.case.items() if key not in ("op", "dtype", "shape", "device")}
+        shape = "x".join(map(str, self.case["shape"])) or "scalar"
+        words = [self.op, self.case["dtype"], shape, *(f"{key}={value}" for key, value in rest.items())]
+        return f"{' '.join(words)} on {self.environment['device']}" + (" (emulated)" if self.emulated else "")
+
+    def as_python(self) -> str:
+        """The line that runs this case again."""
+        keywords = ", ".join(f"{key}={value!r}" for key, value in self.case.items() if key != "op")
+        return f"nk.check({self.op!r}, {keywords})"
+
+    @property
+    def reproducer(self) -> str | None:
+        """For a failure or an error, a script that shows it."""
+        return view("script")(self, math.inf) if self.verdict in (Verdict.FAIL, Verdict.ERROR) else None
+
+    def worst(self, count: int = 5) -> list[dict[str, Any]]:
+        """The elements furthest from the truth, with their inputs. Of a large tensor, at most one for each block."""
+        rows = [
+            {
+                "tensor": name,
+                "index": points.index[i].tolist(),
+                "inputs": {key: values[i].item() for key, values in points.inputs.items()},
+                **{key: getattr(points, key)[i].item() for key in ("got", "want", "error", "allowed", "z")},
+                "ulps": (points.error[i] / points.ulp[i]).item(),
+            }
+            for name, points in self.points.items()
+            for i in points.worst(count)
+        ]
+        wrong_outputs = [f.name for f in self.figures.values() if not (f.passed or f.is_gradient)]
+        return sorted(rows, key=lambda row: (row["tensor"] not in wrong_outputs, -row["z"], -row["ulps"]))[:count]
+
+    def record(self) -> dict[str, Any]:
+        """As strict JSON data: NaN and Inf are the strings "nan", "inf" and "-inf"."""
+        record = {
+            "format_version": FORMAT_VERSION,
+            **{
+                key: getattr(self, key)
+                for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
+            },
+            **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
+            **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "sensitivity", "seconds")},
+            "figures": {name: vars(figures) for name, figures in self.figures.items()},
+            "worst": self.worst(3),
+        }
+        return _plain(record)
+
+    def __repr__(self) -> str:
+        lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        if self.passed and self.sensitivity is not None:
+            lines.append(f"{'passed' if self.verdict is Verdict.PASS else 'beyond that'}; {seen(self.sensitivity)}")
+        if self.emulated:
+            lines.append("This ran on an emulated device: it is no evidence about hardware.")
+        lines += [
+            f"{which}: requires {grade}, reaches {self.reached.get(which) or 'no grade'}"
+            for which, grade in self.required.items()
+        ]
+        lines += [
+            f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "
+            f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, "
+            f"{f.max_ulp:.3g} ulp; {f.correct_bits:.1f} correct bits"
+            + (f"; sensitivity {f.sensitivity:.2g}" if f.sensitivity is not None else "")
+            + (f"; {f.count - f.judged} not judged" if f.judged < f.count else "")
+            for f in self.figures.values()
+        ]
+        for row in self.worst(0 if self.verdict is Verdict.PASS else 3):
+            inputs = "".join(f", {name} = {value:.9g}" for name, value in row["inputs"].items())
+            values = f"got {row['got']:.9g}, want {row['want']:.9g} ± {row['allowed']:.2g}"
+            lines.append(f"  {row['tensor']}{row['index']}: {values}{inputs}")
+        if self.rules:
+            lines.append("other rules: " + ", ".join(f"{rule} {word}" for rule, word in self.rules.items()))
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+    def plot(self, tensor: str | None = None) -> Figure:
+        """The error against the budget, of one output or gradient: by default the worst."""
+        return view("plot")(self, tensor)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return str(value) if isinstance(value, Verdict) else value

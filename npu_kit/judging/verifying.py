@@ -1,0 +1,79 @@
+"""`verify` holds any kernel to a plain torch version of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case, lower_keys
+from npu_kit.devices import find_backend
+from npu_kit.errors import Unfollowed, unknown
+from npu_kit.judging.checking import run_case
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.ops.importing import name_of
+from npu_kit.ops.own.example import Example
+from npu_kit.ops.own.program import module_of, state_of
+
+Function = Callable[..., Any]
+KEYWORDS = ("backward", "require", "allow", "hf32", "seed", "repeats", "reuses", "call_history")
+LISTENERS: list[Callable[[Result], None]] = []  # each is told of every result, as the pytest plugin is
+
+
+def verify(
+    kernel: Function, reference: Function, args: Any = (), kwargs: Mapping[str, Any] | None = None, **keywords: Any
+) -> Result:
+    """Run `kernel(*args, **kwargs)` on copies of the arguments, and judge every result and gradient.
+
+    It passes if it is as accurate as `reference` could be, run step by step in the dtypes that it is written in. Two
+    modules are both given the reference's parameters, by name. Gradients are judged for whatever requires them, unless
+    `backward=False`. The other keywords are `check`'s: require, allow, hf32, seed, repeats, reuses and call_history.
+    """
+    keywords = lower_keys(keywords)
+    for key in keywords.keys() - KEYWORDS:
+        raise unknown("keyword of verify (the kernel's own go into a dict, after its arguments)", key, KEYWORDS)
+    try:
+        case = case_of(Example.of(reference, kernel, args, kwargs), kernel, keywords)
+    except Unfollowed as error:
+        named = {"op": name_of(reference), "dtype": "unknown", "shape": [], "kernel": name_of(kernel)}
+        result = Result(named, find_backend("cpu").environment(), Verdict.INCONCLUSIVE, str(error))
+    else:
+        call = Call(case.operator, [x.detach().cpu() for x in case.op.arguments.tensors], {})
+        result = run_case(case, call.with_gradients(case) if case.backward else call, grades=False)
+        result.notes += _notes(case.op, kernel)
+    for listener in LISTENERS:
+        listener(result)
+    return result
+
+
+def assert_correct(
+    kernel: Function, reference: Function, args: Any = (), kwargs: Mapping[str, Any] | None = None, **keywords: Any
+) -> Result:
+    """`verify`, and an AssertionError with the whole story unless it passed."""
+    __tracebackhide__ = True
+    result = verify(kernel, reference, args, kwargs, **keywords)
+    result.raise_on_failure()
+    return result
+
+
+def case_of(op: Example, kernel: Function | None, keywords: dict[str, Any]) -> Case:
+    """On the device where the arguments lie. A kernel without the gradients that they require does not pass."""
+    device = next((x.device for x in op.arguments.tensors if not x.is_cpu), torch.device("cpu"))
+    case = Case.parse_for_tensors(op, **{"device": str(device), "kernel": kernel} | keywords)
+    backward = case.backward and op.backward_grade and "required"
+    return case.model_copy(update={"backward": backward or isinstance(case.backward, str) and case.backward})
+
+
+def _notes(op: Example, kernel: Function) -> list[str]:
+    own, given = state_of(kernel), op.arguments.state
+    notes = []
+    if other := [name for name, x in given.items() if not x.is_set_to(own[name][1]) and not x.equal(own[name][1])]:
+        notes.append(
+            f"The kernel ran with the reference's values of {', '.join(other[:3])}{', ...' * (len(other) > 3)}."
+        )
+    unshared = [x for side in (kernel, op.reference) if module_of(side) for _, x in state_of(side).values()]
+    if not given and any(x.requires_grad for x in unshared):
+        notes.append("The gradients of parameters are not judged, since only one side is a module.")
+    if any(x.dtype is torch.float64 for x in op.arguments.tensors):
+        notes.append("float64 is held to the accuracy of float32.")
+    return notes

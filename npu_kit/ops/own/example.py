@@ -1,0 +1,279 @@
+"""An op that is known only by a reference and one call of it. Other cases are variations of that call."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npu_kit.budget.reference import Axis
+from npu_kit.dtypes import DTYPES
+from npu_kit.errors import BadInput, Unfollowed
+from npu_kit.ops.importing import import_named
+from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
+from npu_kit.ops.own.layers import faults_of_layers, with_layers
+from npu_kit.ops.own.program import Arguments, Function, flat_results, shared_state
+
+_DEFAULT_SHAPE = (64, 257)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a plain run of the reference, on the CPU, tells."""
+
+    results: dict[str, Tensor]  # on the meta device
+    written: tuple[int, ...]  # the inputs that it changed
+    called: list[str]
+    work: int
+    steps: int
+
+
+class _OnTheCpu(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes = [1]
+
+    def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = {key: torch.device("cpu") if key == "device" else value for key, value in (keywords or {}).items()}
+        returned = primitive(*tree_map_only(Tensor, Tensor.cpu, arguments), **keywords)
+        self.sizes += [y.numel() for y in tree_leaves(returned) if isinstance(y, Tensor) and not primitive.is_view]
+        return returned
+
+
+class _Names(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.called: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self.called.append(getattr(function, "__name__", ""))
+        return function(*arguments, **(keywords or {}))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Outline:
+    needs = [x.requires_grad for x in arguments.tensors]
+    copies = [x.detach().cpu().requires_grad_(need).clone() for x, need in zip(inputs, needs, strict=True)]
+    try:
+        with (
+            torch.random.fork_rng([]),
+            torch.autocast("cpu", enabled=False),
+            torch.compiler.set_stance("force_eager"),
+            _Names() as names,
+            _OnTheCpu() as run,
+        ):
+            results = flat_results(arguments.call(reference, copies))
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"The reference raised {type(error).__name__}: {error}") from error
+    # batch_norm changes its running statistics without a word to their version counters.
+    changed = (
+        x._version or (not need and not _same(x, old)) for x, old, need in zip(copies, inputs, needs, strict=True)
+    )
+    written = tuple(at for at, is_changed in enumerate(changed) if is_changed)
+    results |= {f"{arguments.names[at]} afterwards": copies[at] for at in written}
+    for name, y in results.items():
+        if not isinstance(y, Tensor):
+            raise BadInput(f"The reference must return tensors or numbers, but {name} is a {type(y).__name__}.")
+    shapes = {
+        name: torch.empty(y.shape, dtype=y.dtype, device="meta", requires_grad=y.requires_grad)
+        for name, y in results.items()
+    }
+    work = max(*run.sizes, *(x.numel() for x in copies))
+    return Outline(shapes, written, names.called, work, max(1, sum(run.sizes) // work // 8))
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.numel() > 2**16 or torch.equal(
+        *(x.detach().cpu().reshape(-1).contiguous().view(torch.uint8) for x in (a, b))
+    )
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A kernel or a reference, as a function from the flat inputs to the flat results."""
+
+    function: Function
+    op: Example
+    is_kernel: bool = False
+
+    def __call__(self, *inputs: Tensor) -> list[Any]:
+        op, places = self.op, [x.device for x in self.op.arguments.tensors]
+        written = [op.input_names.index(name) for name in op.written]
+        if not self.is_kernel:
+            inputs = tuple(x.clone() if at in written else x for at, x in enumerate(inputs))
+        elif len(set(places)) > 1:  # such as lengths that stay on the CPU
+            inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
+        results = flat_results(op.arguments.call(self.function, inputs))
+        wanted = op.output_names[: len(op.output_names) - len(written)]
+        is_keyed = results.keys() != {*wanted} and len(results) == len(wanted) and not all(n[0] == "y" for n in results)
+        if is_keyed and not all(name[0] == "y" for name in wanted):
+            raise ValueError(f"its results are {', '.join(results)}, and the reference's {', '.join(wanted)}")
+        return [*results.values(), *(inputs[at] for at in written)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Example(Op):
+    reference: Function = field(kw_only=True)
+    arguments: Arguments = field(kw_only=True)
+    _outlines: dict[Any, Outline] = field(default_factory=dict)  # the example's under None, and the latest other
+    is_users = as_written = True
+
+    @classmethod
+    def of(
+        cls, reference: Function, kernel: Function | None, args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Example:
+        for role, function in (("reference", reference), ("kernel", reference if kernel is None else kernel)):
+            if not callable(function):
+                raise BadInput(f"The {role} must be a function or a module, not {type(function).__name__}.")
+        arguments = Arguments.of(reference, kernel, args, kwargs)
+        for name, x in zip(arguments.names, arguments.tensors, strict=True):
+            if x.is_complex() or x.layout is not torch.strided or x.is_meta or x.is_nested:
+                raise Unfollowed(f"{name}, which is complex, sparse, nested or without values")
+        outline, first = outline_of(reference, arguments, arguments.tensors), arguments.tensors[0]
+        has_gradients = any(y.requires_grad for y in outline.results.values())
+        frozen = [name for name, x in zip(arguments.names, arguments.tensors, strict=True) if not x.requires_grad]
+        op = cls(
+            getattr(reference, "__name__", type(reference).__name__).strip("<>"),
+            torch.clone,
+            shape=tuple(first.shape),
+            dtype=next((name for name, dtype in DTYPES.items() if dtype is first.dtype), "float32"),
+            input_names=tuple(arguments.names),
+            output_names=tuple(outline.results),
+            sizes=_other_lengths(arguments),
+            grade="stepwise",
+            backward_grade="stepwise" if has_gradients and len(frozen) < len(arguments.names) else None,
+            frozen=tuple(frozen),
+            written=tuple(arguments.names[at] for at in outline.written),
+            may_sort=True,
+            is_pointwise=True,
+            reference=reference,
+            arguments=arguments,
+            _outlines={None: outline, _key(arguments.tensors): outline},
+        )
+        op.expect(op.output_names, "the reference returns no tensor, and changes none of its arguments")
+        formula = Flat(reference, op)
+        rivals, weaknesses = (faults_of_layers(formula, outline.called, kind) for kind in ("rivals", "weaknesses"))
+        return replace(op, formula=formula, rivals=rivals, weaknesses=weaknesses)
+
+    @classmethod
+    def named(cls, spelling: str) -> Example:
+        """From `module:reference`, or `module:reference(module:example)` with a function that makes its arguments."""
+        reference, _, example = (part.strip(" )") for part in spelling.partition("("))
+        function = import_named(reference)
+        if not example:
+            return cls.of(function, None, _alike_inputs(function))
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            made = found() if callable(found := import_named(example)) else found
+        return cls.of(function, None, *(((), made) if isinstance(made, Mapping) else (made,)))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"
+
+    def describe(self, shape: Shape, settings: Options) -> list[Input]:
+        """Lengths that are equal in the example stay equal. Those of a module's state stay as they are."""
+        self.expect(
+            len(shape) == len(self.shape), f"the first input must have {len(self.shape)} axes, as in the example"
+        )
+        lengths = {size.default: settings[name] for name, size in self.sizes.items()}
+        lengths |= {n: n for x in self.arguments.state.values() for n in x.shape}
+        for old, new in zip(self.shape, shape, strict=True):
+            self.expect(
+                lengths.setdefault(old, new) == new or old == 1,
+                f"a length that is {old} in the example is tied to another",
+            )
+        inputs = []
+        for at, (name, x) in enumerate(zip(self.input_names, self.arguments.tensors, strict=True)):
+            own = tuple(n if n == 1 else lengths.get(n, n) for n in x.shape) if at else tuple(shape)
+            is_data = not at or (x.shape[:1] == self.shape[:1] and x.dim() > 1 and name not in self.arguments.state)
+            follows = x.dtype is DTYPES[self.dtype]
+            role: Any = "given" if not follows else "data" if is_data else "weight"
+            inputs.append(Input(name, own, role, make=partial(_resampled, x, own), dtype=None if follows else x.dtype))
+        return inputs
+
+    def _outline(self, inputs: Inputs) -> Outline:
+        """Without values, the example's has to do."""
+        if inputs[0].is_meta:
+            return self._outlines[None]
+        if (key := _key(inputs)) not in self._outlines:
+            outline, first = outline_of(self.reference, self.arguments, inputs), self._outlines[None]
+            self.expect(len(outline.results) <= len(first.results), "it has more results here than in the example")
+            after = {f"{name} afterwards": inputs[self.input_names.index(name)] for name in self.written}
+            self.expect((outline.results | after).keys() == first.results.keys(), "it has other results here")
+            self._outlines.clear()
+            results = {name: (after | outline.results)[name] for name in first.results}
+            self._outlines.update({None: first, key: replace(outline, results=results), "kept": inputs})  # type: ignore[dict-item]
+        return self._outlines[key]
+
+    def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
+        return [tuple(y.shape) for y in self._outline(inputs).results.values()]
+
+    def dtypes_of_outputs(self, inputs: Inputs) -> Sequence[torch.dtype | None]:
+        return [None if y.dtype is torch.float64 else y.dtype for y in self._outline(inputs).results.values()]
+
+    def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return []
+
+    def work(self, inputs: Inputs, options: Options) -> int:
+        scale = inputs[0].numel() / max(math.prod(self.shape), 1) if inputs[0].is_meta else 1
+        return max(round(self._outline(inputs).work * scale), *(x.numel() for x in inputs))
+
+    def steps(self, inputs: Inputs, options: Options) -> int:
+        return self._outline(inputs).steps
+
+    def for_budget(self, formula: Formula) -> Formula:
+        return with_layers(formula)
+
+    def adapted(self, kernel: Formula) -> Formula:
+        shared_state(self.reference, kernel)  # a grid names its kernel only after the op is made
+        return Flat(kernel, self, is_kernel=True)
+
+
+def _key(inputs: Inputs) -> tuple[Any, ...]:
+    return tuple((x.data_ptr(), x.shape, x.dtype) for x in inputs)
+
+
+def _other_lengths(arguments: Arguments) -> dict[str, Option]:
+    """Those that neither the first input nor a module's state settles, by the place where each occurs first."""
+    taken = {0, 1, *arguments.tensors[0].shape, *(n for x in arguments.state.values() for n in x.shape)}
+    sizes = {}
+    for name, x in zip(arguments.names, arguments.tensors, strict=True):
+        for axis, length in enumerate(x.shape):
+            if length not in taken and name.isidentifier():
+                sizes[f"{name.lower()}_axis_{axis}"] = Option(length, kind=NonNegativeInt)
+                taken.add(length)
+    return sizes
+
+
+def _resampled(x: Tensor, shape: Shape, random: np.random.Generator) -> Tensor:
+    """The example's own tensor; or, in another shape, its values in a random order."""
+    x = x.detach().cpu()
+    if x.shape == shape or not x.numel():
+        return x if x.shape == shape else x.new_zeros(shape)
+    return x.reshape(-1)[torch.as_tensor(random.integers(x.numel(), size=shape))]
+
+
+def _alike_inputs(function: Function) -> list[Tensor]:
+    """Without an example, each parameter that has no default gets a tensor of one shape."""
+    try:
+        parameters = inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        ).parameters
+        count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())
+    except (TypeError, ValueError):
+        count = 1
+    random = torch.Generator().manual_seed(0)
+    return [torch.randn(_DEFAULT_SHAPE, generator=random).requires_grad_() for _ in range(count or 1)]

@@ -1,0 +1,143 @@
+"""Any function or module as an op: its arguments, however nested, become a flat list of tensors."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
+
+from npu_kit.errors import BadInput
+
+Function = Callable[..., Any]
+
+
+def module_of(function: Function) -> Module | None:
+    owner = function if isinstance(function, Module) else getattr(function, "__self__", None)
+    return owner if isinstance(owner, Module) else None
+
+
+def state_of(function: Function) -> dict[str, tuple[str, Tensor]]:
+    """Parameters and persistent buffers, with their own names, by their names outside `torch.compile`'s wrapper."""
+    state = module.state_dict(keep_vars=True) if (module := module_of(function)) is not None else {}
+    return {name.replace("_orig_mod.", ""): (name, x) for name, x in state.items() if isinstance(x, Tensor)}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A tensor that is passed twice, or tied to another, is one input."""
+
+    tensors: list[Tensor]
+    names: list[str]
+    leaves: list[Any]  # of (args, kwargs)
+    structure: Any
+    state: dict[str, Tensor]  # of two modules: what both are given
+
+    @classmethod
+    def of(cls, reference: Function, kernel: Function | None, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
+        args = (args,) if isinstance(args, Tensor) else args
+        if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+            raise BadInput("Give the arguments as a tuple, as in (x, weight), and the keyword arguments as a dict.")
+        paths, structure = tree_flatten_with_path((tuple(args), dict(kwargs or {})))
+        positional, state = _positional_names(reference, len(args)), shared_state(reference, kernel)
+        named = [((p[1].key if p[0].idx else positional[p[1].idx]) + keystr(p[2:]), x) for p, x in paths]  # type: ignore[attr-defined]
+        inputs: dict[int, tuple[str, Tensor]] = {}
+        for name, x in (*named, *state.items()):
+            if isinstance(x, Tensor) and id(x) not in inputs:
+                inputs[id(x)] = name + "_" * any(name == other for other, _ in inputs.values()), x
+        if not inputs:
+            raise BadInput("There is no tensor among the arguments.")
+        # A case takes its dtype and its shape from its first input.
+        ordered = sorted(
+            inputs.values(), key=lambda pair: not pair[1].is_floating_point() or pair[1].element_size() < 2
+        )
+        names, tensors = map(list, zip(*ordered, strict=True))
+        return cls(tensors, names, [x for _, x in paths], structure, state)
+
+    def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+        """The args, the kwargs and the state, with these in the places of the example's tensors."""
+        own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
+        leaves = [own[id(x)] if isinstance(x, Tensor) else _private(x) for x in self.leaves]
+        return *tree_unflatten(leaves, self.structure), {name: own[id(x)] for name, x in self.state.items()}
+
+    def call(self, function: Function, tensors: Sequence[Any]) -> Any:
+        args, kwargs, state = self.rebuilt(tensors)
+        if (module := module_of(function)) is None:
+            return function(*args, **kwargs)
+        own = state_of(function)
+        memo: dict[int, Any] = {id(own[name][1]): x for name, x in state.items() if name in own}
+        if isinstance(module, torch.jit.ScriptModule):
+            raise BadInput("A TorchScript module cannot be given other parameters. Wrap its call in a function.")
+        # The caller's module stays as it is, whatever a forward pass does to its own.
+        return copy.deepcopy(function, memo)(*args, **kwargs)
+
+
+def _private(x: Any) -> Any:
+    """A cache or a module among the arguments may be changed by a call."""
+    holds_tensors = isinstance(x, Module | np.ndarray) or any(
+        isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values()
+    )
+    return copy.deepcopy(x) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
+
+
+def _positional_names(function: Function, count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(function.forward if isinstance(function, Module) else function).parameters
+    except (TypeError, ValueError):
+        parameters = {}  # type: ignore[assignment]
+    names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"arg{at}" for at in range(len(names), count))]
+
+
+def shared_state(reference: Function, kernel: Function | None) -> dict[str, Tensor]:
+    """The reference's values, where the kernel keeps its own."""
+    ours, theirs = state_of(reference), state_of(reference if kernel is None else kernel)
+    if not (module_of(reference) is not None and (kernel is None or module_of(kernel) is not None)):
+        return {}
+    for name in ours.keys() ^ theirs.keys():
+        if isinstance((ours | theirs)[name][1], torch.nn.Parameter):
+            has, lacks = ("reference", "kernel") if name in ours else ("kernel", "reference")
+            raise BadInput(f"Parameters are matched by name. The {has} has {name!r}, and the {lacks} does not.")
+    state, placed = {}, {}
+    for name in (name for name in ours if name in theirs):
+        x, own = ours[name][1], theirs[name][1]
+        if x.shape != own.shape:
+            raise BadInput(
+                f"{name} has the shape {tuple(x.shape)} in the reference, and {tuple(own.shape)} in the kernel."
+            )
+        if id(x) not in placed:
+            placed[id(x)] = x.detach().to(own.device, own.dtype).requires_grad_(x.requires_grad)
+        state[name] = placed[id(x)]
+    return state
+
+
+def flat_results(returned: Any) -> dict[str, Any]:
+    """By name. A tuple counts as a list, a dict's order does not count, and None is no result."""
+    if hasattr(returned, "__dataclass_fields__") and not isinstance(returned, Mapping):
+        returned = vars(returned)
+    if isinstance(returned, Mapping):
+        parts = {str(key): returned[key] for key in sorted(returned, key=str)}
+    elif isinstance(returned, tuple | list):
+        parts = {f"y{at}": item for at, item in enumerate(returned)}
+    elif len(leaves := tree_leaves(returned)) != 1 or leaves[0] is not returned:
+        return flat_results(leaves)
+    else:
+        return {} if returned is None else {"y": _as_tensor(returned)}
+    return {
+        name if inner == "y" else f"{name}.{inner}": y
+        for name, part in parts.items()
+        for inner, y in flat_results(part).items()
+    }
+
+
+def _as_tensor(y: Any) -> Any:
+    if isinstance(y, np.ndarray | np.generic):
+        return torch.from_numpy(np.array(y))
+    return torch.tensor(y) if isinstance(y, int | float) else y

@@ -1,0 +1,98 @@
+"""results.jsonl: what goes into a line, and reading a run back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npu_kit.hunt.script import reproducer
+from npu_kit import view
+from npu_kit.errors import BadInput
+from npu_kit.judging.result import FORMAT_VERSION, Result, Verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Record = dict[str, Any]
+_EXTRA_COLUMNS = ("id", "notebook", "module", "source", "calls", "saved")
+
+
+def record_of(result: Result) -> Record:
+    """`Result.record`, and for anything but a pass what the report shows of it: a `plot` and a `reproducer`."""
+    record = result.record()
+    if result.verdict is not Verdict.PASS and result.figures:
+        record["plot"] = view("sketch")(result)
+    if result.verdict in (Verdict.FAIL, Verdict.ERROR):
+        record["reproducer"] = reproducer(result)
+    return record
+
+
+def read_records(run: str | Path) -> Iterator[Record]:
+    """From a run's folder, or its results.jsonl. A last line that an interrupted run left unfinished is skipped."""
+    path = Path(run).expanduser()
+    path = path if path.is_file() else path / "results.jsonl"
+    if not path.is_file():
+        raise BadInput(f"{run} is no run: it holds no results.jsonl.")
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if line.strip() and line.endswith(b"\n"):
+                    raise BadInput(f"Line {number} of {path} is not JSON.") from None
+            else:
+                yield checked_record(record, f"Line {number} of {path}")
+
+
+def checked_record(record: Any, where: str) -> Record:
+    if not isinstance(record, dict) or "op" not in record or str(record.get("verdict")) not in list(Verdict):
+        raise BadInput(f"{where} is no result: it needs an op and a verdict.")
+    if (version := record.get("format_version")) != FORMAT_VERSION:
+        raise BadInput(f"{where} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+    return record
+
+
+def stub_of(record: Record) -> Result:
+    """A result that knows only its case and device: enough for its title and its line of Python."""
+    case = {"dtype": "unknown", "shape": [], **record.get("case", {}), "op": record["op"]}
+    return Result(
+        case, {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})}
+    )
+
+
+def extremes(record: Record) -> dict[str, float | None]:
+    """Each figure at its worst, over the outputs and gradients."""
+    tensors = record.get("figures", {}).values()
+    worst_of = {"max_z": max, "max_abs": max, "max_rel": max, "max_ulp": max, "correct_bits": min, "sensitivity": max}
+    return {
+        key: worst((float(figures[key]) for figures in tensors if figures.get(key) is not None), default=None)
+        for key, worst in worst_of.items()
+    }
+
+
+def load_results(run: str | Path) -> pd.DataFrame:
+    """A row for each case of a run: its keywords, device, verdict, worst figures, and the other rules' verdicts."""
+    import pandas as pd  # slow to import, and a run's workers do without it
+
+    rows = list(map(_row, read_records(run)))
+    return pd.DataFrame(rows, columns=None if rows else list(_row({"op": "", "verdict": "pass"})))
+
+
+def _row(record: Record) -> dict[str, Any]:
+    stub = stub_of(record)
+    return {
+        "op": stub.op,
+        **stub.case,
+        "shape": tuple(stub.case["shape"]),
+        **{key: stub.environment.get(key) for key in ("device", "emulated", "chip")},
+        "verdict": record["verdict"],
+        "passed": Verdict(record["verdict"]).passed,
+        "cause": record.get("cause"),
+        "grade": record.get("reached", {}).get("forward"),
+        **extremes(record),
+        **{key: record.get(key) for key in ("judged_share", "seconds")},
+        **record.get("rules", {}),
+        **{key: record[key] for key in _EXTRA_COLUMNS if key in record},
+    }

@@ -58,10 +58,7 @@ def trial(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
         plain = floats_in(op(*tree_map(lambda x: x.clone() if floats_in(x) else x, args), **kwargs))
         if not plain:
             continue
-        try:
-            result = nk.verify(op, op, args, kwargs)
-        except Exception as error:
-            return f"raised {type(error).__name__}: {error}"
+        result = nk.verify(op, op, args, kwargs)
         if "is random" in (result.cause or "") or "dropout" in (result.cause or ""):
             return LEFT_OUT
         wanted = [f for f in result.figures.values() if f.is_gradient == backward]
@@ -87,13 +84,15 @@ def main(
     for op in (op for op in op_db if not ops or name_of(op) in ops):
         try:
             outcome = trial(op, getattr(torch, dtype), backward, samples)
-        except Exception as error:  # of the samples themselves, as for an op that needs a GPU
-            outcome = LEFT_OUT if not ops else repr(error)
+        except Exception as error:
+            outcome = f"raised {type(error).__name__}: {error}"
         counts[outcome if outcome in ("ok", LEFT_OUT) else "not"] += 1
         if outcome not in ("ok", LEFT_OUT):
             print(f"{name_of(op)}: {' '.join(outcome.split())[:200]}", flush=True)
     total = counts["ok"] + counts["not"]
-    print(f"{dtype}, {'backward' if backward else 'forward'}: {counts['ok']} of {total} ops, {counts['ok'] / total:.1%}")
+    print(
+        f"{dtype}, {'backward' if backward else 'forward'}: {counts['ok']} of {total} ops, {counts['ok'] / total:.1%}"
+    )
 
 
 if __name__ == "__main__":

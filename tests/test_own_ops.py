@@ -62,6 +62,12 @@ def in_place(x):
     return F.silu(y.mul_(x), inplace=True)
 
 
+def writes_into_a_view(x):
+    y = x * 2
+    y[0].mul_(3)
+    return y
+
+
 def quantise(x):
     scale = x.float().abs().amax(-1, keepdim=True) / 127
     return (x.float() / scale).round().clamp(-128, 127).to(torch.int8), scale
@@ -85,6 +91,7 @@ FORMULAS = {
     "a constant": (lambda x: torch.where(x > 0.1, x, 0.1 * x), {}),
     "maximum": (lambda x, y: torch.maximum(3 * x, y), {}),
     "in place": (in_place, {}),
+    "into a view": (writes_into_a_view, {}),
     "softmax by hand": (softmax_by_hand, ROWS),
     "filled mask": (lambda x, m: F.softmax((x * 0.3).masked_fill(~m, lowest(x)), dim=-1), MASKED),
     "added mask": (lambda x, m: (x + (1 - m.to(x.dtype)) * lowest(x)).softmax(-1), MASKED),
@@ -345,18 +352,11 @@ def test_an_op_too_large_to_judge_whole_is_refused():
 # Mistakes
 
 
-def writes_into_a_view(x):
-    y = x * 2
-    y[0].mul_(3)
-    return y
-
-
 @pytest.mark.parametrize(
     ("formula", "described", "named"),
     [
-        (lambda x: torch.special.i0(x), {}, "cannot follow the primitive aten.i0"),
+        (lambda x: x.nextafter(x + 1), {}, "cannot follow the primitive aten.nextafter"),
         (lambda x: torch.fft.rfft(x.float()).real, {}, "cannot follow the primitive aten._fft_r2c"),
-        (lambda x: torch.linalg.inv(x.float()), {"x": "n n"}, "cannot follow the primitive aten.linalg_inv"),
         (lambda x: x / x.max().item(), {}, r"cannot follow \.item\(\)"),
         (lambda x: torch.from_numpy(x.numpy()), {}, r"cannot follow \.numpy\(\)"),
         (lambda x: torch.tensor(x.tolist()), {}, r"cannot follow \.tolist\(\)"),
@@ -366,9 +366,7 @@ def writes_into_a_view(x):
         (lambda x: x[x > 0], {}, "values decide the result's shape"),
         (lambda x: x + torch.randn_like(x), {}, "randn_like, whose result is random"),
         (lambda x: F.dropout(x, 0.1), {}, "random"),
-        (writes_into_a_view, {}, "aten.mul_, which writes into a view"),
         (lambda x: x.mul_(2), {}, "writes into its input x"),
-        (lambda x: F.rms_norm(x, x.shape[-1:]), {}, "Give rms_norm an eps"),
         (lambda x: x.no_such_method(), {}, "raised AttributeError"),
         (lambda x: x.double(), {}, "float64"),
         (lambda x: x.float().view(torch.int32), {}, r"view\(dtype\)"),

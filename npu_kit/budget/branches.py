@@ -20,13 +20,17 @@ from npu_kit.budget.estimate import (
 )
 
 JUMP = 0.25  # the variance of a jump by 1 that may or may not happen
+RARE_JUMP = 1 / 48  # of one that hardly ever does, but is still within the limit then
 
 
 def _in_reach(distance: Tensor, variance: Variance) -> Variance:
-    """JUMP where the budget reaches further than `distance`; what cannot be judged stays so."""
+    """The chance of a jump, where the budget reaches further than `distance`. What cannot be judged stays so."""
     if variance is None:
         return None
-    return torch.where(distance * distance < Z_LIMIT**2 * variance, JUMP, variance * 0)
+    square = distance * distance
+    return (square < Z_LIMIT**2 * variance).double().mul_(RARE_JUMP).masked_fill_(
+        square < 2 * variance, JUMP
+    ) + variance * 0
 
 
 def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:

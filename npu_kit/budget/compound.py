@@ -13,8 +13,11 @@ from npu_kit.budget.windows import SPELLINGS as OVER_WINDOWS
 aten = torch.ops.aten
 
 
-def _var_mean(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+def _var_mean(
+    x: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+) -> Any:
     """In two passes. A kernel that takes E[x²] - E[x]² cancels, and fails."""
+    dim, correction = (None, dim) if isinstance(dim, bool) else (dim, unbiased if correction is None else correction)
     axes = list(dim or range(x.dim()))
     mean = x.mean(axes, keepdim=True)
     centred, count = x - mean, math.prod(x.shape[axis] for axis in axes if x.dim())
@@ -54,12 +57,12 @@ def _batch_norm(
     axes, by_channel = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
     kept = next(each.dtype for each in (weight, mean, x) if each is not None)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    running, count = (mean, var), x.numel() // max(x.shape[1], 1)
     if training:
-        running, count = (mean, var), x.numel() // max(x.shape[1], 1)
         var, mean = _var_mean(wide, axes, correction=0)
         for statistic, now in zip(running, (mean, var * (count / max(count - 1, 1))), strict=True):
             if statistic is not None:
-                statistic.copy_((1 - momentum) * statistic + momentum * now)
+                statistic.copy_((1 - momentum) * statistic + momentum * now.to(kept))
     mean, rstd = mean.to(kept), (var.to(wide.dtype) + eps).rsqrt().to(kept)
     factor = rstd.to(wide.dtype) if weight is None else rstd.to(wide.dtype) * weight
     y = (wide - mean.view(by_channel)) * factor.view(by_channel)
@@ -120,6 +123,14 @@ def _bags(
     )  # the rest is for the backward pass
 
 
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Any:
+    if how not in ("sum", "mean"):
+        return NotImplemented
+    count = torch.zeros_like(x, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index))
+    summed = (x if include_self else x.masked_fill(count > 0, 0)).scatter_add(dim, index, source)
+    return summed if how == "sum" else summed / (count + include_self).clamp_min(1)
+
+
 def _trilinear(factors: list[Tensor], axes: Any) -> Tensor:
     widened = [reduce(torch.unsqueeze, sorted(own), x) for x, own in zip(factors, axes, strict=False)]
     return (widened[0] * widened[1] * widened[2]).sum(axes[3])
@@ -134,7 +145,16 @@ def _scaled_mm(
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
     **OVER_WINDOWS,
-    **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), _batch_norm),
+    "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit": lambda *given: _batch_norm(*given[:3], *[None] * (8 - len(given)), *given[3:]),
+    "scatter_reduce": _scatter_reduce,
+    "index_reduce": lambda x, dim, index, source, *rest, **named: x.scatter_reduce(
+        dim,
+        index.view([-1 if at == dim % x.dim() else 1 for at in range(x.dim())]).expand(source.shape),
+        source,
+        *rest,
+        **named,
+    ),
     "_logcumsumexp": partial(_scan, torch.logaddexp),
     "logcumsumexp": partial(_scan, torch.logaddexp),
     "median": partial(_median, skips_nan=False),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_kit.budget import (  # noqa: F401  (they fill RULES)
@@ -21,12 +22,13 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     sums,
 )
 from npu_kit.budget.compound import SPELLINGS
-from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, as_estimate, rounded_number
+from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, Rounding, as_estimate, rounded_number
 from npu_kit.budget.noisy import Noisy
 from npu_kit.errors import Unfollowed
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
 _FOR_TABLES = Arithmetic(as_written=True)
+_RAMPS = ("arange", "linspace", "logspace")
 _CPU = torch.device("cpu")
 
 
@@ -48,12 +50,16 @@ class Following(TorchDispatchMode):
         if _operands(arguments, keywords):
             return interpret(primitive, arguments, keywords, self)
         _refuse_random(primitive, arguments, keywords)
+        if primitive._can_decompose():
+            with self:
+                return primitive.decompose(*arguments, **keywords)
         returned = primitive(*arguments, **keywords)
         if not any(map(_is_float, returned if isinstance(returned, list | tuple) else [returned])):
             return returned
         if "dtype" in _parameters(primitive):
             exact = primitive(*arguments, **keywords | {"dtype": torch.float64})
-            return self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
+            table = self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
+            return _in_steps(table) if primitive.overloadpacket.__name__ in _RAMPS else table
         floats = [self._table(x, torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in arguments]
         if not _operands(floats, {}):
             raise Unfollowed(str(primitive.overloadpacket))
@@ -68,6 +74,13 @@ class Following(TorchDispatchMode):
             table.rounding, table.dtype = Rounding.STEP, _FOR_TABLES.for_dtype(dtype).step
             table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
         return Noisy(table, None, dtype)
+
+
+def _in_steps(ramp: Any) -> Tensor:
+    """Its values are multiples of a rounded step, from either end."""
+    if (values := ramp.estimate).rounding:
+        values.widen(values.value.new_tensor((values.peak * EPS32) ** 2))
+    return ramp
 
 
 def _is_float(x: Any) -> bool:
@@ -114,16 +127,16 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: Fo
     """`mode` is switched off while it handles a call. A spelling needs it on again, for the tensors that it makes."""
     name = primitive.overloadpacket.__name__
     if primitive.namespace not in ("aten", "prims"):
-        raise Unfollowed(str(primitive.overloadpacket))
+        raise Unfollowed(f"the primitive {primitive.overloadpacket}")
     _refuse_random(primitive, arguments, keywords)
-    if primitive.is_view and name not in SPELLINGS and not primitive._can_decompose():
+    if primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten":
         return _view(primitive, name, arguments, keywords)
     if primitive._schema.is_mutable and name not in SPELLINGS:
         return _write(primitive, name, arguments, keywords, mode)
     operands = _operands(arguments, keywords)
     if name not in movement.TAKES_INDICES and not any(map(_is_float, (*operands, *arguments))):
         return _on_integers(primitive, arguments, keywords, operands)
-    if name in RULES and name not in SPELLINGS:
+    if name in RULES and name not in SPELLINGS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
     with mode or nullcontext():
         return _spelled(primitive, name, arguments, keywords)
@@ -282,13 +295,16 @@ def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]
         ]
     spellings = (SPELLINGS.get(name), primitive.decompose, decomposition_table.get(primitive))
     try:
-        for spelling in filter(None, spellings if primitive.namespace == "aten" else spellings[:1]):
+        for spelling in filter(None, spellings if primitive.namespace == "aten" else [primitive.prim_impl]):
             if (result := spelling(*arguments, **keywords)) is not NotImplemented:
                 return result
     except (Unfollowed, RecursionError) as error:  # the call that the formula made is the one to name
         if getattr(error, "remedy", None):
             raise
-    raise Unfollowed(str(primitive.overloadpacket))
+    if name in RULES and primitive.namespace == "aten":  # the spelling is for other arguments only
+        with no_dispatch():
+            return _by_rule(name, arguments, keywords, _operands(arguments, keywords))
+    raise Unfollowed(f"the primitive {primitive.overloadpacket}")
 
 
 Noisy.interpret = staticmethod(interpret)  # type: ignore[assignment]

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from npu_kit.budget.branches import JUMP
+from npu_kit.budget.branches import JUMP, RARE_JUMP
 from npu_kit.budget.estimate import (
     RULES,
     TINY32,
@@ -16,6 +17,7 @@ from npu_kit.budget.estimate import (
     Estimate,
     Rounding,
     as_estimate,
+    rounded_number,
     rounding_variance,
     rule,
 )
@@ -29,13 +31,22 @@ _MOVES = (
     *("expand", "unsqueeze", "unsafe_split", "unsafe_split_with_sizes", "cat", "stack", "flip", "roll", "repeat"),
     *("tril", "triu", "im2col", "index", "_unsafe_index", "index_select", "gather", "take", "embedding", "index_copy"),
     *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "masked_scatter"),
-    *("slice_backward", "select_backward", "diagonal_backward", "max_unpool2d", "max_unpool3d", *_PADS, *_NEAREST),
+    *(
+        "slice_backward",
+        "select_backward",
+        "diagonal_backward",
+        "lu_unpack",
+        "max_unpool2d",
+        "max_unpool3d",
+        *_PADS,
+        *_NEAREST,
+    ),
 )
 _SCATTERED_SUMS = (
     *("scatter_add", "col2im", "unfold_backward", "embedding_dense_backward", "put"),
     *(f"{name}_backward" for name in (*_PADS, *_NEAREST)),
 )
-TAKES_INDICES = {*_MOVES, "_to_copy", "clone", "_unsafe_view", "any", "all", "where"}  # which may be in doubt
+TAKES_INDICES = {*_MOVES, "_to_copy", "clone", "_unsafe_view", "any", "all", "where", "sum"}  # which may be in doubt
 
 
 def _on_each(f: Callable[..., Any], part: Callable[[Estimate], Any], arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -126,7 +137,8 @@ def _scattered_sum(f: Callable[..., Tensor], arithmetic: Arithmetic, *arguments:
 def _make(f: Callable[..., Tensor], arithmetic: Arithmetic, like: Estimate, *arguments: Any, **keywords: Any) -> Any:
     dtype = keywords.get("dtype") or like.value.dtype
     made = f(like.value, *arguments, **keywords | {"dtype": torch.float64 if dtype.is_floating_point else dtype})
-    return Estimate(made.contiguous())
+    is_rounded = any(isinstance(rounded_number(arithmetic, fill), Estimate) for fill in arguments[-1:])
+    return Estimate(made.contiguous(), None, Rounding.STEP if is_rounded else Rounding.NONE)
 
 
 RULES.update({name: partial(_move, getattr(aten, name)) for name in _MOVES})
@@ -143,6 +155,30 @@ RULES["new_empty_strided"] = lambda arithmetic, x, size, _, **keywords: RULES["n
     arithmetic, x, size, **keywords
 )
 RULES.update(dict.fromkeys(("clone", "lift_fresh_copy"), lambda arithmetic, x, **_: x))
+
+
+def _selecting(f: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Any:
+    """It counts or picks among values. Unless they are exact, a sound kernel may count or pick others."""
+    noises = [noise for x in arguments if isinstance(x, Estimate) and (noise := x.noise(arithmetic)) is not None]
+    arithmetic.escapes.in_doubt |= bool(noises)
+    variance = max((noise.max() for noise in noises if noise.numel()), default=None)
+    results = _on_each(f, lambda x: x.value, arguments, keywords)
+    return tree_map_only(Tensor, lambda y: Estimate(y).widen(variance if y.is_floating_point() else None), results)
+
+
+_SELECTING = (
+    "cummax",
+    "cummin",
+    "mode",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "frexp",
+    "histc",
+    "searchsorted",
+    "bucketize",
+)
+RULES.update({name: partial(_selecting, getattr(aten, name)) for name in _SELECTING})
 
 
 @rule("index_put", "_unsafe_index_put")
@@ -184,7 +220,7 @@ def pad(arithmetic: Arithmetic, x: Estimate, widths: list[int], fill: float = 0)
 
 @rule("copy")
 def copy(arithmetic: Arithmetic, target: Any, source: Any, non_blocking: bool = False) -> Estimate:
-    source, target = as_estimate(source), as_estimate(target)
+    source, target = as_estimate(rounded_number(arithmetic, source)), as_estimate(target)
     while source.value.dim() > target.value.dim():
         source = RULES["view"](arithmetic, source, source.value.shape[1:])
     dtype = torch.float64 if target.value.is_floating_point() else target.value.dtype
@@ -219,7 +255,7 @@ def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = Non
 
 
 def _to_integers(x: Estimate, dtype: torch.dtype) -> Estimate:
-    doubt = x.value * 0 if x.variance is None else x.variance.masked_fill(x.variance < JUMP, 0) + x.value * 0
+    doubt = x.value * 0 if x.variance is None else x.variance.masked_fill(x.variance < RARE_JUMP, 0) + x.value * 0
     return Estimate(x.tame.to(dtype), doubt, unrounded=x.unrounded)
 
 

@@ -53,12 +53,11 @@ def _as_good(x: Tensor, reach: Tensor, dim: int, order: Tensor, chosen: Tensor) 
 
     0 where it does not, and NaN where either value has no budget.
     """
-    given = chosen.long().reshape(order.shape)
-    legal = given.clamp(0, x.shape[dim] - 1)
+    legal = chosen.long().reshape(order.shape).clamp(0, x.shape[dim] - 1)
     uses = torch.zeros_like(x).scatter_add_(dim, legal, torch.ones_like(legal, dtype=x.dtype)).gather(dim, legal)
     got, want, room = x.gather(dim, legal), x.gather(dim, order), reach.gather(dim, legal) + reach.gather(dim, order)
     alike = (got == want) | ((got - want).abs() <= room) | (got.isnan() & want.isnan())
-    return ((alike & (legal == given) & (uses == 1)) + room * 0).reshape(chosen.shape)
+    return ((alike & (legal == chosen.reshape(order.shape)) & (uses == 1)) + room * 0).reshape(chosen.shape)
 
 
 @rule("sort")
@@ -73,7 +72,8 @@ def topk(arithmetic: Arithmetic, x: Estimate, k: int, dim: int = -1, largest: bo
 
 def _place_of(largest: bool, arithmetic: Arithmetic, x: Estimate, dim: int | None = None, keepdim: bool = False) -> Any:
     along = RULES["view"](arithmetic, x, [-1]) if dim is None or not x.value.dim() else x
-    place = _ranked(arithmetic, along, dim or 0, largest, 1, False)[1]
+    along = along if largest else RULES["neg"](arithmetic, along)  # NaN wins either way
+    place = _ranked(arithmetic, along, dim or 0, True, 1, False)[1]
     shaped = RULES["view"](arithmetic, place, x.value.argmax(dim, keepdim).shape)
     shaped.choice, shaped.candidates = place.choice, place.candidates
     return shaped

@@ -113,7 +113,7 @@ def div(arithmetic: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None
     passed_on = total(a.noise(arithmetic), scaled(of_b, result.square))
     # Kernels divide by multiplying with an approximate reciprocal.
     result.widen(total(result.square * EPS32**2, None if passed_on is None else passed_on / divisor))
-    if of_b is not None:
+    if of_b is not None and b.value.is_floating_point():  # a count that is in doubt is still no less than 1
         result.give_up(of_b * (2 * Z_LIMIT) ** 2 > divisor)  # the budget reaches toward the pole
     return result if result.finite else _excuse_invalid(result, a, b)
 
@@ -128,6 +128,7 @@ class Library:
     exponent: Callable[[Tensor], Tensor] | None = None  # exp(t) is often exp2(t * log2(e)), which rounds t
     slope: Callable[[Tensor], Tensor] | None = None
     ulps: float = 1
+    is_root: bool = False
 
     def __call__(self, arithmetic: Arithmetic, x: Estimate) -> Estimate:
         result = _step(arithmetic, self.function(x.value), None)
@@ -148,6 +149,8 @@ class Library:
             own = 0.0 if x.variance is None else x.variance
             noise = torch.where(noise.isnan() & (self.function(x.value * math.inf) == y.value), own, noise)
         reach = noise.sqrt().mul_(Z_LIMIT)
+        if self.is_root:  # a sum of zeros' squares is not going to be negative
+            reach.masked_fill_((x.value == 0) & (noise < 1e-12), 0)
         above, below = self.function(x.value + reach), self.function(x.value - reach)
         at_edge = None if y.finite else y.value.isnan() & ~(above.isnan() & below.isnan())  # of the function's domain
         spread = torch.maximum(above.sub_(y.value).abs_(), below.sub_(y.value).abs_())
@@ -168,7 +171,7 @@ RULES.update(
     log2=Library(torch.log2),
     log10=Library(torch.log10),
     log1p=Library(torch.log1p),
-    sqrt=Library(torch.sqrt),
+    sqrt=Library(torch.sqrt, is_root=True),
     rsqrt=Library(torch.rsqrt),
     sigmoid=Library(
         torch.sigmoid, bounded=True, exponent=lambda x: x.clamp_max(0), slope=lambda x: x.sigmoid() * (-x).sigmoid()
@@ -195,7 +198,11 @@ def power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Estimate:
         return Estimate(base.value.double() ** exponent.value, variance, Rounding.STEP)
     if exponent == 1:
         return base
-    return mul(arithmetic, base, base) if exponent == 2 else Library(lambda x: x**exponent)(arithmetic, base)
+    return (
+        mul(arithmetic, base, base)
+        if exponent == 2
+        else Library(lambda x: x**exponent, is_root=0 < exponent < 1)(arithmetic, base)
+    )
 
 
 def _times_slope(arithmetic: Arithmetic, grad: Any, y: Estimate, usual: Estimate) -> Estimate:

@@ -75,5 +75,13 @@ def _probed(name: str, together: bool, arithmetic: Arithmetic, *arguments: Any, 
 
 _TOGETHER = (*_FACTORISING, *_RESAMPLING, *(f"{name}_backward" for name in _RESAMPLING), "_ctc_loss")
 RULES.update({name: partial(_probed, name, True) for name in _TOGETHER})
-_APART = ("igamma", "igammac", "special_zeta", *(f"special_{name}" for name in _POLYNOMIALS))
+_APART = (
+    "scatter_reduce",
+    "segment_reduce",
+    "embedding_renorm",
+    "igamma",
+    "igammac",
+    "special_zeta",
+    *(f"special_{name}" for name in _POLYNOMIALS),
+)
 RULES.update({name: partial(_probed, name, False) for name in _APART})

@@ -39,9 +39,17 @@ def shared_variance(variance: Tensor, squares: Tensor, excess: Tensor) -> Tensor
     return excess * (variance / (squares + variance + NOT_ZERO)).mul_(SHARED)
 
 
-def with_shared(variance: Tensor, squares: Tensor, result_square: Tensor, count: int, shared: float = SHARED) -> Tensor:
-    """The summed variance of a sum's terms, grown by up to their count as they are alike: zeros are all alike."""
-    alike = torch.where(squares > 0, result_square / squares, count)
+def with_shared(
+    variance: Tensor, squares: Tensor, result_square: Tensor, count: int, arithmetic: Arithmetic | None = None
+) -> Tensor:
+    """The summed variance of a sum's terms, grown by up to their count as they are alike.
+
+    Terms that cancel to nothing have had their mean taken off, and so all hold that mean's error.
+    """
+    alike = torch.where(result_square > 1e-8 * squares, result_square / squares, count)
+    if arithmetic and arithmetic.is_users:  # where most channels have a mean, one without has it in parts that cancel
+        alike = alike.clamp_min(alike.median())
+    shared = _SHARED_IN_A_SCALAR if arithmetic and alike.numel() == 1 else SHARED
     return variance * alike.sub_(1).clamp_min_(0).mul_(shared).add_(1)
 
 
@@ -61,6 +69,8 @@ def sum_along(
 ) -> Any:
     """`times` is a factor that a kernel may apply to each term, in place of the sum."""
     axes = _axes(x.value, dim)
+    if not x.value.is_floating_point():
+        return Estimate(x.value.sum(axes, keepdim), None if x.variance is None else x.variance.sum(axes, keepdim))
     if not axes:
         return x
     result = Estimate(x.value.sum(axes, keepdim), None, Rounding.STEP)
@@ -78,9 +88,10 @@ def sum_along(
     terms = Terms(
         rows.shape[-1], peak_of(rows).square_().view(shape), squares, x.tame.abs().sum(axes, keepdim), measure
     )
-    shared = _SHARED_IN_A_SCALAR if shape.numel() == 1 else SHARED
     of_terms = (
-        None if noise is None else with_shared(noise.sum(axes, keepdim), squares, result.square, terms.count, shared)
+        None
+        if noise is None
+        else with_shared(noise.sum(axes, keepdim), squares, result.square, terms.count, arithmetic)
     )
     if arithmetic.on_sum and x.finite:  # what is left is that a computed term may round the other way
         left = None if of_terms is None else of_terms + terms.peak_square * (terms.count / 96 * EPS32**2)

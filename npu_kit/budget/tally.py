@@ -192,10 +192,15 @@ class Tally:
         self._kept[self._used : self._used + len(rows)] = rows
         self._used += len(rows)
 
-    def finish(self) -> Points:
+    def finish(self, among: float = 0) -> Points:
+        """A tensor that is zero by construction is judged if its budget is small `among` those of its kind."""
         figures, kept = self.figures, self._kept[: self._used]
         got, want, error, ulp, sigma, z, typical = kept[:, :7].T.copy()
         points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
+        usable = np.isfinite(sigma + want)
+        is_zero = bool(usable.all() and (np.abs(want) <= sigma * 2**-20).all())  # but for what float64 leaves
+        if is_zero and len(sigma) and Z_LIMIT * sigma.max() <= among:
+            figures.judged, self._negligible = figures.count, among + ulp.max()
         if self.dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / figures.count)
             figures.rms_limit = math.sqrt(
@@ -219,6 +224,10 @@ class Tally:
             budget = (slack + Z_LIMIT * sigma)[judged].max()
             if (is_zero or figures.count <= _FEW) and budget <= max(self._negligible, _FEW * self._tiny):
                 figures.sensitivity, figures.resolution = None, float(budget)
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self._value_squares / max(self.figures.count, 1))
 
     @property
     def independent_rows(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from npu_kit.errors import BadInput, unknown
+from npu_kit.ops import find_op
 
 PACKAGE = Path(__file__).parents[1]
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # a wheel, or a checkout
@@ -35,7 +36,7 @@ def find_templates(ops: Iterable[str], folder: Path | None) -> dict[str, Path]:
         raise BadInput(f"There is no folder {folder}.")
     found = {}
     for op in ops:
-        name = "any_op.ipynb" if ":" in op else f"{op}.ipynb"
+        name = "verify.ipynb" if find_op(op).as_written else "any_op.ipynb" if ":" in op else f"{op}.ipynb"
         own = (folder or Path("notebooks")) / name
         if folder and own.exists() and not _takes_parameters(own):
             raise BadInput(f"{own} is no notebook with a cell tagged `parameters`.")

@@ -17,6 +17,7 @@ from npu_kit.ops import CATALOGUE, find_op
 
 MAX_CASES = 1_000_000
 _VARIANTS = ("torch", "fused", *FUSED.values())
+_OF_A_REFERENCE = ("reference", "example")
 _RANGE = re.compile(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})")
 _NUMBER = re.compile(r"[-+]?([\d_]*\.?\d+\.?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
@@ -38,6 +39,7 @@ def read_grid(path: Path, check_device: Callable[[str], object] = str) -> Iterat
         grids.append(_Grid(file, node, defaults))
         if (total := total + grids[-1].size) > MAX_CASES:
             raise file.error(node, f"With this grid there are {total:,} cases. The limit is {MAX_CASES:,}.")
+    defaults = {name: pair for name, pair in defaults.items() if name not in _OF_A_REFERENCE}
     _check_keys(file, defaults, [op for grid in grids for op in grid.ops])
     checked: set[tuple[str, str, str]] = set()
     for grid in grids:
@@ -65,16 +67,33 @@ class _Grid:
         self.file, self.node = file, node
         own = file.pairs(node, "a grid")
         self.nodes = {name: value for name, (_, value) in (defaults | own).items()}
+        own = {name: pair for name, pair in own.items() if name not in _OF_A_REFERENCE}
+        self._name_reference_as_op()
         if "op" not in self.nodes or is_null(self.nodes["op"]):
             for name, (key, _) in own.items():
                 if "Did you mean" in str(misspelt := unknown("key", key.value, ["op"])) and name != "op":
                     raise file.error(key, misspelt)
-            raise file.error(node, "This grid has no `op`.")
+            raise file.error(node, "This grid has no `op`, and no `reference`.")
         self.axes = {name: self._axis(name, value) for name, value in self.nodes.items()}
         self.ops = [self._op(item) for item in self.axes.pop("op")]
         _check_keys(file, own, self.ops)
         sizes = {op: math.prod(map(len, self._axes_of(op).values())) for op in dict.fromkeys(self.ops)}
         self.size = sum(sizes[op] for op in self.ops)
+
+    def _name_reference_as_op(self) -> None:
+        """`reference` and `example` make one op, which a worker finds as `module:reference(module:example)`."""
+        reference, example = (self.nodes.pop(name, None) for name in _OF_A_REFERENCE)
+        if reference is None and example is None:
+            return
+        if reference is None or "op" in self.nodes:
+            raise self.file.error(self.node, "A grid has an `op`; or a `reference`, and perhaps an `example` for it.")
+        examples = [f"({self._value(item)})" for item in self.file.items(example)] if example else [""]
+        names = [
+            ScalarNode("tag:yaml.org,2002:str", f"{self._value(item)}{given}", item.start_mark, item.end_mark)
+            for item in self.file.items(reference)
+            for given in examples
+        ]
+        self.nodes["op"] = SequenceNode("tag:yaml.org,2002:seq", names, reference.start_mark, reference.end_mark)
 
     def _op(self, item: Node | int) -> str:
         name = str(self._value(item))

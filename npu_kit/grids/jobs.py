@@ -44,9 +44,11 @@ class Job:
 
     @property
     def user_names(self) -> tuple[str, ...]:
-        """What must be imported: the op if it is the user's own, and the kernel."""
+        """What must be imported: a user's own op or reference, its example, and the kernel."""
         keywords = self.keywords
-        return tuple(filter(None, [keywords["op"] if ":" in keywords["op"] else None, keywords.get("kernel")]))
+        return tuple(
+            name.strip() for name in re.split("[()]", f"{keywords['op']}({keywords.get('kernel')}") if ":" in name
+        )
 
     def time_limit(self, given: float | None) -> float:
         return given or BASE_SECONDS + round(SECONDS_PER_GIB * min(self.memory / 2**30, 1000))

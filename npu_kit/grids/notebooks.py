@@ -81,6 +81,9 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
     parameters = case.keywords()
     if "options" in declared:
         parameters["options"] = {name: parameters.pop(name) for name in case.settings}
+    if "reference" in declared:
+        reference, _, example = parameters["op"].partition("(")
+        parameters |= {"reference": reference, "example": example.removesuffix(")") or None}
     if "op" not in declared:
         del parameters["op"]
     return parameters | ({"strict": strict} if "strict" in declared else {})

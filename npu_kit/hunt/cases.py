@@ -50,7 +50,7 @@ class Hunt:
         self.random = random.Random(case.seed)
         self.time = self.op.time_axis(case.options) if self.op.time_axis else None
         # 15 rows, so that a kernel that sees only a flat tensor has a tail too.
-        short = resized(case, 0, min(case.shape[0], 15)) if self.time is None else resized(case, self.time, 3)
+        short = resized(case, 0, min((*case.shape, 15)[0], 15)) if self.time is None else resized(case, self.time, 3)
         self.base = short or case
         self.floats = [spec for spec in case.inputs if spec.dtype is None and spec.name not in case.absent]
         self.too_large: dict[str, list[int]] = {}  # by length
@@ -58,7 +58,9 @@ class Hunt:
 
     def cases(self) -> Iterator[tuple[str, Case]]:
         families = {
-            "ordinary values": iter([self.base, self.default, if_legal(self.base, backward=False)]),
+            "ordinary values": iter(
+                [*[self.base, self.default][:: -1 if self.op.as_written else 1], if_legal(self.base, backward=False)]
+            ),
             "options": self._options(),
             "awkward sizes": self._sizes(),
             "value range": (self._with(values=values) for values in self._ranges()),
@@ -205,7 +207,7 @@ class Hunt:
     def _formats(self) -> Cases:
         for number in FORMATS.values() if self.has_formats else ():
             yield from (self._with(format=number, shape=shape) for shape in (self.base.shape, (2, 17, 5, 18)))
-            yield self._with(format={self.floats[0].name: number, "grad": number})
+            yield self._with(format={self.base.inputs[0].name: number, "grad": number})
 
     def _long(self) -> Cases:
         for length in lengths_of(self.base):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from npu_kit.cases.case import Case
+from npu_kit.errors import BadInput
 from npu_kit.hunt.lengths import elements_of, steps_of
 from npu_kit.hunt.script import PERIOD, reproducer
 from npu_kit.hunt.shrink import Shrinker
@@ -48,6 +49,16 @@ class Finding:
     hints: list[str]
 
 
+def tried(case: Case) -> Result | None:
+    """None for a variation of an example that its reference refuses, and that is therefore no legal call."""
+    try:
+        return run_case(case, thorough=False)
+    except BadInput:
+        if not case.operator.as_written:
+            raise
+        return None
+
+
 def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: set[str]) -> Iterator[Finding]:
     """Where ordinary memory passes, a failure in other memory is a fault of its own."""
     ordinary = all(result.passed for result in families["ordinary values"])
@@ -62,7 +73,7 @@ def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: s
 def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     lead = min(failed, key=lambda failure: failure.rank)
     lead = _if_unrepeatable(lead) or lead
-    shrinker = Shrinker(lead.case, lead.result, lambda smaller: run_case(smaller, thorough=False), pinned)
+    shrinker = Shrinker(lead.case, lead.result, tried, pinned)
     shrinker.shrink()
     conditions = list(shrinker.conditions.values())
     if lead.result.cause:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +11,17 @@ from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case, lower_keys
 from npu_kit.cases.interface import interface_of
 from npu_kit.devices import find_backend
-from npu_kit.errors import Unsupported, unknown
+from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.cases import TIERS, Hunt
-from npu_kit.hunt.diagnosis import Failure, diagnose
+from npu_kit.hunt.diagnosis import Failure, diagnose, tried
 from npu_kit.hunt.lengths import if_legal
 from npu_kit.hunt.sweeping import arity_of, subject_of
-from npu_kit.judging.checking import kernel_for, run_case, variant_of
+from npu_kit.judging.checking import kernel_for, variant_of
 from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, seen, summarised
 from npu_kit.judging.verdicts import notes_on
+from npu_kit.judging.verifying import case_of
 from npu_kit.ops import Op
+from npu_kit.ops.own.example import Example
 
 _NOTES = 8  # of those that single cases have
 _SWEEP = "every 16-bit input"
@@ -71,23 +73,33 @@ class Audit(Outcome):
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def audit(op: str | Op, *, tier: str = "quick", **keywords: Any) -> Audit:
+def audit(
+    op: str | Op | Callable[..., Any], *, tier: str = "quick", args: Any = None, kwargs: Any = None, **keywords: Any
+) -> Audit:
     """Hunt for faults in a kernel, forward and backward, and shrink the first one found.
 
+    `op` is an op; or a reference as for `verify`, whose `args` and `kwargs` are the example that the hunt varies.
     The keywords are those of `check`. Any that the audit would vary, such as an option, keeps the value given.
     `tier` is "quick" or "deep". The same seed gives the same cases.
     """
-    started, case = time.perf_counter(), Case.parse(op, **keywords)
+    started, keywords = time.perf_counter(), lower_keys(keywords)
+    if isinstance(op, str | Op) == (args is not None or kwargs is not None):
+        raise BadInput("An audit takes an op; or else a reference, with args= as an example of a call.")
+    if isinstance(op, str | Op):
+        case = Case.parse(op, **keywords)
+    else:
+        case = case_of(Example.of(op, keywords.get("kernel"), args or (), kwargs), keywords.get("kernel"), keywords)
     if str(tier).lower() not in TIERS:
         raise unknown("tier", tier, TIERS)
-    pinned = {key for key, value in lower_keys(keywords).items() if value is not None} - {"op", "kernel", "device"}
+    pinned = {key for key, value in keywords.items() if value is not None} - {"op", "kernel", "device"}
     backend = find_backend(case.device)
     hunt = Hunt(case, pinned, TIERS[tier.lower()], _forms(case), backend.has_formats)
     families: dict[str, list[Result]] = {}
     failed: list[Failure] = []
     with torch_threads(1):  # small cases run many times slower when their threads have to share cores
         for family, trial in _trials(hunt):
-            result = run_case(trial, thorough=False)
+            if (result := tried(trial)) is None:
+                continue
             if result.verdict is Verdict.ERROR and trial.weight_dtype and "weight_dtype" not in pinned:
                 result.verdict = Verdict.UNSUPPORTED  # no kernel has to take two dtypes, and most refuse by raising
             families.setdefault(family, []).append(result)
@@ -123,7 +135,12 @@ def _forms(case: Case) -> list[str]:
 def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
     yield from hunt.cases()
     case = hunt.default
-    if case.dtype != "float32" and arity_of(case) == 1 and not hunt.pinned & {"shape", "values"}:
+    if (
+        case.dtype != "float32"
+        and not case.operator.as_written
+        and arity_of(case) == 1
+        and not hunt.pinned & {"shape", "values"}
+    ):
         options = [(name, other) for name, option in case.operator.options.items() for other in option.others]
         for changes in [{}, *({name: other} for name, other in options if name not in hunt.pinned)]:
             if swept := if_legal(case, shape=2**16, values="patterns(0, 1)", **changes):

@@ -1,7 +1,9 @@
 """A script that shows a failure to someone who has torch and the kernel, but not npu_kit."""
 
 import ast
+import base64
 import inspect
+import io
 import math
 import sys
 import textwrap
@@ -16,22 +18,36 @@ from npu_kit.devices.launch import Launch
 from npu_kit.devices.placing import PREFILL, memory_for
 from npu_kit.judging.result import Result
 from npu_kit.ops.importing import name_of
+from npu_kit.ops.own.example import Flat
+from npu_kit.ops.own.program import state_of
 
+_TAKEN = ("kernel", "function", "flat", "device", "outputs", "grads", "index", "want", "torch", "inf", "nan")
+_FLATTEN = """
+def flat(results):
+    if isinstance(results, dict):
+        results = [results[key] for key in sorted(results, key=str)]
+    if isinstance(results, (tuple, list)):
+        return [y for part in results for y in flat(part)]
+    return [] if results is None else [torch.as_tensor(results)]
+
+"""
 PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
 
 
 def reproducer(result: Result, max_length: float = 8000) -> str:
     """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
 
-    Where torch alone cannot show it (an emulated device, a large call, several calls), it is a line of npu_kit.
+    Where torch alone cannot show it (an emulated device, a large call), it is a line of npu_kit.
     """
     launch = result.launch
-    if launch and not (launch.backend.emulated and launch.case.kernel is None) and not launch.case.call_history:
+    if launch and not (launch.backend.emulated and launch.case.kernel is None):
         tensors = (*launch.call.inputs, *(launch.call.grad_outputs or ()))
         if sum(x.numel() for x in tensors if x is not None) < max_length:
             script = "\n".join(_lines(result, launch)) + "\n"
             if len(script) <= max_length:
                 return script
+    if result.is_verified:
+        return "# The call is too large for this page. `result.reproducer` is a script that holds it.\n"
     return f"import npu_kit as nk\n\n{result.as_python()}.raise_on_failure()\n"
 
 
@@ -41,8 +57,11 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
         yield from (f"# {line}" for line in textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 110))
     yield from ("from math import inf, nan", "", "import torch")
     yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
-    yield f"\n{_kernel(launch.kernel)}\ndevice = {str(launch.backend.device)!r}"
-    names = [name if name.isidentifier() else f"input_{at}" for at, name in enumerate(call.names)]
+    names = [
+        name if name.isidentifier() and name not in _TAKEN else f"input_{at}" for at, name in enumerate(call.names)
+    ]
+    source = _flat_kernel(launch.kernel, names) if isinstance(launch.kernel, Flat) else _kernel(launch.kernel)
+    yield f"\n{source}\ndevice = {str(launch.backend.device)!r}"
     for name, own, x in zip(names, call.names, call.inputs, strict=True):
         role, written = launch.roles.get(own, "data"), own == case.overwritten or own in launch.reused
         if name != names[0] and case.setting_for("layout", own, role) == "shared" and call.could_share(x):
@@ -61,14 +80,32 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
     for name in (variables[each.tensor] for each in damage if each.is_beside):
         body += [f"{name}.fill_({-PREFILL})", f"assert ({name}_memory == {-PREFILL}).all(), 'written out of bounds'"]
     body += _checks(result, launch) if not damage else []
+    if case.call_history:
+        body = _with_history(body, launch, names)
     repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
     yield from ["", *(repeated if case.repeats > 1 else body)]
 
 
-def _kernel(kernel: Kernel) -> str:
+def _with_history(body: list[str], launch: Launch, names: list[str]) -> list[str]:
+    """Another call comes first, or between the two passes. It has other values, as in `other_values`."""
+    floats = [
+        name for name, x in zip(names, launch.call.inputs, strict=True) if x is not None and x.is_floating_point()
+    ]
+    at = next(at for at, line in enumerate(body) if line.startswith("outputs = kernel("))
+    other = "({0}.detach().float().flip(list(range({0}.dim()))) * 0.75).to({0}.dtype)"
+    if launch.case.call_history == "same_memory":
+        change = [f"with torch.no_grad(): {x}_real = {x}.clone(); {x}.copy_({other.format(x)})" for x in floats]
+        restore = [f"with torch.no_grad(): {x}.copy_({x}_real)" for x in floats]
+        return [*body[:at], *change, body[at], *restore, *body[at:]]
+    others = ", ".join(f"{x}={other.format(x)}.requires_grad_({x}.requires_grad)" for x in floats)
+    at, call = at + (launch.case.call_history == "interleaved"), body[at].removeprefix("outputs = ")
+    return [*body[:at], f"(lambda {others}: {call})()", *body[at:]]
+
+
+def _kernel(kernel: Kernel, variable: str = "kernel") -> str:
     """A user's kernel is imported, so that the script passes once it is mended. Ours are copied in."""
     module, _, name = name_of(kernel).partition(":")
-    imported = f"from {module} import {name} as kernel\n"
+    imported = f"from {module} import {name} as {variable}\n"
     importable = getattr(sys.modules.get(module), name, None) is kernel and module != "__main__"
     if importable and not module.startswith("npu_kit.devices"):
         return imported
@@ -83,8 +120,32 @@ def _kernel(kernel: Kernel) -> str:
             modules = [
                 f"import {m.__name__} as {key}\n" for key, m in read.items() if key not in ("torch", "torch_npu")
             ]
-            return f"{''.join(modules)}\n{source}\n\nkernel = {kernel.__name__}"
-    return imported if importable else f"kernel = ...  # put your kernel here: {name!r} cannot be imported\n"
+            return f"{''.join(modules)}\n{source}\n\n{variable} = {kernel.__name__}"
+    return imported if importable else f"{variable} = ...  # put your kernel here: {name!r} cannot be imported\n"
+
+
+def _flat_kernel(flat: Flat, names: list[str]) -> str:
+    """The user's kernel, called as it was and with its results in one list."""
+    args, kwargs, state = flat.op.arguments.rebuilt(list(map(_Code, names)))
+    written = "".join(f", {names[flat.op.input_names.index(name)]}" for name in flat.op.written)
+    if isinstance(flat.function, torch.nn.Module):
+        own = {state_of(flat.function)[name][0]: x for name, x in state.items()}
+        source, call = _module(flat.function), f"torch.func.functional_call(function, {own}, {args}, {kwargs})"
+    else:
+        source, call = _kernel(flat.function, "function"), f"function(*{args}, **{kwargs})"
+    return f"{source}\n{_FLATTEN}\ndef kernel({', '.join(names)}):\n    return [*flat({call}){written}]\n\n"
+
+
+def _module(module: torch.nn.Module) -> str:
+    """It is pickled, so its class is imported and the script passes once that is mended."""
+    try:
+        torch.save(module, saved := io.BytesIO())
+    except Exception:
+        return f"function = ...  # put your {type(module).__name__} here: it cannot be pickled\n"
+    pickled = base64.b64encode(saved.getvalue())
+    return (
+        f"import base64, io\n\nfunction = torch.load(io.BytesIO(base64.b64decode({pickled!r})), weights_only=False)\n"
+    )
 
 
 def _literal(x: Tensor) -> str:
@@ -127,9 +188,15 @@ class _Code(str):
     __repr__ = str.__str__
 
 
+def _differentiated(launch: Launch) -> list[int]:
+    call = launch.call
+    floats = (at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point())
+    return [at for at in floats if call.names[at] not in call.op.frozen]
+
+
 def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]:
     call, case = launch.call, launch.case
-    floats = [name for name, x in zip(names, call.inputs, strict=True) if x is not None and x.is_floating_point()]
+    floats = [names[at] for at in _differentiated(launch)]
     writes = case.overwritten or launch.reused
     backward = launch.differentiates and not (about_memory and writes)
     yield from (f"{name}.requires_grad_()" for name in floats if backward)
@@ -148,16 +215,16 @@ def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]
         seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
         for at, grad in seeded:
             yield from _place(launch, f"upstream_{at}", f"grad {call.op.output_names[at]}", "grad", grad)
-        outputs = ", ".join(f"outputs[{at}]" for at, _ in seeded)
-        upstream = ", ".join(f"upstream_{at}" for at, _ in seeded)
-        yield f"grads = torch.autograd.grad([{outputs}], [{', '.join(floats)}], [{upstream}], materialize_grads=True)"
+        pairs = ", ".join(f"(outputs[{at}], upstream_{at})" for at, _ in seeded)
+        yield f"ys, upstream = zip(*[(y, g.to(y)) for y, g in [{pairs}] if y.requires_grad])"
+        yield f"grads = torch.autograd.grad(ys, [{', '.join(floats)}], upstream, materialize_grads=True)"
 
 
 def _checks(result: Result, launch: Launch) -> Iterator[str]:
     call = launch.call
-    floats = [at for at, x in enumerate(call.inputs) if x is not None and x.is_floating_point()]
+    floats = _differentiated(launch)
     if not result.evidence:
-        dtypes = [dtype or call.inputs[0].dtype for dtype in call.op.output_dtypes or [None] * len(call.output_shapes)]
+        dtypes = [dtype or call.inputs[0].dtype for dtype in call.output_dtypes]
         wanted = list(zip(call.output_shapes, dtypes, strict=True))
         yield f"assert [(tuple(y.shape), y.dtype) for y in outputs] == {wanted}"
     elif failing := result.evidence.assessment.failing:

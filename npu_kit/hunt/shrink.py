@@ -29,10 +29,10 @@ def _kind(result: Result) -> tuple[Any, ...]:
 class Shrinker:
     """Simpler means: fewer keywords, then plainer values, then fewer and shorter axes."""
 
-    def __init__(self, case: Case, result: Result, run: Callable[[Case], Result], pinned: set[str]) -> None:
+    def __init__(self, case: Case, result: Result, run: Callable[[Case], Result | None], pinned: set[str]) -> None:
         self.case, self.result, self._run, self._pinned = case, result, run, pinned
         self.conditions: dict[Length, str] = {}  # by key or axis; each was seen to matter
-        self._tried: dict[str, Result] = {}
+        self._tried: dict[str, Result | None] = {}
         self._effort = _EFFORT
         self.has_size = False  # whether one of the conditions is a least size
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from npu_kit.budget.estimate import Arithmetic, Rounding
 from npu_kit.budget.reference import PIECE, Box, Part, Problem, parts, plan
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
+from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.budget.threads import torch_threads
 from npu_kit.cases.call import Call, Observed
@@ -145,12 +146,13 @@ def assess(
                 break
     assessment = Assessment(in_doubt=problem.forward.escapes.in_doubt)
     of_first_input = tallies.get(len(call.output_shapes))
+    among = BLIND * max((tally.rms for tally in tallies.values() if tally.figures.is_gradient), default=0)
     for tally in tallies.values():
         # A sum over all the rows has no more independent errors than there are rows.
         if tally.figures.is_gradient and tally is not of_first_input and not call.op.as_written:
             tally.most_rows = of_first_input.independent_rows if of_first_input else 1
         assessment.figures[tally.figures.name] = tally.figures
-        assessment.points[tally.figures.name] = points = tally.finish()
+        assessment.points[tally.figures.name] = points = tally.finish(among * tally.figures.is_gradient)
         if not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
     if any(f.spoilt for f in assessment.figures.values()) and not call.is_finite:

@@ -123,6 +123,7 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
     """Without `thorough`, no best grade and no cause are looked for, and the evidence is always kept."""
     started, backend = time.perf_counter(), find_backend(case.device)
     result = Result(case.keywords(brief=True), backend.environment())
+    result.is_verified = case.operator.as_written and not isinstance(case.op, str)
     if case.device == "auto":
         result.notes.append(
             f"device=auto chose {backend.name}" + (", since there is no accelerator." if backend.emulated else ".")
@@ -183,10 +184,11 @@ def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bo
     standard = Standard(case.require, hf32, observed.autocast)
     try:
         decide(result, call, observed, standard, OtherRules(case.prec, case.prec16), known)
-    except Unfollowed as error:
+    except Exception as error:
         if not call.op.as_written:
             raise
-        result.verdict, result.cause = Verdict.INCONCLUSIVE, f"Nothing was judged. {error}"
+        why = error if isinstance(error, Unfollowed) else f"Under the budget the reference raised {error!r}."
+        result.verdict, result.cause = Verdict.INCONCLUSIVE, f"Nothing was judged. {why}"
 
 
 def _decide_runs(result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[Excuse]) -> None:
@@ -211,12 +213,14 @@ def _decide_runs(result: Result, case: Case, call: Call, runs: list[Observed], h
 
 def _look_closer(result: Result, *, grades: bool, given: bool) -> None:
     """Find the best grade and the cause. Then let go of large tensors, unless they were given and went wrong."""
-    if result.evidence and (grades or not result.passed):
+    if result.evidence and (grades or not result.passed) and not result.evidence.call.op.as_written:
         result.reached = grades_reached(result.evidence)
     if result.evidence and result.verdict is Verdict.FAIL and not result.cause:
         explanation = explain([result.evidence])
         result.cause, result.notes = explanation.cause, result.notes + explanation.hints
-        if explanation.hints and any(result.reached[p] == "stepwise" != grade for p, grade in result.required.items()):
+        if explanation.hints and any(
+            result.reached.get(p) == "stepwise" != grade for p, grade in result.required.items()
+        ):
             result.cause += " Its errors are within the stepwise grade."
     call = result.launch.call if result.launch else result.evidence and result.evidence.call
     large = call and sum(x.numel() for x in call.inputs if x is not None) > _KEPT_EVIDENCE

@@ -1,6 +1,7 @@
 """Known issues: deviations that are documented for a device, from known.yml and from the user's own files."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -9,9 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import yaml
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
-from ruamel.yaml import YAML, YAMLError
 from torch import Tensor
 
 from npu_kit.budget.estimate import underflow_variance
@@ -166,9 +167,30 @@ def known_issue_files() -> list[Path]:
     return [*_BUNDLED, *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
 
 
+class _Loader(yaml.CSafeLoader):
+    """As YAML 1.2 has it, `on` and `no` are words, and a key may not be repeated."""
+
+    yaml_implicit_resolvers = {
+        first: [pair for pair in resolvers if not pair[0].endswith("bool") or first in "tTfF"]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def flatten_mapping(self, node: Any) -> None:
+        keys = [key.value for key, _ in node.value if key.value != "<<" and not hasattr(node, "is_flat")]
+        if repeated := [key for key, _ in node.value if keys.count(key.value) > 1]:
+            raise yaml.constructor.ConstructorError(
+                None, None, f"found the key {repeated[0].value} twice", repeated[0].start_mark
+            )
+        node.is_flat = True  # it now holds the keys that it overrides too
+        super().flatten_mapping(node)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
 @lru_cache(maxsize=16)
 def _parse(content: bytes) -> list[KnownIssue]:
-    return TypeAdapter(list[KnownIssue]).validate_python(YAML(typ="safe").load(content) or [])
+    return TypeAdapter(list[KnownIssue]).validate_python(yaml.load(content, _Loader) or [])
 
 
 def known_issues() -> Iterable[KnownIssue]:
@@ -179,7 +201,7 @@ def known_issues() -> Iterable[KnownIssue]:
             first = error.errors()[0]
             place = " ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in first["loc"])
             raise BadInput(f"{path}: {place}: {first['msg']}.") from None
-        except (OSError, YAMLError) as error:
+        except (OSError, yaml.YAMLError) as error:
             raise BadInput(f"Cannot read the known issues in {path}: {error}") from None
         for issue in issues if path not in _BUNDLED else ():
             for typo in issue.typos():

@@ -70,6 +70,13 @@ def _stays_plain(call: Call, name: str, layout: str | None) -> bool:
     return name in inputs and is_plain(tuple(inputs[name].shape), layout)
 
 
+def _demands_gradients(case: Case) -> bool:
+    """An example does so by having tensors that require them."""
+    return isinstance(case.backward, str) or bool(
+        case.backward and case.operator.as_written and case.operator.backward_grade
+    )
+
+
 def withhold_pass(result: Result, case: Case, launch: Launch | None) -> None:
     """A pass says that everything that was asked for ran."""
     if not result.passed:
@@ -83,6 +90,6 @@ def withhold_pass(result: Result, case: Case, launch: Launch | None) -> None:
     elif lacking := wanted - set(result.formats.values()):
         result.verdict = Verdict.UNSUPPORTED
         result.cause = f"No tensor got the storage format {min(lacking)}, so it was not tested. The numbers are right."  # type: ignore[type-var]
-    elif isinstance(case.backward, str) and "backward" not in result.required:
+    elif _demands_gradients(case) and "backward" not in result.required:
         result.verdict = Verdict.INCONCLUSIVE
-        result.cause = f"backward={case.backward!r}, but there were no gradients to judge. The outputs are right."
+        result.cause = "Gradients are required, but there were none to judge. The outputs pass with backward=False."

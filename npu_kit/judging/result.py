@@ -116,6 +116,7 @@ class Result(Outcome):
     known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
+    is_verified: bool = False  # its op is a reference with a caller's own tensors, which no keywords could draw again
     evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
     launch: Launch | None = None
 
@@ -160,6 +161,8 @@ class Result(Outcome):
     def as_python(self) -> str:
         """The line that runs this case again."""
         keywords = ", ".join(f"{key}={value!r}" for key, value in self.case.items() if key != "op")
+        if self.is_verified:
+            return f"nk.verify({self.case.get('kernel', self.op).rpartition(':')[2]}, {self.op}, ...)  # {keywords}"
         return f"nk.check({self.op!r}, {keywords})"
 
     @property
@@ -192,7 +195,10 @@ class Result(Outcome):
                 for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
             },
             **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
-            **{key: getattr(self, key) for key in ("formats", "known", "known_absent", "sensitivity", "seconds")},
+            **{
+                key: getattr(self, key)
+                for key in ("formats", "known", "known_absent", "is_verified", "sensitivity", "seconds")
+            },
             "figures": {name: vars(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),
         }
@@ -207,6 +213,7 @@ class Result(Outcome):
         lines += [
             f"{which}: requires {grade}, reaches {self.reached.get(which) or 'no grade'}"
             for which, grade in self.required.items()
+            if which in self.reached
         ]
         lines += [
             f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "

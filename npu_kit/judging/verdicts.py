@@ -20,7 +20,7 @@ from npu_kit.judging.rules import OtherRules
 from npu_kit.ops.op import Grade
 
 PASSES = {"forward": False, "backward": True}
-_BLIND_EXCUSE = 0.25  # an excuse is there to be wide, but it must not cover just any result
+_QUITE_BLIND = 0.25  # an excuse is there to be wide, but it must not cover just any result
 _SORTED_BITS, _SORTED_Z = 4, 5000  # no order of adding explains a failure beyond these
 
 
@@ -106,14 +106,14 @@ def _excuse(result: Result, evidence: Evidence, excuses: Sequence[Excuse]) -> No
 
 def _unless_blind(verdict: Verdict, cause: str | None, figures: dict[str, Figures]) -> tuple[Verdict, str | None]:
     """Each tensor stands by itself: a large one that was judged says nothing of a small one that was not."""
-    blind = BLIND if verdict is Verdict.PASS else _BLIND_EXCUSE
+    blind = BLIND if verdict is Verdict.PASS else _QUITE_BLIND
     if doubt := next(filter(None, (_doubt(f, blind) for f in figures.values())), None):
         opening = "No element failed" if cause is None else f"{cause} No element lies beyond that"
         return Verdict.INCONCLUSIVE, f"{opening}, but {doubt}"
     return verdict, cause
 
 
-def _doubt(f: Figures, blind: float = _BLIND_EXCUSE) -> str | None:
+def _doubt(f: Figures, blind: float = _QUITE_BLIND) -> str | None:
     advice = "Try smaller inputs or weights, shorter sums or a wider dtype."
     if f.count and not f.finite:
         return f"every true value of {f.name} is NaN or beyond the dtype, so none of its numbers was judged."
@@ -126,6 +126,7 @@ def _doubt(f: Figures, blind: float = _BLIND_EXCUSE) -> str | None:
         return (
             f"{f.spoilt} elements of {f.name} are NaN or Inf for a finite true value, where the formula overflows too."
         )
+    blind = _QUITE_BLIND if f.is_gradient and f.dtype == "bfloat16" else blind  # so far a few layers' rounding goes
     if f.sensitivity is not None and f.sensitivity > blind:
         size = f"{f.sensitivity:.0%}" if f.sensitivity < 10 else "any size"
         return f"the check is blind: {f.name} would have passed with a relative error of {size}. {advice}"
@@ -195,8 +196,6 @@ def _best_grade(evidence: Evidence, backward: bool) -> Grade | None:
             return passed
         return assess(call, observed, replace(standard, require=grade), stop_early=True).passed
 
-    if call.op.as_written and standard.require is None:
-        return "stepwise" if passed else None
     if standard.options or standard.autocast:  # it is known to round on the way
         return "stepwise" if passed else None
     if passed and (required == "exact" or all(f.max_abs == 0 for f in figures)):

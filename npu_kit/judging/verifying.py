@@ -57,11 +57,9 @@ def assert_correct(
 
 
 def case_of(op: Example, kernel: Function | None, keywords: dict[str, Any]) -> Case:
-    """On the device where the arguments lie. A kernel without the gradients that they require does not pass."""
+    """On the device where the arguments lie."""
     device = next((x.device for x in op.arguments.tensors if not x.is_cpu), torch.device("cpu"))
-    case = Case.parse_for_tensors(op, **{"device": str(device), "kernel": kernel} | keywords)
-    backward = case.backward and op.backward_grade and "required"
-    return case.model_copy(update={"backward": backward or isinstance(case.backward, str) and case.backward})
+    return Case.parse_for_tensors(op, **{"device": str(device), "kernel": kernel} | keywords)
 
 
 def _notes(op: Example, kernel: Function) -> list[str]:

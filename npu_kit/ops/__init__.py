@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from npu_kit.errors import unknown
+from npu_kit.errors import BadInput, unknown
 from npu_kit.ops.catalogue import CATALOGUE, OWN_OPS
 from npu_kit.ops.importing import import_named
 from npu_kit.ops.op import Op
@@ -10,19 +10,21 @@ from npu_kit.ops.own.example import Example
 
 
 def find_op(name: str | Op) -> Op:
-    """An op by its name in any letter case; or as `module:name`, a user's op or plain reference."""
+    """An op by its name in any letter case; or as `module:name`, a user's op or plain reference.
+
+    A reference may name a function that makes an example of its arguments: `module:reference(module:example)`.
+    """
     if isinstance(name, Op):
         return name
     if ":" in str(name):
-        found = import_named(name.partition("(")[0])
-        return found if isinstance(found, Op) else _example(name, found)
+        named = [import_named(part) for part in name.rstrip(") ").split("(", 1)]
+        if not all(map(callable, named)) and not isinstance(named[0], Op):
+            raise BadInput(f"{name} is no op and no function. Make an op with npu_kit.define_op.")
+        return named[0] if isinstance(named[0], Op) else _example(*named)
     ops = {key.lower(): op for key, op in (CATALOGUE | OWN_OPS).items()}
     if (key := str(name).strip().lower()) not in ops:
         raise unknown("op", name, ops)
     return ops[key]
 
 
-@lru_cache(maxsize=32)
-def _example(spelling: str, _: object) -> Op:
-    """It is made again if its module is."""
-    return Example.named(spelling)
+_example = lru_cache(maxsize=32)(Example.made)

@@ -60,5 +60,5 @@ def card_html(record: Record, *, opened: bool) -> str:
     if "saved" in record or stub.environment["device"] == "given tensors":  # its case cannot draw those tensors again
         line, script = record.get("saved") and f"nk.reopen({record['saved']!r})", None
     else:
-        line, script = stub.as_python(), record.get("reproducer")
+        line, script = None if stub.is_verified else stub.as_python(), record.get("reproducer")
     return str(macros().card(record, stub.title, line, script, opened))

@@ -10,11 +10,13 @@ from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import check, run_case
 from npu_kit.judging.result import Result
-from npu_kit.ops import find_op
+from npu_kit.ops import Op, find_op
+from npu_kit.ops.importing import import_named
+from npu_kit.ops.own.example import Example
 from npu_kit.runs.records import extremes
 from npu_kit.views.style import number
 
-_OWN_PARAMETERS = ("options", "saved", "strict")
+_OWN_PARAMETERS = ("options", "saved", "strict", "reference", "example")
 _DEVICE_KEYS = (
     "kernel",
     "variant",
@@ -40,6 +42,16 @@ def case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
     keywords: dict[str, Any] = {key: namespace.get(key) for key in keys} | dict(options)
     case = Case.parse(**keywords)
     return case.keywords(brief=True) | {"op": case.op} | ({"kernel": case.kernel} if case.kernel else {})
+
+
+def reference_case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for the notebook `verify`. Its reference and example are functions, or names as module:function."""
+    reference, example = namespace["reference"], namespace.get("example")
+    if isinstance(reference, str) and isinstance(example, str | None):
+        op: str | Op = reference + (f"({example})" if str(example).lower() != "none" else "")
+    else:
+        op = Example.made(*(import_named(x) if isinstance(x, str) else x for x in (reference, example)))
+    return case_from({**namespace, "op": op})
 
 
 def _injected(namespace: Mapping[str, Any]) -> list[str]:

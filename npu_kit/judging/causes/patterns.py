@@ -104,7 +104,7 @@ def inputs(failures: Sequence[Evidence]) -> str | None:
         known = [(p.inputs[name], wrong, np.isfinite(p.sigma)) for p, wrong in each if name in p.inputs]
         x, wrong, judged = map(np.concatenate, zip(*known, strict=True))
         bad = x[wrong]
-        if len(bad) and (np.isnan(bad).all() or np.isinf(bad).all() or (bad == 0).all()):
+        if len(bad) and len(np.unique(x)) > 1 and (np.isnan(bad).all() or np.isinf(bad).all() or (bad == 0).all()):
             return f"only where {name} is {'NaN' if np.isnan(bad[0]) else 'infinite' if bad[0] else 'exactly zero'}"
         x, wrong = x[judged & ~np.isnan(x)], wrong[judged & ~np.isnan(x)]
         low, high, smallest, largest = (_edge(side, wrong) for side in (x, -x, np.abs(x), -np.abs(x)))

@@ -45,7 +45,7 @@ def _other_formulas(evidence: Evidence) -> Iterator[Suspect]:
                     f"ignores the option {name}, and computes {name}={other}", Kind.SETTING, options={name: other}
                 )
     for position, (name, x) in enumerate(zip(call.names, call.inputs, strict=True)):
-        if position and x is not None and x.is_floating_point():
+        if position and x is not None and x.is_floating_point() and not (op.as_written and len(call.inputs) > 6):
             for like in (torch.zeros_like, torch.ones_like):
                 yield supposing(
                     f"ignores its input {name}", Kind.SETTING, formula=_with_input(op.formula, position, like)
@@ -72,10 +72,10 @@ def _scaled_input(evidence: Evidence) -> Iterator[Suspect]:
 
     def output(factor: float) -> Tensor:
         returned = call.op.formula(x * factor, *rest, **call.options)
-        return returned[0] if isinstance(returned, tuple) else returned
+        return returned[0] if isinstance(returned, tuple | list) else returned
 
     factor = 1.0
-    with suppress(RuntimeError):  # a user's formula need not run in float64
+    with suppress(Exception):  # a user's formula need not run in float64
         for _ in range(4):
             y = output(factor)
             slope = (output(factor + 1e-6) - y) / 1e-6
@@ -168,7 +168,7 @@ def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options
         return x.to(dtype) if x is not None and x.is_floating_point() else x
 
     outputs = formula(*map(cast, inputs), **options)
-    return tuple(map(cast, outputs)) if isinstance(outputs, tuple) else cast(outputs)
+    return tuple(map(cast, outputs)) if isinstance(outputs, tuple | list) else cast(outputs)
 
 
 def suspects(evidence: Evidence) -> Iterator[Suspect]:

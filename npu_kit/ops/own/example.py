@@ -20,7 +20,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput, Unfollowed
-from npu_kit.ops.importing import import_named
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
 from npu_kit.ops.own.program import Arguments, Function, flat_results, shared_state
@@ -169,16 +168,12 @@ class Example(Op):
         return replace(op, formula=formula, rivals=rivals, weaknesses=weaknesses)
 
     @classmethod
-    def named(cls, spelling: str) -> Example:
-        """From `module:reference`, or `module:reference(module:example)` with a function that makes its arguments."""
-        reference, _, example = (part.strip(" )") for part in spelling.partition("("))
-        function = import_named(reference)
-        if not example:
-            return cls.of(function, None, _alike_inputs(function))
+    def made(cls, reference: Function, example: Any = None) -> Example:
+        """`example` is the reference's arguments, as a tuple or a dict; or a function that makes them."""
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            made = found() if callable(found := import_named(example)) else found
-        return cls.of(function, None, *(((), made) if isinstance(made, Mapping) else (made,)))
+            given = _alike_inputs(reference) if example is None else example() if callable(example) else example
+        return cls.of(reference, None, *(((), given) if isinstance(given, Mapping) else (given,)))
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"
@@ -275,5 +270,4 @@ def _alike_inputs(function: Function) -> list[Tensor]:
         count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())
     except (TypeError, ValueError):
         count = 1
-    random = torch.Generator().manual_seed(0)
-    return [torch.randn(_DEFAULT_SHAPE, generator=random).requires_grad_() for _ in range(count or 1)]
+    return [torch.randn(_DEFAULT_SHAPE).requires_grad_() for _ in range(count or 1)]

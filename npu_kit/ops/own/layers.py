@@ -75,7 +75,11 @@ class _Across(torch.autograd.Function):
 @plainly
 def _handed(x: Noisy, dtype: torch.dtype, arithmetic: Arithmetic | None) -> Noisy:
     own, is_inward = x.estimate, dtype is torch.float64
-    estimate = Estimate(own.value, own.noise(x.arithmetic or Arithmetic())) if is_inward else Estimate(own.value, own.variance, Rounding.STEP, dtype)
+    estimate = (
+        Estimate(own.value, own.noise(x.arithmetic or Arithmetic()))
+        if is_inward
+        else Estimate(own.value, own.variance, Rounding.STEP, dtype)
+    )
     handed = Noisy(estimate, arithmetic, dtype)
     handed.memory.sources = x.memory.sources
     return handed

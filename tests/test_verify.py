@@ -1,0 +1,273 @@
+"""`verify` and `audit` on any function or module, with no description of it."""
+
+import copy
+import math
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import npu_kit as nk
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+import modules  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def rms_norm(x, weight, eps=1e-6):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def rows(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape).to(dtype).requires_grad_(grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_sound_kernel_passes_and_one_that_drops_an_option_fails(dtype):
+    args = rows(16, 300, dtype=dtype, grad=True), rows(300, dtype=dtype)
+    result = nk.assert_correct(lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), rms_norm, args, {"eps": 0.1})
+    assert list(result.figures) == ["y", "grad x"] and result.sensitivity < 3e-3
+    with pytest.raises(AssertionError, match="outside the budget"):
+        nk.assert_correct(lambda x, w, eps: rms_norm(x, w), rms_norm, args, {"eps": 0.1})
+    assert args[0].grad is None
+
+
+def test_the_reference_says_where_a_kernel_may_round():
+    def twice(x, weight):
+        return rms_norm(x, 1.0) * weight
+
+    args = rows(16, 300, dtype=torch.bfloat16), rows(300, dtype=torch.bfloat16)
+    assert nk.verify(rms_norm, twice, args).verdict == "pass"
+    assert nk.verify(twice, rms_norm, args).verdict == "fail"
+    assert nk.verify(rms_norm, lambda x, w: F.rms_norm(x.double(), w.shape, w.double(), 1e-6), args).verdict == "pass"
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_cast_to_float8_or_to_an_integer_must_happen(dtype):
+    def quantised(x):
+        return (x * 7.3).to(dtype).float() / 7.3
+
+    x = rows(64, 64)
+    assert nk.verify(lambda x: (x / (1 / 7.3)).to(dtype).float() * (1 / 7.3), quantised, (x,)).verdict == "pass"
+    assert nk.verify(torch.clone, quantised, (x,)).verdict == "fail"
+    assert nk.verify(lambda x: (x * 7.3).to(dtype), lambda x: (x * 7.3).to(dtype), (x,)).verdict == "pass"
+    assert nk.verify(lambda x: (x * 7.4).to(dtype), lambda x: (x * 7.3).to(dtype), (x,)).verdict == "fail"
+    assert nk.verify(lambda q: q.float() * 2, lambda q: 2 * q.float(), (x.to(dtype),)).verdict == "pass"
+
+
+def test_nested_and_integer_arguments_and_python_control_flow():
+    def pooled(batch, lengths, *, scale):
+        out = torch.zeros(len(lengths), batch["x"].shape[1])
+        for at, (start, length) in enumerate(zip((lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True)):
+            if length:
+                out[at] = batch["x"][start : start + length].mean(0) * batch["weights"][at].item()
+        return {"pooled": out * scale / out.abs().max().item(), "count": int((lengths > 0).sum()), "unused": None}
+
+    args = {"x": rows(9, 8, grad=True), "weights": [rows(), rows(), rows()]}, torch.tensor([4, 0, 5])
+    result = nk.verify(pooled, pooled, args, {"scale": 3.0})
+    assert result.verdict == "pass" and list(result.figures) == ["count", "pooled", "grad batch['x']"]
+    assert nk.verify(lambda b, n, scale: pooled(b, n.flip(0), scale=scale), pooled, args, {"scale": 3.0}).verdict == "fail"
+
+
+def test_arguments_that_are_changed_in_place_are_judged_and_the_callers_stay():
+    def update(cache, slots, new):
+        cache[slots, 1:] += new[:, 1:].tanh()
+
+    def spills(cache, slots, new):
+        update(cache, slots, new)
+        cache[0, 0] = 0
+
+    args = rows(6, 4), torch.tensor([4, 1]), rows(2, 4)
+    before = copy.deepcopy(args)
+    assert list(nk.assert_correct(update, update, args).figures) == ["cache afterwards"]
+    assert nk.verify(spills, update, args).verdict == nk.verify(lambda *_: None, update, args).verdict == "fail"
+    assert "overwrote its input new" in nk.verify(lambda c, s, n: (update(c, s, n), n.zero_())[0], update, args).cause
+    assert all(map(torch.equal, args, before))
+
+
+def test_gradients_flow_through_writes_into_views():
+    def formula(x):
+        y = x * 2
+        y[:, ::2].mul_(x[:, 1::2].clone())
+        y.t()[1] = 0
+        return x.exp_() + y
+
+    x = rows(5, 6, grad=True)
+    assert "grad x" in nk.assert_correct(formula, formula, (x,)).figures
+
+
+def test_a_kernel_without_the_required_gradients_does_not_pass():
+    x = rows(8, 8, grad=True)
+    assert nk.verify(lambda x: x.detach().exp(), torch.exp, (x,)).verdict == "inconclusive"
+    assert nk.verify(lambda x: x.detach().exp(), torch.exp, (x,), backward=False).verdict == "pass"
+    assert "gradient" in nk.verify(lambda x: x.exp() + (x - x.detach()) / 100, torch.exp, (x,)).cause
+
+
+def test_the_strides_of_an_argument_reach_the_kernel():
+    assert nk.verify(lambda x: x.as_strided((8, 8), (8, 1)).exp(), torch.exp, (rows(8, 8).t(),)).verdict == "fail"
+
+
+def test_modules_share_the_references_parameters_and_are_left_alone():
+    def block():
+        return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU())
+
+    kernel, reference, x = block(), block(), rows(32, 8)
+    result = nk.assert_correct(kernel, reference, (x,))
+    assert {"grad 0.weight", "1.running_mean afterwards"} <= result.figures.keys() and "reference's" in result.notes[-1]
+    assert kernel[0].weight.grad is None and not kernel[1].running_mean.any() and not reference[1].running_mean.any()
+    kernel[2] = nn.GELU("tanh")
+    assert "tanh approximation" in nk.verify(kernel, reference, (x,)).cause
+    with pytest.raises(nk.BadInput, match="matched by name"):
+        nk.verify(nn.Linear(8, 16), reference, (x,))
+
+
+@torch.library.custom_op("npu_kit_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("reference", "named"),
+    [
+        (opaque, "npu_kit_tests.opaque"),
+        (lambda x: x.nextafter(x + 1), "aten.nextafter"),
+        (lambda x: F.dropout(x, 0.5), "random"),
+        (lambda x: x + torch.randn(8), "random"),
+        (lambda x: torch.from_numpy(x.numpy() * 2), "numpy"),
+    ],
+)
+def test_what_the_budget_cannot_follow_is_named(reference, named):
+    result = nk.verify(reference, reference, (rows(8, 8),))
+    assert result.verdict == "inconclusive" and named in result.cause
+
+
+def test_ties_go_either_way():
+    x = torch.randint(3, (64, 8)).float()
+    assert nk.verify(lambda x: 7 - x.flip(-1).argmax(-1), lambda x: x.argmax(-1), (x,)).verdict == "pass"
+    assert nk.verify(lambda x: x.argmin(-1), lambda x: x.argmax(-1), (x,)).verdict == "fail"
+    assert nk.verify(lambda x: x.argmax(-1) * 1.01, lambda x: x.argmax(-1).float(), (x,)).verdict == "fail"
+    assert nk.verify(torch.argmin, torch.argmin, (x.masked_fill(x == 2, math.nan),)).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda x: nk.verify(torch.exp, "exp", (x,)), "reference must be"),
+        (lambda x: nk.verify(torch.exp, torch.exp, ()), "no tensor"),
+        (lambda x: nk.verify(torch.exp, torch.exp, (x,), eps=1), "eps"),
+        (lambda x: nk.verify(torch.exp, lambda x: x @ x[:3], (x,)), "reference raised"),
+        (lambda x: nk.audit(torch.exp, kernel=torch.exp), "args="),
+    ],
+)
+def test_bad_input_is_named(call, named):
+    with pytest.raises(nk.BadInput, match=named):
+        call(rows(8, 8))
+
+
+KERNELS = """
+import torch
+
+def reference(x, scale, shift=0.0):
+    return x.softmax(-1) * scale + shift
+
+def wide_rows_wrong(x, scale, shift=0.0):
+    return reference(x if x.shape[-1] <= 1024 else x.clamp(max=1), scale, shift)
+
+def example():
+    return torch.randn(8, 48, requires_grad=True), torch.rand(48)
+
+class Net(torch.nn.Module):
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.layer, self.factor = torch.nn.Linear(4, 3), factor
+
+    def forward(self, x):
+        return {"out": self.layer(x) * self.factor}
+"""
+
+
+def run(project, *arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=project, capture_output=True, text=True)
+
+
+@pytest.fixture
+def mine(project):
+    (project / "mine.py").write_text(KERNELS)
+    sys.path.insert(0, str(project))
+    return __import__("mine")
+
+
+def test_an_audit_starts_from_an_example(mine, project):
+    assert nk.audit(mine.reference, kernel=mine.reference, args=mine.example()).verdict == "pass"
+    found = nk.audit(mine.reference, kernel=mine.wide_rows_wrong, args=mine.example(), kwargs={"shift": 1.0})
+    assert found.verdict == "fail" and "1025" in found.cause and found.smallest.plot().axes
+    assert "npu_kit" not in found.reproducer and "AssertionError" in run(project, "-c", found.reproducer).stderr
+
+
+def test_the_reproducer_of_a_module_needs_only_torch(mine, project):
+    script = nk.verify(mine.Net(1.01), mine.Net(), (rows(2, 4),)).reproducer
+    assert "npu_kit" not in script and "AssertionError: out" in run(project, "-c", script).stderr
+
+
+def test_a_grid_runs_a_kernel_against_its_reference(mine, project, cli):
+    grid = "grids:\n- {reference: 'mine:reference', example: 'mine:example', kernel: 'mine:wide_rows_wrong', device: cpu,"
+    (project / "grid.yml").write_text(grid + " shape: [4x64, 2x2000]}\n- {reference: 'torch:tanh', kernel: 'torch:sin'}")
+    assert cli("run", "grid.yml", "--out", "out")[0] == 1
+    results = nk.load_results("out")
+    assert list(results.verdict) == ["pass", "fail", "fail"]
+    assert "against my reference" in (project / "out" / results.notebook[0]).read_text()
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "2"]])
+def test_the_plugin_writes_a_run_folder(mine, project, workers):
+    test = "import mine, npu_kit as nk\n" + "".join(
+        f"def test_{name}():\n    nk.assert_correct(mine.Net({factor}), mine.Net(), (mine.example()[0][:, :4],))\n"
+        for name, factor in (("right", 1), ("wrong", 1.01))
+    )
+    (project / "test_mine.py").write_text(test)
+    printed = run(project, "-m", "pytest", "--npu-kit-report", "out", *workers).stdout
+    assert "1 failed, 1 passed" in printed and "constant factor of 1.01" in printed
+    results = nk.load_results("out")
+    assert dict(zip(results.module, results.verdict, strict=True)) == {
+        "test_mine.py::test_right": "pass",
+        "test_mine.py::test_wrong": "fail",
+    }
+    assert (project / "out/report.html").exists() and (project / "out/junit.xml").exists()
+
+
+def test_the_plugin_does_not_import_torch(project):
+    (project / "test_plain.py").write_text(
+        "import sys\ndef test():\n    assert 'npu_kit.runs.pytest_plugin' in sys.modules and 'torch' not in sys.modules"
+    )
+    assert "1 passed" in run(project, "-m", "pytest").stdout
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fused_module(seed):
+    net, x = modules.drawn(seed)
+    assert modules.trial("it", net, (x,))
+
+
+def test_blocks_of_models_in_bfloat16():
+    assert modules.trial("Llama", *modules.llama_block())
+    assert modules.trial("ResNet", modules.ResNetBlock().bfloat16(), (rows(2, 64, 14, 14, dtype=torch.bfloat16),), backward=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_seeded_part_of_torchs_own_samples():
+    import opinfo
+
+    outcomes = {op.name: opinfo.trial(op, torch.float32, False, 2) for op in random.Random(0).sample(opinfo.op_db, 60) if "jiterator" not in op.name}
+    counted = {name: outcome for name, outcome in outcomes.items() if outcome != opinfo.LEFT_OUT}
+    assert not [outcome for outcome in counted.values() if outcome.startswith(("fail", "scaled"))]
+    assert list(counted.values()).count("ok") >= 0.85 * len(counted), counted

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import npu_kit as nk
 
 LEFT_OUT = "left out"
-UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")
+NOT_HERE = ("empty", "new_empty", "resize_", "jiterator")  # they return uninitialised memory, or need a GPU
 
 
 def name_of(op: Any) -> str:
@@ -40,7 +40,7 @@ def calls_of(op: Any, dtype: torch.dtype, backward: bool, most: int) -> Iterator
 def trial(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
     """ "ok", `LEFT_OUT`, or why not."""
     supported = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
-    if dtype not in supported or (backward and not op.supports_autograd) or op.name.startswith(UNINITIALISED):
+    if dtype not in supported or (backward and not op.supports_autograd) or op.name.startswith(NOT_HERE):
         return LEFT_OUT
     factor, outcome = 1.05 if dtype is torch.bfloat16 else 1.01, LEFT_OUT
 

@@ -68,7 +68,9 @@ def test_a_cast_to_float8_or_to_an_integer_must_happen(dtype):
 def test_nested_and_integer_arguments_and_python_control_flow():
     def pooled(batch, lengths, *, scale):
         out = torch.zeros(len(lengths), batch["x"].shape[1])
-        for at, (start, length) in enumerate(zip((lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True)):
+        for at, (start, length) in enumerate(
+            zip((lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True)
+        ):
             if length:
                 out[at] = batch["x"][start : start + length].mean(0) * batch["weights"][at].item()
         return {"pooled": out * scale / out.abs().max().item(), "count": int((lengths > 0).sum()), "unused": None}
@@ -76,7 +78,9 @@ def test_nested_and_integer_arguments_and_python_control_flow():
     args = {"x": rows(9, 8, grad=True), "weights": [rows(), rows(), rows()]}, torch.tensor([4, 0, 5])
     result = nk.verify(pooled, pooled, args, {"scale": 3.0})
     assert result.verdict == "pass" and list(result.figures) == ["count", "pooled", "grad batch['x']"]
-    assert nk.verify(lambda b, n, scale: pooled(b, n.flip(0), scale=scale), pooled, args, {"scale": 3.0}).verdict == "fail"
+    assert (
+        nk.verify(lambda b, n, scale: pooled(b, n.flip(0), scale=scale), pooled, args, {"scale": 3.0}).verdict == "fail"
+    )
 
 
 def test_arguments_that_are_changed_in_place_are_judged_and_the_callers_stay():
@@ -220,8 +224,12 @@ def test_the_reproducer_of_a_module_needs_only_torch(mine, project):
 
 
 def test_a_grid_runs_a_kernel_against_its_reference(mine, project, cli):
-    grid = "grids:\n- {reference: 'mine:reference', example: 'mine:example', kernel: 'mine:wide_rows_wrong', device: cpu,"
-    (project / "grid.yml").write_text(grid + " shape: [4x64, 2x2000]}\n- {reference: 'torch:tanh', kernel: 'torch:sin'}")
+    grid = (
+        "grids:\n- {reference: 'mine:reference', example: 'mine:example', kernel: 'mine:wide_rows_wrong', device: cpu,"
+    )
+    (project / "grid.yml").write_text(
+        grid + " shape: [4x64, 2x2000]}\n- {reference: 'torch:tanh', kernel: 'torch:sin'}"
+    )
     assert cli("run", "grid.yml", "--out", "out")[0] == 1
     results = nk.load_results("out")
     assert list(results.verdict) == ["pass", "fail", "fail"]
@@ -260,14 +268,14 @@ def test_a_fused_module(seed):
 
 def test_blocks_of_models_in_bfloat16():
     assert modules.trial("Llama", *modules.llama_block())
-    assert modules.trial("ResNet", modules.ResNetBlock().bfloat16(), (rows(2, 64, 14, 14, dtype=torch.bfloat16),), backward=False)
+    assert modules.trial("ResNet", modules.ResNetBlock().bfloat16(), (rows(2, 64, 14, 14, dtype=torch.bfloat16),))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_torchs_own_samples():
     import opinfo
 
-    outcomes = {op.name: opinfo.trial(op, torch.float32, False, 2) for op in random.Random(0).sample(opinfo.op_db, 60) if "jiterator" not in op.name}
+    outcomes = {op.name: opinfo.trial(op, torch.float32, False, 2) for op in random.Random(0).sample(opinfo.op_db, 60)}
     counted = {name: outcome for name, outcome in outcomes.items() if outcome != opinfo.LEFT_OUT}
     assert not [outcome for outcome in counted.values() if outcome.startswith(("fail", "scaled"))]
     assert list(counted.values()).count("ok") >= 0.85 * len(counted), counted

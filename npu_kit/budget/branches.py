@@ -28,9 +28,8 @@ def _in_reach(distance: Tensor, variance: Variance) -> Variance:
     if variance is None:
         return None
     square = distance * distance
-    return (square < Z_LIMIT**2 * variance).double().mul_(RARE_JUMP).masked_fill_(
-        square < 2 * variance, JUMP
-    ) + variance * 0
+    chance = (square / variance).mul_(-0.5).exp_().mul_(0.5).nan_to_num_(0.0).clamp_(RARE_JUMP, JUMP)
+    return torch.where(square < Z_LIMIT**2 * variance, chance, variance * 0)
 
 
 def _compare(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
@@ -126,8 +125,14 @@ def clamp(arithmetic: Arithmetic, x: Estimate, low: Any = None, high: Any = None
 
 
 RULES["clamp_max"] = lambda arithmetic, x, high: clamp(arithmetic, x, None, high)
-RULES["relu"] = lambda arithmetic, x: clamp(arithmetic, x, 0.0)
 RULES["abs"] = lambda arithmetic, x: Estimate(x.value.abs(), x.variance, x.rounding)
+
+
+@rule("relu")
+def relu(arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    result = clamp(arithmetic, x, 0.0)
+    result.unclamped = x
+    return result
 
 
 @rule("sign", "sgn")
@@ -138,6 +143,6 @@ def sign(arithmetic: Arithmetic, x: Estimate) -> Estimate:
 @rule("threshold_backward")
 def threshold_backward(arithmetic: Arithmetic, grad: Any, x: Estimate, threshold: float) -> Estimate:
     """There is no slope at NaN, and a kernel may multiply an infinite gradient by its mask of zeros."""
-    grad, off = as_estimate(grad), RULES["le"](arithmetic, x, threshold)
+    grad, off = as_estimate(grad), RULES["le"](arithmetic, x.unclamped or x, threshold)
     result = where(arithmetic, off, 0.0, grad)
     return result if x.finite and grad.finite else result.give_up(x.value.isnan() | (off.value & grad.value.isinf()))

@@ -1,5 +1,6 @@
 """Primitives that torch cannot spell in simpler ones, or spells with less care than kernels take."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -131,6 +132,17 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str
     return summed if how == "sum" else summed / (count + include_self).clamp_min(1)
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offsets: Any = None, bias: Any = None, dtype: Any = None) -> Any:
+    """Each group is a stretch of the axis that only the operand of rank 2 has, or of the summed one if both are."""
+    if offsets is None or bias is not None or a.dim() > 2:
+        return a @ b if offsets is None and bias is None else NotImplemented
+    spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
+    if b.dim() == 2:
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    rest = a.new_zeros((len(a) - spans[-1].stop, b.shape[-1]))
+    return torch.cat([*(a[span] @ own for span, own in zip(spans, b, strict=True)), rest])
+
+
 def _trilinear(factors: list[Tensor], axes: Any) -> Tensor:
     widened = [reduce(torch.unsqueeze, sorted(own), x) for x, own in zip(factors, axes, strict=False)]
     return (widened[0] * widened[1] * widened[2]).sum(axes[3])
@@ -163,6 +175,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "_pdist_forward": lambda x, p=2: _distances(x, x, p)[tuple(torch.triu_indices(len(x), len(x), 1))],
     "_embedding_bag_forward_only": _bags,
+    "_grouped_mm": _grouped_mm,
     "_scaled_mm": _scaled_mm,
     "_trilinear": lambda a, b, c, *axes: _trilinear([a, b, c], axes),
     "addmv": lambda x, a, v, *, beta=1, alpha=1: alpha * (a @ v) + (beta * x if beta else 0),

@@ -19,17 +19,37 @@ class Common:
     shift: Tensor
     axes: frozenset[int]
 
+    def transposed(self) -> "Common":
+        return Common(self.shift.t(), frozenset(-3 - axis for axis in self.axes))
+
 
 def carry(
     name: str, arithmetic: Arithmetic, operands: list[Any], commons: list[Common | None], result: Any
 ) -> Common | None:
     """The common error of a primitive's result. A sum takes that of its terms into its own variance."""
+    if name == "convolution_backward" and commons[0] and len(commons[0].axes) == commons[0].shift.dim() - 1:
+        _, x, weight, _, *geometry, _ = operands
+        moved = torch.ops.aten.convolution_backward(
+            commons[0].shift, x.tame, weight.tame, None, *geometry, [False, True, False]
+        )
+        if result[1]:
+            result[1].widen(moved[1].square())
     if not isinstance(result, Estimate) or not result.value.is_floating_point() or not result.value.numel():
         return None
     if name == "expand":
         return _broadcast(arithmetic, operands[0], result.value.shape)
     if name in ("mm", "bmm"):
-        _widen_for_equal_terms(arithmetic, as_estimate(operands[0]), as_estimate(operands[1]), result)
+        a, b = map(as_estimate, operands[:2])
+        _widen_for_equal_terms(arithmetic, a, b, result)
+        result.widen((commons[0].shift @ b.tame).square() if commons[0] and -1 in commons[0].axes else None)
+        result.widen((a.tame @ commons[1].shift).square() if commons[1] and -2 in commons[1].axes else None)
+        return None
+    if (
+        name in ("add", "sub")
+        and isinstance(operands[1], Estimate)
+        and operands[1].value.numel() < result.value.numel()
+    ):
+        return _broadcast(arithmetic, operands[1], result.value.shape)  # as when a mean is taken off
     common = next(filter(None, commons[:2]), None)
     if common is None:
         return None
@@ -44,7 +64,7 @@ def carry(
         shift = shift * as_estimate(operands[1 - position]).tame
     elif name == "div" and position == 0:
         shift = (shift / as_estimate(operands[1]).value).nan_to_num(0.0, 0.0, 0.0)
-    elif name not in ("add", "sub", "neg"):  # the sign of the whole does not matter
+    elif name not in ("add", "sub", "neg", "_to_copy", "clone"):  # the sign of the whole does not matter
         return None
     return Common(shift.expand(result.value.shape), common.axes)
 

@@ -81,6 +81,7 @@ class Estimate:
     factors: tuple[Tensor, ...] = ()  # of a product
     slope: Callable[[], Tensor] | None = None  # the derivative, where the usual formula for it cancels
     unrounded: Estimate | None = None  # of a value that was rounded to an integer
+    unclamped: Estimate | None = None  # of relu's result, whose zeros do not show how near they came to the kink
     choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
     adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
     candidates: Tensor | None = None  # of indices: the places that those in doubt may point at

@@ -41,6 +41,8 @@ class Following(TorchDispatchMode):
 
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = {key: _CPU if key == "device" else value for key, value in (keywords or {}).items()}
+        if primitive is torch.ops.aten._efficientzerotensor.default:  # it has no memory to read
+            primitive = torch.ops.aten.zeros.default
         if primitive is torch.ops.aten.lift_fresh.default:
             return self._table(arguments[0].cpu(), arguments[0].dtype)
         target = keywords.get("out", arguments[0] if arguments else None)
@@ -217,6 +219,8 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
     if not isinstance(shaped, Tensor):
         return [x.viewed_like(each) for each in shaped]
     view = x.viewed_like(shaped)
+    if name == "t" and x.common and x.dim() == 2:
+        view.common = x.common.transposed()
     if name == "expand" and x.arithmetic and x.arithmetic.is_users:
         rounds = x.arithmetic.for_dtype(x.dtype)
         view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)

@@ -40,7 +40,7 @@ def _by_one(s: Sample, sign: int) -> float:
 
 
 def _by_rms(s: Sample, sign: int, most: float, limit: float) -> float:
-    if limit >= Z_LIMIT or not np.isfinite(most):
+    if limit >= Z_LIMIT or not len(s.size) or not np.isfinite(most):
         return most
     tried = most * _STEPS
     scaled = np.rint(np.outer(1 + sign * tried, s.size / s.ulp)) * s.ulp

@@ -14,6 +14,7 @@ from npu_kit.budget.score import ULP_FLOOR, Scores, Slack
 from npu_kit.budget.sensitivity import BLIND, Sample, sensitivity
 
 BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
+_DEEP_REACH = 3  # in σ: errors this large in a third of the elements fail the rms
 _FEW = 16  # so few elements may all cancel by chance
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -68,6 +69,8 @@ class Figures:
     rms_z: float = 0.0
     rms_limit: float = Z_LIMIT
     truncates: bool = False
+    scale: float = 0.0  # the relative error that all elements have in common, where that is tested
+    scale_limit: float = math.inf
     max_abs: float = 0.0
     max_rel: float = 0.0
     max_ulp: float = 0.0
@@ -79,7 +82,11 @@ class Figures:
 
     @property
     def passed(self) -> bool:
-        return not self.failed and self.rms_z <= self.rms_limit and not self.truncates
+        return not self.failed and self.rms_z <= self.rms_limit and not self.truncates and not self.is_scaled
+
+    @property
+    def is_scaled(self) -> bool:
+        return abs(self.scale) > self.scale_limit
 
     @property
     def needs_no_budget(self) -> bool:
@@ -94,6 +101,8 @@ class Tally:
         """`row_axes` count the tensor's independent rows. A budget below `negligible` is small for any element."""
         self.figures, self.dtype, self._row_axes, self._negligible = figures, dtype, row_axes, negligible
         self._slack, self.most_rows = slack, math.inf
+        self.is_deep = False  # many steps of 16-bit rounding lie behind it, so that its elements say little one by one
+        self._live = 0  # elements that count in the rms. Unjudged ones and right zeros would only water it down
         self._largest = (0.0, 1.0, math.nan)  # the size, ulp and σ of the largest judged element
         self._tiny = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
         self._beyond = torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4) if self._tiny else math.inf
@@ -162,11 +171,13 @@ class Tally:
         self._ulps += ulps.sum().item()
         figures.max_abs = max(figures.max_abs, error.max().item())
         figures.max_ulp = max(figures.max_ulp, ulps.max().item())
-        scale = max(math.sqrt(value_squares / size.numel()), self._negligible) / Z_LIMIT
+        self._live += size.numel() if size.min() > 0 else int(torch.count_nonzero(size + error))
+        reach = _DEEP_REACH if self.is_deep else Z_LIMIT
+        scale = max(math.sqrt(value_squares / size.numel()), self._negligible) / reach
         if scores.sigma.max().item() <= scale:
             figures.judged += size.numel()
         else:
-            small = torch.maximum(size / Z_LIMIT, scores.ulp).clamp_min_(scale)
+            small = torch.maximum(size / reach, scores.ulp).clamp_min_(scale)
             figures.judged += int((scores.sigma <= small).sum())
         figures.max_rel = max(figures.max_rel, (error / size.clamp_min_(self._tiny or 1)).max().item())
 
@@ -202,23 +213,46 @@ class Tally:
         if is_zero and len(sigma) and Z_LIMIT * sigma.max() <= among:
             figures.judged, self._negligible = figures.count, among + ulp.max()
         if self.dtype.is_floating_point and figures.judged:
-            figures.rms_z = math.sqrt(self._z_squares / figures.count)
-            figures.rms_limit = math.sqrt(
-                1.5**2 + (Z_LIMIT**2 - 1.5**2) / min(self.independent_rows, max(1, self.most_rows))
-            )
+            figures.rms_z = math.sqrt(self._z_squares / max(self._live, 1))
+            figures.rms_limit = math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / self._rows_at_most)
             figures.truncates = self.dtype.itemsize == 2 and not self._slack and is_truncated(points)
+            if self.is_deep and not self._slack:
+                self._find_scale(points)
             self._find_sensitivity(points)
         figures.mean_ulp = self._ulps / max(figures.count, 1)
         if self._error_squares:
             figures.correct_bits = max(0.0, math.log2(self._value_squares / self._error_squares + 1e-300) / 2)
         return points
 
+    def _find_scale(self, points: Points) -> None:
+        """A common factor shows in the mean of many errors long before it does in any one.
+
+        A sound kernel has one too: from a rounded constant, and from errors that rows share. In a gradient, masks that
+        rounding flips also shrink what is left of the true value.
+        """
+        figures, usable = self.figures, points.typical & np.isfinite(points.sigma + points.error) & (points.want != 0)
+        want, error, ulp = points.want[usable], (points.got - points.want)[usable], points.ulp[usable]
+        weights = want / (points.sigma[usable] ** 2 + ulp**2 / 12)
+        if len(want) >= _FEW and (information := float(weights @ want)) > 0:
+            spread, rows = math.sqrt(len(want) / information), min(self._rows_at_most, len(np.unique(want)))
+            figures.scale = float(weights @ error) / information
+            figures.scale_limit = torch.finfo(self.dtype).eps / 2 + spread * (
+                4 / math.sqrt(rows) + figures.is_gradient / 4
+            )
+
+    @property
+    def _rows_at_most(self) -> float:
+        return max(1, min(self.independent_rows, self.most_rows, self._live))
+
     def _find_sensitivity(self, points: Points) -> None:
         figures, of_points = self.figures, (np.abs(points.want), points.ulp, points.sigma)
         size, ulp, sigma = (np.append(*pair) for pair in zip(of_points, self._largest, strict=True))
         sigma[~(size < self._beyond)] = math.nan
         slack = ulp / 2 + (self._slack.at(torch.from_numpy(size)).numpy() if self._slack else 0)
-        figures.sensitivity = sensitivity(Sample(size, ulp, sigma, slack), points.typical, figures.rms_limit)
+        counted = points.typical & (points.want != 0) & np.isfinite(points.sigma)
+        figures.sensitivity = min(
+            figures.scale_limit, sensitivity(Sample(size, ulp, sigma, slack), counted, figures.rms_limit)
+        )
         if figures.sensitivity > BLIND and (judged := np.isfinite(sigma)).any():
             is_zero = (size <= sigma * 2**-20)[judged].all()  # but for what float64 leaves of a cancellation
             budget = (slack + Z_LIMIT * sigma)[judged].max()

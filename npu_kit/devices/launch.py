@@ -176,4 +176,4 @@ class Launch:
         if found is None and name in self.call.op.constants and self.case.backward != "all":
             observed.notes.append(f"The kernel has no gradient for {name}. backward='all' demands one.")
             return None
-        return (torch.zeros_like(x) if found is None else found).cpu()
+        return (torch.zeros_like(x) if found is None or found._is_zerotensor() else found.to_dense()).cpu()

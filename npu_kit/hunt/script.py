@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -230,6 +231,9 @@ def _checks(result: Result, launch: Launch) -> Iterator[str]:
     elif failing := result.evidence.assessment.failing:
         tensors = {name: f"outputs[{at}]" for at, name in enumerate(call.op.output_names)}
         tensors |= {f"grad {call.names[at]}": f"grads[{rank}]" for rank, at in enumerate(floats)}
+        if failing[0].is_scaled and not failing[0].failed:
+            yield from _scale_check(result, failing[0].name, tensors[failing[0].name])
+            return
         yield "# `want` is the true value, from float64. `allowed` is what sound rounding can explain."
         yield from ["# Here it is what a typical element may be off by: too many exceed it."] * (not failing[0].failed)
         yield "for index, want, allowed in ["
@@ -238,6 +242,18 @@ def _checks(result: Result, launch: Launch) -> Iterator[str]:
         yield f"    got = {tensors[failing[0].name]}[index].item()"
         yield "    right = got == want or abs(got - want) <= allowed or (got != got and want != want)"
         yield f"    assert right, {failing[0].name!r} + f'{{list(index)}}: got {{got}}, want {{want}} +- {{allowed}}'"
+
+
+def _scale_check(result: Result, name: str, variable: str) -> Iterator[str]:
+    points, limit = result.points[name], result.figures[name].scale_limit
+    usable = np.flatnonzero(points.typical & np.isfinite(points.sigma + points.error) & (points.want != 0))
+    weights = points.want[usable] / (points.sigma[usable] ** 2 + points.ulp[usable] ** 2 / 12)
+    rows = zip(
+        map(tuple, points.index[usable].tolist()), (weights / (weights @ points.want[usable])).tolist(), strict=True
+    )
+    yield "# Weighted so, the true values, from float64, add up to 1."
+    yield f"total = sum({variable}[index].item() * weight for index, weight in {list(rows)})"
+    yield f"assert abs(total - 1) <= {limit:.3g}, {name!r} + f' is scaled by {{total}}'"
 
 
 def _expectations(result: Result, name: str) -> list[tuple[Any, ...]]:

@@ -180,6 +180,7 @@ def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any
             dtype = standard.coarsest(call.dtype if is_wide else result.dtype)
             dtype = torch.float32 if dtype is torch.float64 else dtype
             tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
+            tallies[position].is_deep = call.op.as_written and dtype in (torch.float16, torch.bfloat16)
     return tallies
 
 

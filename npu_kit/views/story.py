@@ -106,6 +106,8 @@ def _finding(layer: Layer | None) -> str:
         return f"{f.name}: {f.failed:,} of {f.count:,} outside the budget{where}. The worst element is {how}."
     if f.truncates:
         return f"{f.name}: each element is within its budget, but all are cut toward zero, not rounded."
+    if f.is_scaled:
+        return f"{f.name}: each element is within its budget, but together they are scaled by {1 + f.scale:.4f}."
     if not f.passed:
         return (
             f"{f.name}: each element is within its budget, but together they are too far off: "

@@ -92,10 +92,12 @@ def supposing(claim: str, kind: Kind, **changes: Any) -> Suspect:
     return Suspect(claim, partial(held_to, nearer=kind < Kind.UNSTABLE, **changes), kind)
 
 
-def replays(formula: Formula, dtype: torch.dtype, evidence: Evidence) -> Fit:
-    """Whether torch, running the formula step by step in `dtype`, gets the kernel's very bits."""
+def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> Fit:
+    """Whether torch, running the formula step by step in `dtype` or the inputs' own, gets the kernel's very bits."""
     call, figures, (points, wrong) = evidence.call, evidence.assessment.failing[0], wrong_points(evidence)
-    inputs = [x.to(dtype, copy=True) if x is not None and x.is_floating_point() else x for x in call.inputs]
+    inputs = [
+        x if x is None else x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True) for x in call.inputs
+    ]
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.enable_grad():
             wanted = inputs[call.names.index(figures.name.removeprefix("grad "))] if figures.is_gradient else None

@@ -143,6 +143,8 @@ def symptom(evidence: Evidence) -> str:
         return f"{name_of_tensor(figures)} is {words}{' (an overflow, or 0/0, on finite inputs)' if finite else ''}"
     if figures.failed and not got.any():
         return f"{name_of_tensor(figures)} is zero where it should not be"
+    if figures.is_scaled and not figures.failed:
+        return f"{name_of_tensor(figures)} is {abs(figures.scale):.2%} too {'large' if figures.scale > 0 else 'small'} on average"
     extent = f"outside the budget at {figures.failed} of {figures.count} elements"
     extent = extent if figures.failed else f"too noisy as a whole (rms z {figures.rms_z:.2g})"
     return f"{name_of_tensor(figures)} is {extent}, with {figures.correct_bits:.1f} correct bits of precision"

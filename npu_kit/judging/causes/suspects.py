@@ -126,11 +126,13 @@ def _spelled(evidence: Evidence) -> Iterator[Suspect]:
         for words, formulas in call.op.spellings.items():
             claim = f"computes {words} in {dtype_name(dtype)}{steps}"
             yield from (Suspect(claim, partial(replays, formula, dtype), Kind.REPLAY) for formula in formulas)
-    if call.dtype in _SHORT_TYPES and call.op.steps(call.inputs, call.options) < 8:
+    if call.op.steps(call.inputs, call.options) < 64 and (call.op.as_written or call.dtype in _SHORT_TYPES):
         claim = f"runs the formula in {dtype_name(call.dtype)}, with a rounding at each step (the stepwise grade)"
-        yield Suspect(
-            claim, lambda e: replays(partial(e.call.op.formula, **e.call.options), call.dtype, e), Kind.REPLAY
-        )
+        if call.op.as_written:
+            claim = (
+                "gives the very bits that torch's CPU kernels give for the reference, so one of those is this far off"
+            )
+        yield Suspect(claim, lambda e: replays(partial(e.call.op.formula, **e.call.options), None, e), Kind.REPLAY)
 
 
 def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:

@@ -45,7 +45,12 @@ class _OnTheCpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = {key: torch.device("cpu") if key == "device" else value for key, value in (keywords or {}).items()}
-        returned = primitive(*tree_map_only(Tensor, Tensor.cpu, arguments), **keywords)
+        arguments = tree_map_only(Tensor, Tensor.cpu, arguments)
+        try:
+            returned = primitive(*arguments, **keywords)
+        except NotImplementedError:  # the CPU lacks the dtype. Only the result's shape matters here
+            shapes = primitive(*tree_map_only(Tensor, lambda x: x.to("meta"), arguments), **keywords)
+            returned = tree_map_only(Tensor, lambda y: torch.zeros_like(y, device="cpu"), shapes)
         self.sizes += [y.numel() for y in tree_leaves(returned) if isinstance(y, Tensor) and not primitive.is_view]
         return returned
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
+from npu_kit.budget.noisy import plainly
 from npu_kit.errors import BadInput
 
 Function = Callable[..., Any]
@@ -76,7 +77,13 @@ class Arguments:
         if isinstance(module, torch.jit.ScriptModule):
             raise BadInput("A TorchScript module cannot be given other parameters. Wrap its call in a function.")
         # The caller's module stays as it is, whatever a forward pass does to its own.
-        return copy.deepcopy(function, memo)(*args, **kwargs)
+        return _copied(function, memo)(*args, **kwargs)
+
+
+@plainly
+def _copied(x: Any, memo: dict[int, Any]) -> Any:
+    with torch._C.DisableTorchFunction():
+        return copy.deepcopy(x, memo)
 
 
 def _private(x: Any) -> Any:
@@ -84,7 +91,7 @@ def _private(x: Any) -> Any:
     holds_tensors = isinstance(x, Module | np.ndarray) or any(
         isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values()
     )
-    return copy.deepcopy(x) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
+    return _copied(x, {}) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
 
 
 def _positional_names(function: Function, count: int) -> list[str]:

@@ -25,7 +25,6 @@ VIEWS = {
     "html": "views.display:outcome_html",
     "sketch": "views.sketch:sketch_of_result",
     "script": "hunt.script:reproducer",
-    "junit": "runs.junit:write_junit",
     "report": "views.page:write_report",
 }
 

@@ -23,6 +23,10 @@ class Unsupported(NotImplementedError):
     """The case is legal, but this device or kernel cannot run it."""
 
 
+class NoRoom(Unsupported):
+    """It does not fit in the memory that is free just now."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
     """The error for a name that is not among `known`, with the nearest one if there is one."""
     names = list(known)

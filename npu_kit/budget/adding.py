@@ -4,8 +4,9 @@ It has a random part, which grows like √n, and a drift, which grows like n whe
 measured, by adding the terms one by one in float32: a bound that holds for any terms is blind at a model's sizes.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Variance, to
 LANES = (8, 64)
 NOT_ZERO = 1e-300
 _WORST_DRIFT = 1 / 6  # of n·eps: equal terms, each rounded by half an ulp of the running sum
-# A kernel's terms may be ours times a factor, as with another shift before exp. Their low bits then differ.
-_OTHER_SCALES = (2**-0.17, 2**-0.43, 2**-0.79)
+# Forward and backward, and a factor: a kernel's terms may be ours times one, as with another shift before exp.
+_ORDERS = ((1, 1.0), (-1, 1.0), (-1, 2**-0.17), (1, 2**-0.43), (1, 2**-0.79))
 
 
 @dataclass
@@ -75,36 +76,46 @@ def _in_lanes(rows: Tensor, lanes: int) -> Tensor:
     return rows[..., : rows.shape[-1] // lanes * lanes].unflatten(-1, (-1, lanes))
 
 
-def one_by_one(rows: Tensor) -> Tensor:
-    """The running sums of float32 rows. torch's cumsum would add in float64."""
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(np.cumsum(rows.numpy(), -1))
-
-
 def in_sorted_order(rows: Tensor, key: Callable[[Tensor], Tensor]) -> Tensor:
     """What a kernel gets that sorts its terms. To allow for that in every budget would blind it to signed terms."""
-    return one_by_one(rows.gather(-1, key(rows).argsort(-1)).float())[..., -1].double()
+    with np.errstate(all="ignore"):  # torch's cumsum would add in float64
+        return torch.as_tensor(np.cumsum(rows.gather(-1, key(rows).argsort(-1)).float().numpy(), -1)[..., -1]).double()
 
 
 def drift_of(rows: Tensor, *, rescaled: bool) -> Tensor:
-    """The largest error that float32 makes of each row's sum, over several orders, as a share of Σ |x|."""
-    n = rows.shape[-1]
+    """The largest error that float32 makes of each row's sum, over several orders, as a share of Σ |x|.
+
+    The terms go along the first axis, since there numpy adds them one by one, and many sums side by side.
+    """
+    n, shape = rows.shape[-1], rows.shape[:-1]
+    terms = np.empty((n, shape.numel()), np.float32)
+    torch.from_numpy(terms).copy_(rows.reshape(-1, n).t())
+    with np.errstate(all="ignore"):
+        errors = [*_one_by_one(terms, _ORDERS[: None if rescaled else 2]), *_by_lanes(terms)]
+        worst = np.nan_to_num(np.abs(errors), nan=0, posinf=0).max(0)
+        return torch.from_numpy(worst / np.abs(terms).sum(0, np.float64).clip(NOT_ZERO)).view(shape)
+
+
+def _one_by_one(terms: np.ndarray, orders: Sequence[tuple[int, float]]) -> Iterator[np.ndarray]:
+    n = len(terms)
+    stack = np.zeros((n + 1, len(orders), terms.shape[1]), np.float32)  # its first row is for the running sums
+    for at, (way, scale) in enumerate(orders):
+        np.multiply(terms[::way], np.float32(scale), out=stack[1:, at])
+    ends = (0, n // 4, n // 2, n - n // 2, n - n // 4, n)
+    true = np.cumsum([terms[a:b].sum(0, np.float64) for a, b in itertools.pairwise(ends)], 0)
+    prefixes = {1: true[[0, 1, 4]], -1: [true[4] - true[3], true[4] - true[2], true[4]]}
     # A sum that is split in two or four makes the error of its first part that many times, with some luck of signs.
-    ends, times = [n // 4 - 1, n // 2 - 1, n - 1], rows.new_tensor([2.0, 1.4, 0.85])
-    errors = []
-    for backward, scales in ((False, (1, *_OTHER_SCALES[1:])), (True, (1, _OTHER_SCALES[0]))):
-        terms = rows.flip(-1) if backward else rows
-        true = torch.stack([part.sum(-1) for part in terms.tensor_split([end + 1 for end in ends[:-1]], -1)], -1)
-        for scale in scales if rescaled else scales[:1]:
-            running = one_by_one((terms * scale if scale != 1 else terms).float())
-            errors.append((running[..., ends].double() / scale - true.cumsum(-1)) * times)
-    for lanes in (lanes for lanes in LANES if n >= 32 * lanes):
-        terms = _in_lanes(rows, lanes)
-        with np.errstate(all="ignore"):  # numpy adds in order, along any axis but the last
-            error = torch.from_numpy(terms.float().contiguous().numpy().sum(-2)) - terms.sum(-2)
-        errors.append(torch.stack([error.sum(-1), error.norm(dim=-1)], -1))
-    worst = torch.cat(errors, -1).abs_().nan_to_num_(0.0, 0.0).amax(-1)
-    return worst / rows.abs().sum(-1).clamp_min_(NOT_ZERO)
+    for part, (start, end, times) in enumerate(((0, n // 4, 2.0), (n // 4, n // 2, 1.4), (n // 2, n, 0.85))):
+        stack[end] = stack[start : end + 1].sum(0)
+        for at, (way, scale) in enumerate(orders):
+            yield times * (stack[end, at] / np.float64(np.float32(scale)) - prefixes[way][part])
+
+
+def _by_lanes(terms: np.ndarray) -> Iterator[np.ndarray]:
+    for lanes in (lanes for lanes in LANES if len(terms) >= 32 * lanes):
+        each = terms[: len(terms) // lanes * lanes].reshape(-1, lanes, terms.shape[1])
+        error = each.sum(0) - each.sum(0, np.float64)
+        yield from (error.sum(0), np.linalg.norm(error, axis=0))
 
 
 def drift_of_products(left: Tensor, right: Tensor) -> Tensor:

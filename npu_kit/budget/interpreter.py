@@ -274,10 +274,9 @@ def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], opera
     if torch.Tag.pointwise not in primitive.tags:
         return primitive(*_settled(arguments), **keywords)
     result = Estimate(primitive(*(x.estimate.value if isinstance(x, Noisy) else x for x in arguments), **keywords))
-    for x in (x.estimate for x in operands if x.estimate.variance is not None):
-        result.widen(
-            x.variance if result.value.dtype is torch.bool else torch.where(x.variance == 0, 0, math.nan).double()
-        )
+    for x in operands:
+        if (doubt := x.estimate.variance) is not None:
+            result.widen(doubt if result.value.dtype is torch.bool else doubt.masked_fill(doubt != 0, math.nan))
     if not result.value.is_floating_point():
         return Noisy(result, operands[0].arithmetic)
     return Noisy(
@@ -311,4 +310,4 @@ def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]
     raise Unfollowed(f"the primitive {primitive.overloadpacket}")
 
 
-Noisy.interpret = staticmethod(interpret)  # type: ignore[assignment]
+Noisy.interpret = staticmethod(interpret)

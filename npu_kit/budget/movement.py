@@ -118,7 +118,7 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
         if not fits or (source := as_estimate(arguments[3])).value.shape != doubt.shape:
             return result.give_up(rows if fits else doubt.any())
         # It may land on any of its rivals. That is a bound, so a sum over many rows can still be judged.
-        rivals = index.candidates if getattr(index.candidates, "shape", None) == result.value.shape else 1
+        rivals: Any = index.candidates if getattr(index.candidates, "shape", None) == result.value.shape else 1
         return result.widen((source.square * doubt).sum(arguments[1], keepdim=True) * rivals * JUMP)
     return result.give_up(doubt.any())
 

@@ -131,8 +131,9 @@ class Tally:
         self._keep(box, shape, scores, max_z)
         if len(self._rows) < BLOCKS:
             coupled = [axis for axis in range(len(shape)) if axis not in self._row_axes]
-            want = scores.want.view(*shape, 1).abs().nansum([*coupled, -1])
-            self._rows.update(want.reshape(-1)[:: max(1, want.numel() // BLOCKS)].float().tolist())
+            want = scores.want.view(*shape, 1).abs().nansum([*coupled, -1]) if coupled else scores.want
+            some = want.reshape(-1)[:: max(1, want.numel() // BLOCKS) | 1]
+            self._rows.update(some.abs().nan_to_num(0.0).float().tolist())
 
     def _excuse_flushed(self, scores: Scores) -> None:
         """A device that flushes subnormals returns none at all. A stray zero among them is an ordinary failure."""
@@ -186,7 +187,7 @@ class Tally:
         starts = np.arange(0, count, block)
         chosen, typical = starts, np.ones(len(starts), bool)
         if block > 1:
-            badness = (scores.z + scores.ulps.clamp_max(1) * 1e-3 if max_z else scores.ulps).cpu().numpy()
+            badness = (scores.ulps.clamp_max(1).mul_(1e-3).add_(scores.z) if max_z else scores.ulps).numpy()
             worst = badness[: count - count % block].reshape(-1, block).argmax(1)
             worst = starts + (np.append(worst, badness[starts[-1] :].argmax()) if count % block else worst)
             # A fixed offset in each block could fall on one column of the tensor every time.
@@ -194,8 +195,7 @@ class Tally:
             sampled = np.minimum(starts + (turns % 1 * block).astype(int), count - 1)
             chosen = np.concatenate([sampled, worst[worst != sampled]])
             typical = np.arange(len(chosen)) < len(sampled)
-        at = torch.from_numpy(chosen).to(scores.z.device)
-        columns = [getattr(scores, column.name)[at].cpu().numpy() for column in fields(Points)[:6]]
+        columns = [getattr(scores, column.name).numpy().take(chosen) for column in fields(Points)[:6]]
         index = np.stack(np.unravel_index(chosen, (*shape, 1)), axis=1)[:, :-1] + [side.start for side in box]
         rows = np.column_stack([*columns, typical, index])
         if self._used + len(rows) > len(self._kept):

@@ -53,14 +53,14 @@ def _values(x: Tensor, places: Tensor, counted: Tensor, outside: float) -> Tenso
     return x.flatten(1 - places.dim())[..., places].masked_fill(~counted, outside)
 
 
-def _max_pool(windows: Callable[..., list[Windows]], rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def _max_pool(windows: Callable[..., Any], rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     """The indices are left to the backward pass, which finds them again together with their doubt."""
     places, counted = _joined(x, windows(x, rank, *settings))
     best, tap = _values(x, places, counted, -math.inf).max(-1, keepdim=True)
     return best.squeeze(-1), places.expand(*best.shape[:-1], -1).gather(-1, tap).squeeze(-1)
 
 
-def _max_pool_backward(windows: Callable[..., list[Windows]], rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+def _max_pool_backward(windows: Callable[..., Any], rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
     places, counted = _joined(x, windows(x, rank, *(rest[:-1] or [grad.shape[-rank:]])))
     values = _values(x, places, counted, -math.inf)
     return _spread(torch.zeros_like(values).scatter(-1, values.argmax(-1, keepdim=True), grad[..., None]), x, places)

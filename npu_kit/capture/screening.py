@@ -3,10 +3,8 @@
 Nearly all of its rows are the truth, correctly rounded. No budget can fail those, and finding them takes one product.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +13,12 @@ from npu_kit.budget.reference import PIECE
 from npu_kit.budget.score import ULP_FLOOR
 from npu_kit.judging.result import Result, Verdict
 
-if TYPE_CHECKING:
-    from npu_kit.capture.recorded import Recorded
-
 LARGE = 2**19  # elements of the weight
 _ALWAYS = 16  # rows at each end are judged anyway, so that there are figures to show
 
 
-def screened(call: Recorded) -> Result | None:
-    """None if the short cut does not apply, or if it cannot clear the weight's gradient."""
+def screened(call: Any) -> Result | None:
+    """For a `Recorded`. None if the short cut does not apply, or if it cannot clear the weight's gradient."""
     if call.op != "linear" or not call.grad_inputs or not call.grad_outputs:
         return None
     (x, weight, bias), (grad_y,), (grad_x, grad_weight, grad_bias) = call.inputs, call.grad_outputs, call.grad_inputs

@@ -70,7 +70,7 @@ class Backend:
         """The device's own kernel, in torch's conventions. Raises `Unsupported` for a call outside its limits."""
         if variant not in (None, "torch"):
             raise Unsupported(f"{self.name} has no variant {variant!r} of {call.op.name}.")
-        return call.op.formula if call.op.is_users else TORCH_KERNELS[call.op.name]
+        return TORCH_KERNELS.get(call.op.name, call.op.formula)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """On the CPU this is the tensor itself. Raises `Unsupported` for a dtype that the device lacks."""

@@ -18,10 +18,10 @@ from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.chips import chip_of
 from npu_kit.devices.fallbacks import noticing_fallbacks
 from npu_kit.devices.npu_kernels import NPU_KERNELS
-from npu_kit.errors import Unsupported
+from npu_kit.errors import NoRoom, Unsupported
 
 FORMAT_VARIABLE = "NPU_KIT_INTERNAL_FORMAT"  # 1 sets allow_internal_format, which cannot be read back or restored
-_LACKING = re.compile(r"not implemented for DT_|only support aclnn|NPU out of memory")
+_LACKING = re.compile(r"not implemented for DT_|only support aclnn")
 _ON_THE_CUBE = ("linear", "matmul", "attention", "lstm_cell", "gru", "lstm")
 
 
@@ -130,6 +130,8 @@ class NpuBackend(Backend):
                 yield fallbacks
                 torch_npu.npu.synchronize()  # a kernel's error surfaces only now
         except RuntimeError as error:
+            if "NPU out of memory" in str(error):
+                raise NoRoom(f"{self.name} cannot run this case: {error}") from error
             if _LACKING.search(str(error)):
                 raise Unsupported(f"{self.name} cannot run this case: {error}") from error
             raise

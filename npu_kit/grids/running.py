@@ -54,7 +54,7 @@ class Run:
                 return False
             if job.id not in self._chosen:
                 return True
-            if redo(record) or (record["verdict"] == "unsupported" and "memory" in record["cause"]):
+            if redo(record) or record.get("lacked_memory"):
                 return False
             return not self._rules.wants_notebook(record["verdict"]) or (
                 record.get("notebook_stamp") == self._notebook_stamp(job, record)

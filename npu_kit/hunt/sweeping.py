@@ -119,7 +119,7 @@ def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **ke
             case = case.changed(backward=keywords.get("backward") or False, **({"dim": 0} if arity == 2 else {}))
             x = _inputs(case, 0, CHUNK, torch.device("cpu"))
             grad = _upstream(case, x)
-            first = check(**_keywords(case) | {"shape": None}, inputs=x, grad_outputs=grad, grades=False)
+            first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False)
     found = Sweep(
         f"sweep of {subject_of(first)}",
         [first],
@@ -145,7 +145,7 @@ def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **ke
 
 
 def _keywords(case: Case) -> dict[str, Any]:
-    return case.keywords(brief=True) | {"op": case.op, "kernel": case.kernel}
+    return case.keywords(brief=True) | {"op": case.op, "kernel": case.kernel, "shape": None}
 
 
 def _inputs(case: Case, start: int, count: int, device: torch.device) -> Tensor:

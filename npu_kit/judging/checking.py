@@ -13,7 +13,7 @@ from npu_kit.devices import find_backend
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import bits_of, same_bits
-from npu_kit.errors import BadInput, Unfollowed, Unsupported
+from npu_kit.errors import BadInput, NoRoom, Unfollowed, Unsupported
 from npu_kit.judging.assessment import Standard
 from npu_kit.judging.causes.explaining import explain
 from npu_kit.judging.known import Excuse, known_issues
@@ -137,10 +137,12 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
         runs = _distinct_runs(launch)
     except NotImplementedError as error:
         result.verdict, result.cause = Verdict.UNSUPPORTED, str(error) or "The kernel raised NotImplementedError."
+        result.lacked_memory = isinstance(error, NoRoom)
     except BadInput:
         raise
     except (Exception, SystemExit) as error:
-        lacking = isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_SUCH_DTYPE.match(str(error))
+        result.lacked_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        lacking = result.lacked_memory or _NO_SUCH_DTYPE.match(str(error))
         result.verdict = Verdict.UNSUPPORTED if lacking else Verdict.ERROR
         result.cause = f"The kernel raised {type(error).__name__}: {error}"
     else:

@@ -8,7 +8,7 @@ from npu_kit.budget.reference import plan
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.devices.base import Backend
-from npu_kit.errors import Unsupported
+from npu_kit.errors import NoRoom
 from npu_kit.judging.assessment import Standard, problem_of
 
 _LIVE_TENSORS = {False: 16, True: 40}  # float64 tensors of a piece's size alive at once, without and with backward
@@ -52,7 +52,7 @@ def ensure_fits(case: Case, backend: Backend | None, given: Call | None = None) 
     places = [("this machine", on_host, psutil.virtual_memory().available)]
     for where, needed, free in places + ([(backend.name, tensors, backend.free_memory())] if backend else []):
         if needed > free:
-            raise Unsupported(
+            raise NoRoom(
                 f"The case does not fit in memory: it needs about {needed / 2**30:,.1f} GiB, "
                 f"and {where} has {free / 2**30:.1f} GiB free."
             )

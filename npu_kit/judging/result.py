@@ -116,6 +116,7 @@ class Result(Outcome):
     known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
+    lacked_memory: bool = False  # so that a resumed run tries it again
     is_verified: bool = False  # its op is a reference with a caller's own tensors, which no keywords could draw again
     evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
     launch: Launch | None = None
@@ -197,7 +198,15 @@ class Result(Outcome):
             **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
             **{
                 key: getattr(self, key)
-                for key in ("formats", "known", "known_absent", "is_verified", "sensitivity", "seconds")
+                for key in (
+                    "formats",
+                    "known",
+                    "known_absent",
+                    "is_verified",
+                    "lacked_memory",
+                    "sensitivity",
+                    "seconds",
+                )
             },
             "figures": {name: vars(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),

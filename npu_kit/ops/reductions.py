@@ -176,7 +176,7 @@ class CrossEntropy(Op):
         return inputs, {**options, "rows": rows}
 
 
-_MASKED = (  # the ramp starts beyond every dtype's range, so that a row's first tiles are all -Inf
+_MASKED: tuple[Options, ...] = (  # the ramp starts beyond every dtype's range, so that a row's first tiles are all -Inf
     {"values": "choice(-inf, -inf, 0, 1, 2.5)"},
     {"shape": (1, 1500), "values": "ramp(-1e39, 0)"},
     # Finite masks, over some of a row or all of it. In float16 they are -Inf.

@@ -30,7 +30,7 @@ SMOOTH_RELU: Spellings = {
     ),
     "the tanh approximation of gelu": (
         *(form for t in _TANH_ARGUMENTS for form in _halved(lambda x, t=t: torch.tanh(t(x)))),  # type: ignore[misc]
-        *(lambda x, t=t: x * torch.sigmoid(2 * t(x)) for t in _TANH_ARGUMENTS),  # type: ignore[misc]
+        *(lambda x, t=t: x * torch.sigmoid(2 * t(x)) for t in _TANH_ARGUMENTS),
     ),
     "the sigmoid approximation of gelu, x·sigmoid(1.702x)": (
         lambda x: x * torch.sigmoid(1.702 * x),

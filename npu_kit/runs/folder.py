@@ -10,7 +10,6 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from npu_kit import view
 from npu_kit.errors import BadInput
 from npu_kit.runs.records import Record, checked_record
 from npu_kit.judging.result import FORMAT_VERSION
@@ -122,13 +121,3 @@ def ensure_kind(folder: Path, kind: str) -> None:
     about, results = folder / "run.json", folder / "results.jsonl"
     if results.exists() and results.stat().st_size and not (about.exists() and f'"{kind}"'.encode() in about.read_bytes()):
         raise BadInput(f"{folder} holds the results of another kind of run, which would be lost. Choose another folder.")
-
-
-def write_whole(folder: Path, records: Sequence[Record], **about: Any) -> None:
-    """A complete run folder, from records that are all at hand."""
-    with locked(folder):
-        with replacing(folder / "results.jsonl") as file:
-            file.writelines(json.dumps(record).encode() + b"\n" for record in records)
-        write_about(folder, **about)
-        view("junit")(folder)
-        view("report")(folder)

@@ -50,7 +50,8 @@ def reference_case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(reference, str) and isinstance(example, str | None):
         op: str | Op = reference + (f"({example})" if str(example).lower() != "none" else "")
     else:
-        op = Example.made(*(import_named(x) if isinstance(x, str) else x for x in (reference, example)))
+        named: list[Any] = [import_named(x) if isinstance(x, str) else x for x in (reference, example)]
+        op = Example.made(*named)
     return case_from({**namespace, "op": op})
 
 

@@ -95,18 +95,19 @@ def supposing(claim: str, kind: Kind, **changes: Any) -> Suspect:
 def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> Fit:
     """Whether torch, running the formula step by step in `dtype` or the inputs' own, gets the kernel's very bits."""
     call, figures, (points, wrong) = evidence.call, evidence.assessment.failing[0], wrong_points(evidence)
-    inputs = [
+    inputs: list[Any] = [
         x if x is None else x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True) for x in call.inputs
     ]
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.enable_grad():
-            wanted = inputs[call.names.index(figures.name.removeprefix("grad "))] if figures.is_gradient else None
-            returned = formula(*(x.requires_grad_() if x is not None and x is wanted else x for x in inputs))
+            wanted: Any = inputs[call.names.index(figures.name.removeprefix("grad "))] if figures.is_gradient else None
+            returned = formula(*(x.requires_grad_() if wanted is not None and x is wanted else x for x in inputs))
             outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
             if wanted is None:
                 replayed = outputs[call.op.output_names.index(figures.name)]
             else:
-                pairs = [(y, g.to(y)) for y, g in zip(outputs, call.grad_outputs or (), strict=True) if y.requires_grad]
+                upstream = zip(outputs, call.grad_outputs or (), strict=True)
+                pairs = [(y, g.to(y)) for y, g in upstream if g is not None and y.requires_grad]
                 replayed = torch.autograd.grad([y for y, _ in pairs], wanted, [g for _, g in pairs])[0]
     except _UNDEFINED:
         return False

@@ -53,9 +53,9 @@ def _places(evidence: Evidence) -> Iterator[_Place]:
         if run := _run(f, first, last, length):
             yield _Place(run[0], True, _along(term.name, *run, last, length))
         if term.sections and f.failed >= _TELLING:
-            start, end = (at * len(term.sections) // length for at in (first, last))
-            yield from [_Place(_Shape.SECTION, True, f"only in the {term.sections[start]}")] * (start == end)
-    if len(f.shape) > 1 and (run := _run(f, *f.failed_run, f.count)):
+            lowest, highest = (at * len(term.sections) // length for at in (first, last))
+            yield from [_Place(_Shape.SECTION, True, f"only in the {term.sections[lowest]}")] * (lowest == highest)
+    if len(f.shape) > 1 and (run := _run(f, f.failed_run[0], f.failed_run[1], f.count)):
         start, end = (_spelled(terms, np.unravel_index(at, f.shape)) for at in (run[1], f.failed_run[1]))
         words = {
             _Shape.TAIL: f"only in the last, partial tile of the tensor's memory (the tail, from {start})",
@@ -144,7 +144,8 @@ def symptom(evidence: Evidence) -> str:
     if figures.failed and not got.any():
         return f"{name_of_tensor(figures)} is zero where it should not be"
     if figures.is_scaled and not figures.failed:
-        return f"{name_of_tensor(figures)} is {abs(figures.scale):.2%} too {'large' if figures.scale > 0 else 'small'} on average"
+        way = "large" if figures.scale > 0 else "small"
+        return f"{name_of_tensor(figures)} is {abs(figures.scale):.2%} too {way} on average"
     extent = f"outside the budget at {figures.failed} of {figures.count} elements"
     extent = extent if figures.failed else f"too noisy as a whole (rms z {figures.rms_z:.2g})"
     return f"{name_of_tensor(figures)} is {extent}, with {figures.correct_bits:.1f} correct bits of precision"

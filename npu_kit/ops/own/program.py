@@ -66,7 +66,8 @@ class Arguments:
         """The args, the kwargs and the state, with these in the places of the example's tensors."""
         own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
         leaves = [own[id(x)] if isinstance(x, Tensor) else _private(x) for x in self.leaves]
-        return *tree_unflatten(leaves, self.structure), {name: own[id(x)] for name, x in self.state.items()}
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
 
     def call(self, function: Function, tensors: Sequence[Any]) -> Any:
         args, kwargs, state = self.rebuilt(tensors)

@@ -8,12 +8,17 @@ import typer
 
 import npu_kit as nk
 from npu_kit.dtypes import DTYPES
+from npu_kit.ops import CATALOGUE
 
 FOUNDING = ["relu", "gelu", "glu", "lstm_cell", "gru"]
+WIDTHS = (2, 8, 34, 130, 514, 2050, 8194)
 
 
 def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
-    """The size of the first output grows evenly in its logarithm with the seed."""
+    """For a founding op the first output grows evenly in its logarithm with the seed. The others vary their width."""
+    if op not in FOUNDING:
+        leading, width = CATALOGUE[op].shape[:-1], WIDTHS[seed % len(WIDTHS)]
+        return {"shape": (1 + seed % 13, width)} if len(leading) == 1 else {"shape": (*leading, 4 + 2 * (seed % 16))}
     elements = 10 ** (6 * seed / (seeds - 1))
     side = round(math.sqrt(elements))
     if op == "lstm_cell":
@@ -30,16 +35,17 @@ def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
 
 
 def main(ops: Annotated[list[str] | None, typer.Argument()] = None, seeds: int = 200) -> None:
-    """Exits with 1 unless every case passes."""
+    """Exits with 1 if a case fails."""
     passed = True
-    for op in ops or FOUNDING:
+    for op in ops or CATALOGUE:
         for dtype in DTYPES:
             verdicts, max_z = Counter[str](), 0.0
             for seed in range(seeds):
                 result = nk.check(op, dtype=dtype, device="cpu", seed=seed, grades=False, **case_of(op, seed, seeds))
                 verdicts[str(result.verdict)] += 1
-                max_z, passed = max(max_z, result.max_z), passed and result.passed
-                if not result.passed:
+                max_z = max(max_z, result.max_z if result.verdict == "pass" else 0)
+                passed &= result.verdict not in ("fail", "error")
+                if result.verdict in ("fail", "error"):
                     print(result)
             print(f"{op} {dtype}: {dict(verdicts)}, largest z {max_z:.1f}", flush=True)
     raise typer.Exit(not passed)

@@ -32,7 +32,7 @@ def sound(x):
     return helper.relu(x)
 
 def wrong(x):
-    return x.clone()
+    return x.relu() * 1.005
 
 def aborts(x):
     os.abort()

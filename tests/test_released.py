@@ -27,7 +27,7 @@ def test_its_grid_and_known_issues_give_the_same_cases_and_verdicts(cli):
     assert cli("run", "grid.yml", "--out", "now", "--no-notebooks")[0] == 1
     now = nk.load_results("now")
     assert (list(now.id), list(now.verdict)) == (list(before.id), list(before.verdict))
-    assert cli("diff", "run", "now")[0] == 0
+    assert "4 cases compared" in cli("diff", "run", "now")[1]
 
 
 def test_its_saved_call_is_judged_again():

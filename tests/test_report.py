@@ -118,7 +118,8 @@ def test_a_report_needs_neither_matplotlib_nor_pandas(tmp_path):
     script = f"""
 import json, pathlib, sys
 import npu_kit as nk
-from npu_kit.views import page, records
+from npu_kit.runs import records
+from npu_kit.views import page
 record = records.record_of(nk.check("relu", device="cpu", kernel=lambda x: x.abs()))
 pathlib.Path({str(tmp_path)!r}, "results.jsonl").write_text(json.dumps(record))
 assert "<svg" in page.write_report({str(tmp_path)!r}).read_text(encoding="utf-8")

@@ -4,7 +4,7 @@ import audit_kernels as kernels
 import pytest
 import torch
 import torch.nn.functional as F
-from npu_kit.audit import sweeping
+from npu_kit.hunt import sweeping
 
 import npu_kit as nk
 from npu_kit.cases.case import Case

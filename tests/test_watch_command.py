@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from watch_helpers import Skewed
 
 import npu_kit as nk
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.capture import saved
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
@@ -174,7 +175,7 @@ def test_kernel_error_in_a_replay_is_saved_with_its_inputs(tmp_path, monkeypatch
     def broken(x):
         raise RuntimeError("the device is gone")
 
-    monkeypatch.setitem(nk.backends.torch_kernels.TORCH_KERNELS, "relu", broken)
+    monkeypatch.setitem(TORCH_KERNELS, "relu", broken)
     with nk.watch(tmp_path, device="cpu", quiet=True) as found:
         torch.randn(8).relu()
     monkeypatch.undo()

@@ -93,7 +93,7 @@ def drift_of(rows: Tensor, *, rescaled: bool) -> Tensor:
     with np.errstate(all="ignore"):
         errors = [*_one_by_one(terms, _ORDERS[: None if rescaled else 2]), *_by_lanes(terms)]
         worst = np.nan_to_num(np.abs(errors), nan=0, posinf=0).max(0)
-        return torch.from_numpy(worst / np.abs(terms).sum(0, np.float64).clip(NOT_ZERO)).view(shape)
+        return torch.from_numpy(worst / np.abs(terms).sum(0).astype(np.float64).clip(NOT_ZERO)).view(shape)
 
 
 def _one_by_one(terms: np.ndarray, orders: Sequence[tuple[int, float]]) -> Iterator[np.ndarray]:

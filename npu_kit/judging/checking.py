@@ -119,8 +119,13 @@ def variant_of(case: Case, backend: Backend) -> str | None:
     return case.variant or variants[0]
 
 
-def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, grades: bool = True) -> Result:
-    """Without `thorough`, no best grade and no cause are looked for, and the evidence is always kept."""
+def run_case(
+    case: Case, call: Call | None = None, *, thorough: bool = True, grades: bool = True, rules: bool = True
+) -> Result:
+    """Without `thorough`, no best grade and no cause are looked for, and the evidence is always kept.
+
+    Without `rules`, other tools' rules are not asked about a pass.
+    """
     started, backend = time.perf_counter(), find_backend(case.device)
     result = Result(case.keywords(brief=True), backend.environment())
     result.is_verified = case.operator.as_written and not isinstance(case.op, str)
@@ -149,7 +154,7 @@ def run_case(case: Case, call: Call | None = None, *, thorough: bool = True, gra
         result.formats = launch.formats
         result.notes += dict.fromkeys([*launch.notes, *untried(launch)])
         own_hf32 = case.kernel is None and backend.hf32(call.op.name)
-        _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known)
+        _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known, rules)
         withhold_pass(result, case, launch)
     if thorough:
         _look_closer(result, grades=grades, given=given)
@@ -182,10 +187,12 @@ def _distinct_runs(launch: Launch) -> list[Observed]:
     return list(runs.values())
 
 
-def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[Excuse]) -> None:
+def _decide(
+    result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[Excuse], rules: bool = True
+) -> None:
     standard = Standard(case.require, hf32, observed.autocast)
     try:
-        decide(result, call, observed, standard, OtherRules(case.prec, case.prec16), known)
+        decide(result, call, observed, standard, OtherRules(case.prec, case.prec16, always=rules), known)
     except Exception as error:
         if not call.op.as_written:
             raise
@@ -193,7 +200,9 @@ def _decide(result: Result, case: Case, call: Call, observed: Observed, hf32: bo
         result.verdict, result.cause = Verdict.INCONCLUSIVE, f"Nothing was judged. {why}"
 
 
-def _decide_runs(result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[Excuse]) -> None:
+def _decide_runs(
+    result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[Excuse], rules: bool
+) -> None:
     """The worst run decides."""
     notes, outcomes = list(result.notes), []
     for observed in runs:
@@ -201,7 +210,7 @@ def _decide_runs(result: Result, case: Case, call: Call, runs: list[Observed], h
             result.verdict, result.cause = Verdict.FAIL, f"The kernel's results do not fit: {mismatch}."
             return
         outcomes.append(outcome := replace(result, notes=list(notes)))
-        _decide(outcome, case, call, observed, hf32, known)
+        _decide(outcome, case, call, observed, hf32, known, rules)
         if outcome.verdict is Verdict.FAIL:
             break
     vars(result).update(vars(min(outcomes, key=lambda outcome: outcome.verdict.rank)))

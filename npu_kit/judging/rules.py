@@ -128,8 +128,9 @@ def _word(passed: object) -> str:
 class OtherRules:
     """An observer for `assess`. The golden value is our float64 truth, rounded to the dtype where a rule wants that."""
 
-    def __init__(self, prec: float, prec16: float) -> None:
-        self._precs = prec, prec16
+    def __init__(self, prec: float, prec16: float, *, always: bool = True) -> None:
+        """Unless `always`, they are asked only about a failure."""
+        self._precs, self.always = (prec, prec16), always
         self._counts: dict[str, _Counts] = {}
         self._apply = True
 

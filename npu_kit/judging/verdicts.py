@@ -28,8 +28,9 @@ def decide(
     result: Result, call: Call, observed: Observed, standard: Standard, rules: OtherRules, excuses: Sequence[Excuse]
 ) -> None:
     """Fill in `result`. A numerical failure is left without a cause, for `explain` to find."""
-    evidence = Evidence(call, observed, standard, assess(call, observed, standard, rules))
-    result.rules = rules.verdicts()
+    evidence = Evidence(call, observed, standard, assess(call, observed, standard, rules if rules.always else None))
+    if rules.always or not (evidence.assessment.passed or assess(call, observed, standard, rules).passed):
+        result.rules = rules.verdicts()
     for note, as_read, habit in _habits(evidence) if not evidence.assessment.passed else ():
         if (again := _if_it_helps(evidence, as_read, habit)) is not None:
             evidence = Evidence(as_read, observed, habit, again)

@@ -29,7 +29,12 @@ def verify(
     modules are both given the reference's parameters, by name. Gradients are judged for whatever requires them, unless
     `backward=False`. The other keywords are `check`'s: require, allow, hf32, seed, repeats, reuses and call_history.
     """
-    keywords = lower_keys(keywords)
+    return _verified(kernel, reference, args, kwargs, lower_keys(keywords), rules=True)
+
+
+def _verified(
+    kernel: Function, reference: Function, args: Any, kwargs: Any, keywords: dict[str, Any], *, rules: bool
+) -> Result:
     for key in keywords.keys() - KEYWORDS:
         raise unknown("keyword of verify (the kernel's own go into a dict, after its arguments)", key, KEYWORDS)
     try:
@@ -39,7 +44,7 @@ def verify(
         result = Result(named, find_backend("cpu").environment(), Verdict.INCONCLUSIVE, str(error))
     else:
         call = Call(case.operator, [x.detach().cpu() for x in case.op.arguments.tensors], {})
-        result = run_case(case, call.with_gradients(case) if case.backward else call, grades=False)
+        result = run_case(case, call.with_gradients(case) if case.backward else call, grades=False, rules=rules)
         result.notes += _notes(case.op, kernel)
     for listener in LISTENERS:
         listener(result)
@@ -51,7 +56,7 @@ def assert_correct(
 ) -> Result:
     """`verify`, and an AssertionError with the whole story unless it passed."""
     __tracebackhide__ = True
-    result = verify(kernel, reference, args, kwargs, **keywords)
+    result = _verified(kernel, reference, args, kwargs, lower_keys(keywords), rules=bool(LISTENERS))
     result.raise_on_failure()
     return result
 

@@ -155,6 +155,16 @@ def test_what_the_budget_cannot_follow_is_named(reference, named):
     assert result.verdict == "inconclusive" and named in result.cause
 
 
+def test_a_mask_that_is_in_doubt_at_some_places_leaves_the_others_judged():
+    def floored(x):
+        y = x * 3
+        y[y < 0.1] = 0.1
+        return y
+
+    x = rows(300, 300, dtype=torch.bfloat16)
+    assert [nk.verify(lambda x, f=f: floored(x) * f, floored, (x,)).verdict for f in (1, 1.02)] == ["pass", "fail"]
+
+
 def test_ties_go_either_way():
     x = torch.randint(3, (64, 8)).float()
     assert nk.verify(lambda x: 7 - x.flip(-1).argmax(-1), lambda x: x.argmax(-1), (x,)).verdict == "pass"

@@ -46,6 +46,7 @@ class Terms:
         drift = one_sided * (n * _WORST_DRIFT * info.eps) ** 2
         if self.measure and is_float32 and n > 8 and self._matters(drift, total(variance, of_terms), arithmetic):
             measured = self.measure().square() * (one_sided if self.matrix_unit else self.sizes.square())
+            measured /= 9 if arithmetic.as_written and measured.numel() == 1 else 1  # a lone sum may be 8σ off
             variance = torch.maximum(variance, measured)  # what was measured holds one draw of the random part
         else:
             variance += drift

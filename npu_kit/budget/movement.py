@@ -183,6 +183,10 @@ RULES.update({name: partial(_selecting, getattr(aten, name)) for name in _SELECT
 
 @rule("index_put", "_unsafe_index_put")
 def index_put(arithmetic: Arithmetic, x: Any, indices: Any, source: Any, accumulate: bool = False) -> Any:
+    mask = indices[0].value if len(indices) == 1 and isinstance(indices[0], Estimate) else None
+    if mask is not None and mask.dtype is torch.bool and as_estimate(source).value.numel() == 1 and not accumulate:
+        shape = (*mask.shape, *[1] * (x.value.dim() - mask.dim()))  # x[mask] = number: only that element is in doubt
+        return RULES["where"](arithmetic, RULES["view"](arithmetic, indices[0], shape), source, x)
     return (_scattered_sum if accumulate else _move)(aten.index_put, arithmetic, x, indices, source, accumulate)
 
 

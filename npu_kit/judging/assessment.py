@@ -38,7 +38,7 @@ class Standard:
     options: dict[str, Any] = field(default_factory=dict)
     arithmetic: dict[str, Any] = field(default_factory=dict)  # fields of `Arithmetic`
     on_input: Callable[[Tensor], Tensor] | None = None
-    on_result: Callable[[Tensor, Tensor], Tensor] | None = None  # (what came back, the truth) -> what to judge
+    on_result: Callable[[Tensor, Tensor, bool], Tensor] | None = None  # see `unsaturate`
 
     def grade(self, call: Call, *, backward: bool) -> Grade:
         if self.autocast:
@@ -127,7 +127,7 @@ def assess(
             return None
         got = results[part.position][part.box]
         if standard.on_result:
-            got = standard.on_result(got, part.estimate.value)
+            got = standard.on_result(got, part.estimate.value, len(call.inputs) == 1 and not tally.figures.is_gradient)
         exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
         if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
             raise Unfollowed(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")

@@ -39,13 +39,16 @@ Words = Annotated[list[str], BeforeValidator(_words)]
 Dtype = Annotated[str, BeforeValidator(parse_dtype)]
 
 
-def unsaturate(got: Tensor, want: Tensor) -> Tensor:
-    """Inf wherever the largest finite value stands for an overflow, and NaN wherever 0 stands for that."""
+def unsaturate(got: Tensor, want: Tensor, is_direct: bool) -> Tensor:
+    """Inf wherever the largest finite value stands for an overflow, and NaN wherever 0 stands for that.
+
+    Unless the result comes directly from one input, those numbers may have gone through further steps.
+    """
     if not got.is_floating_point():
         return got
     top = torch.finfo(got.dtype).max
-    stands_for = ((got.abs() == top) & (want * got.sign() > top)) | ((got == 0) & want.isnan())
-    return torch.where(stands_for, want.to(got.dtype), got)
+    stands_for = ((got.abs() == top) & (want * got.sign() > top)) | (want.isnan() & ((got == 0) | (not is_direct)))
+    return torch.where(stands_for | (want.isinf() & (got != 0) & (not is_direct)), want.to(got.dtype), got)
 
 
 class Behaviour(BaseModel):

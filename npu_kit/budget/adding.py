@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Variance, total, underflow_variance
+from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Variance, rms_limit, total, underflow_variance
 
 LANES = (8, 64)
 NOT_ZERO = 1e-300
@@ -46,7 +46,9 @@ class Terms:
         drift = one_sided * (n * _WORST_DRIFT * info.eps) ** 2
         if self.measure and is_float32 and n > 8 and self._matters(drift, total(variance, of_terms), arithmetic):
             measured = self.measure().square() * (one_sided if self.matrix_unit else self.sizes.square())
-            measured /= 9 if arithmetic.as_written and measured.numel() == 1 else 1  # a lone sum may be 8σ off
+            # A drift is common to all the rows, so it must fit the limit of their rms, and need not fit it many times.
+            rows = 1 if arithmetic.as_written and measured.numel() == 1 else arithmetic.rows
+            measured *= min(1.0, max(0.4, 2.6 / rms_limit(rows))) ** 2
             variance = torch.maximum(variance, measured)  # what was measured holds one draw of the random part
         else:
             variance += drift

@@ -47,6 +47,7 @@ class Arithmetic:
     accumulator: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float32  # of the case
     inputs: Rounding = Rounding.NONE  # autocast rounds them on the way in
+    rows: float = math.inf  # of the call. Its results' rms may be larger the fewer they are
     is_users: bool = False  # a user's formula sees real dtypes. The catalogue's see float64
     as_written: bool = False  # each step rounds to its own dtype, whatever `step` says
     is_by_dtype: bool = False  # `step` was set by `for_dtype`
@@ -140,6 +141,11 @@ class Estimate:
     def give_up(self, where: Tensor) -> Estimate:
         """Mark elements, and so everything computed from them, as not to be judged."""
         return self.widen(torch.where(where, math.nan, 0.0).double()) if where.any() else self
+
+
+def rms_limit(rows: float) -> float:
+    """Of z, over so many independent errors."""
+    return math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / max(rows, 1))
 
 
 def underflow_variance(dtype: torch.dtype) -> float:

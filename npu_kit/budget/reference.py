@@ -173,7 +173,7 @@ class _SumOfPieces:
     """A result to which every piece adds, such as the gradient of an input that all of them read."""
 
     def __init__(self, shape: Sequence[int], count: int) -> None:
-        self.count = count
+        self.count, self.pieces = count, 0
         self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
         self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
 
@@ -182,6 +182,7 @@ class _SumOfPieces:
             self._terms.append(share.terms.reshape(*self.value.shape, -1))
         else:
             self._terms = None
+        self.pieces += 1
         self.value[box] += share.value
         self.squares[box] += share.square
         self.sizes[box] += share.tame.abs()
@@ -197,7 +198,9 @@ class _SumOfPieces:
             boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
         for box in boxes:
             result = Estimate(self.value[box], None, Rounding.STEP)
-            of_pieces = with_shared(self.variance[box], self.squares[box], result.square, self.count)
+            of_pieces = with_shared(
+                self.variance[box], self.squares[box], result.square, self.count, each=self.count / max(self.pieces, 1)
+            )
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
             if self._terms:
                 rows = torch.cat([some[box] for some in self._terms], -1)

@@ -40,16 +40,23 @@ def shared_variance(variance: Tensor, squares: Tensor, excess: Tensor) -> Tensor
 
 
 def with_shared(
-    variance: Tensor, squares: Tensor, result_square: Tensor, count: int, arithmetic: Arithmetic | None = None
+    variance: Tensor,
+    squares: Tensor,
+    result_square: Tensor,
+    count: int,
+    arithmetic: Arithmetic | None = None,
+    each: float = 0,
 ) -> Tensor:
     """The summed variance of a sum's terms, grown by up to their count as they are alike.
 
-    Terms that cancel to nothing have had their mean taken off, and so all hold that mean's error.
+    Terms that cancel to nothing have had their mean taken off, and so all hold that mean's error. `each` says that the
+    terms are themselves sums, of so many.
     """
     alike = torch.where(result_square > 1e-8 * squares, result_square / squares, count)
     if arithmetic and arithmetic.is_users:  # where most channels have a mean, one without has it in parts that cancel
         alike = alike.clamp_min(alike.median())
-    shared = _SHARED_IN_A_SCALAR if arithmetic and alike.numel() == 1 else SHARED
+    shared = _SHARED_IN_A_SCALAR if (arithmetic or each) and alike.numel() == 1 else SHARED
+    shared = shared * each / (1 + shared * (each - 1)) if each and alike.numel() == 1 else shared
     return variance * alike.sub_(1).clamp_min_(0).mul_(shared).add_(1)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Z_LIMIT
+from npu_kit.budget.estimate import Z_LIMIT, rms_limit
 from npu_kit.budget.reference import Box
 from npu_kit.budget.score import ULP_FLOOR, Scores, Slack
 from npu_kit.budget.sensitivity import BLIND, Sample, sensitivity
@@ -214,7 +214,7 @@ class Tally:
             figures.judged, self._negligible = figures.count, among + ulp.max()
         if self.dtype.is_floating_point and figures.judged:
             figures.rms_z = math.sqrt(self._z_squares / max(self._live, 1))
-            figures.rms_limit = math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / self._rows_at_most)
+            figures.rms_limit = rms_limit(self._rows_at_most)
             figures.truncates = self.dtype.itemsize == 2 and not self._slack and is_truncated(points)
             if self.is_deep and not self._slack:
                 self._find_scale(points)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.estimate import Arithmetic, Rounding
-from npu_kit.budget.reference import PIECE, Box, Part, Problem, parts, plan
+from npu_kit.budget.reference import PIECE, Axis, Box, Part, Problem, parts, plan
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.tally import Figures, Points, Tally
@@ -20,7 +20,7 @@ from npu_kit.budget.threads import torch_threads
 from npu_kit.cases.call import Call, Observed
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import Unfollowed
-from npu_kit.ops.op import Formula, Grade
+from npu_kit.ops.op import Formula, Grade, Inputs
 
 Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
 
@@ -92,6 +92,12 @@ class Assessment:
         return min((f.judged / f.count for f in self.figures.values() if f.count), default=1.0)
 
 
+def _length(axis: Axis, inputs: Inputs) -> int:
+    return max(
+        (x.shape[at] for x, at in zip(inputs, axis.inputs, strict=True) if x is not None and at is not None), default=1
+    )
+
+
 def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
     op = call.op
     inputs, options = (
@@ -99,14 +105,16 @@ def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
     )
     if standard.on_input:
         inputs = [standard.on_input(x) if x is not None and x.is_floating_point() else x for x in inputs]
+    axes = op.axes(inputs, options)
+    rows = math.inf if op.is_pointwise else math.prod(_length(axis, inputs) for axis in axes)
     return Problem(
         partial(op.for_budget(standard.formula or op.formula), **{**options, **standard.options}),
         inputs,
         call.grad_outputs if backward else None,
         call.output_shapes,
-        standard.arithmetic_of(call, backward=False),
-        standard.arithmetic_of(call, backward=True),
-        op.axes(inputs, options) if standard.formula is None else (),  # a wrong formula may couple any axes
+        replace(standard.arithmetic_of(call, backward=False), rows=rows),
+        replace(standard.arithmetic_of(call, backward=True), rows=rows),
+        axes if standard.formula is None else (),  # a wrong formula may couple any axes
         op.work(inputs, options),
     )
 

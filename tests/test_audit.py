@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.cases.case import LAYOUTS, Case
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import LAYOUTS
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.lengths import lengths_of
 from npu_kit.hunt.script import reproducer

@@ -4,10 +4,10 @@ import audit_kernels as kernels
 import pytest
 import torch
 import torch.nn.functional as F
-from npu_kit.hunt import sweeping
 
 import npu_kit as nk
 from npu_kit.cases.case import Case
+from npu_kit.hunt import sweeping
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from watch_helpers import Skewed
 
 import npu_kit as nk
-from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.capture import saved
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.ops import CATALOGUE
 
 FAULT = f"""

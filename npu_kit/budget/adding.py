@@ -106,7 +106,7 @@ def _one_by_one(terms: np.ndarray, orders: Sequence[tuple[int, float]]) -> Itera
         np.multiply(terms[::way], np.float32(scale), out=stack[1:, at])
     ends = (0, n // 4, n // 2, n - n // 2, n - n // 4, n)
     true = np.cumsum([terms[a:b].sum(0, np.float64) for a, b in itertools.pairwise(ends)], 0)
-    prefixes = {1: true[[0, 1, 4]], -1: [true[4] - true[3], true[4] - true[2], true[4]]}
+    prefixes: dict[int, Any] = {1: true[[0, 1, 4]], -1: [true[4] - true[3], true[4] - true[2], true[4]]}
     # A sum that is split in two or four makes the error of its first part that many times, with some luck of signs.
     for part, (start, end, times) in enumerate(((0, n // 4, 2.0), (n // 4, n // 2, 1.4), (n // 2, n, 0.85))):
         stack[end] = stack[start : end + 1].sum(0)

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -22,87 +22,16 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     sums,
 )
 from npu_kit.budget.compound import SPELLINGS
-from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, Rounding, as_estimate, rounded_number
+from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, rounded_number
 from npu_kit.budget.noisy import Noisy
 from npu_kit.errors import Unfollowed
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
-_FOR_TABLES = Arithmetic(as_written=True)
-_RAMPS = ("arange", "linspace", "logspace")
-_CPU = torch.device("cpu")
+FOR_TABLES = Arithmetic(as_written=True)
 
 
-class Following(TorchDispatchMode):
-    """For a user's formula. Every floating-point tensor that it makes or meets becomes `Noisy`, on the CPU."""
-
-    def __init__(self, arithmetic: Arithmetic) -> None:
-        super().__init__()
-        self.arithmetic = arithmetic
-
-    def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = {key: _CPU if key == "device" else value for key, value in (keywords or {}).items()}
-        if primitive is torch.ops.aten._efficientzerotensor.default:  # it has no memory to read
-            primitive = torch.ops.aten.zeros.default
-        if primitive is torch.ops.aten.lift_fresh.default:
-            return self._table(arguments[0].cpu(), arguments[0].dtype)
-        target = keywords.get("out", arguments[0] if arguments else None)
-        if primitive._schema.is_mutable and type(target) is not Noisy and _is_float(target):
-            raise Unfollowed(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
-        arguments, keywords = _lifted(arguments), {key: _lifted(value) for key, value in keywords.items()}
-        if _operands(arguments, keywords):
-            return interpret(primitive, arguments, keywords, self)
-        _refuse_random(primitive, arguments, keywords)
-        if primitive._can_decompose():
-            with self:
-                return primitive.decompose(*arguments, **keywords)
-        returned = primitive(*arguments, **keywords)
-        if not any(map(_is_float, returned if isinstance(returned, list | tuple) else [returned])):
-            return returned
-        if "dtype" in _parameters(primitive):
-            exact = primitive(*arguments, **keywords | {"dtype": torch.float64})
-            table = self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
-            return _in_steps(table) if primitive.overloadpacket.__name__ in _RAMPS else table
-        floats = [self._table(x, torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in arguments]
-        if not _operands(floats, {}):
-            raise Unfollowed(str(primitive.overloadpacket))
-        return interpret(primitive, floats, keywords, self)
-
-    def _table(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """One that the formula builds, such as rotary's angles, is rounded like anything else."""
-        if not dtype.is_floating_point:
-            return x
-        table = Estimate(x.double())
-        if not table.value.equal(table.value.round().to(dtype).double()) and table.tame.any():
-            table.rounding, table.dtype = Rounding.STEP, _FOR_TABLES.for_dtype(dtype).step
-            table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
-        return Noisy(table, None, dtype)
-
-
-def _in_steps(ramp: Any) -> Tensor:
-    """Its values are multiples of a rounded step, from either end."""
-    if (values := ramp.estimate).rounding:
-        values.widen(values.value.new_tensor((values.peak * EPS32) ** 2))
-    return ramp
-
-
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
-
-
-def _lifted(x: Any) -> Any:
-    """A tensor from outside the arguments, such as a mask or a buffer, is exact."""
-    if isinstance(x, list | tuple):
-        return [_lifted(item) for item in x]
-    if not isinstance(x, Tensor) or isinstance(x, Noisy):
-        return x
-    if x.is_complex() or x.layout is not torch.strided:
-        raise Unfollowed("complex or sparse tensors")
-    return Noisy(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
-
-
-@cache
-def _parameters(primitive: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in primitive._schema.arguments)
 
 
 def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
@@ -113,30 +42,30 @@ def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "training", "train"))
 
 
-def _refuse_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+def refuse_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> None:
     if is_random(primitive, arguments, keywords):
         raise Unfollowed(f"{primitive.overloadpacket}, whose result is random", "Make that tensor an input.")
 
 
-def _operands(arguments: Any, keywords: dict[str, Any]) -> list[Noisy]:
+def operands_of(arguments: Any, keywords: dict[str, Any]) -> list[Noisy]:
     given = (
         x for item in (*arguments, *keywords.values()) for x in (item if isinstance(item, list | tuple) else [item])
     )
     return [x for x in given if isinstance(x, Noisy)]
 
 
-def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: Following | None = None) -> Any:
+def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None = None) -> Any:
     """`mode` is switched off while it handles a call. A spelling needs it on again, for the tensors that it makes."""
     name = primitive.overloadpacket.__name__
     if primitive.namespace not in ("aten", "prims"):
         raise Unfollowed(f"the primitive {primitive.overloadpacket}")
-    _refuse_random(primitive, arguments, keywords)
+    refuse_random(primitive, arguments, keywords)
     if primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten":
         return _view(primitive, name, arguments, keywords)
     if primitive._schema.is_mutable and name not in SPELLINGS:
         return _write(primitive, name, arguments, keywords, mode)
-    operands = _operands(arguments, keywords)
-    if name not in movement.TAKES_INDICES and not any(map(_is_float, (*operands, *arguments))):
+    operands = operands_of(arguments, keywords)
+    if name not in movement.TAKES_INDICES and not any(map(is_float, (*operands, *arguments))):
         return _on_integers(primitive, arguments, keywords, operands)
     if name in RULES and name not in SPELLINGS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
@@ -146,7 +75,7 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: Fo
 
 def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
     arithmetic, dtype = next((x.arithmetic for x in operands if x.arithmetic), None), _dtype_of(keywords, operands)
-    rounds = (arithmetic or _FOR_TABLES).for_dtype(dtype)
+    rounds = (arithmetic or FOR_TABLES).for_dtype(dtype)
     unwrapped = _unwrapped(arguments, rounds)
     named = {key: _unwrapped(value, rounds) for key, value in keywords.items()}
     result = RULES[name](rounds, *_as_read(name, unwrapped, rounds), **named)
@@ -228,7 +157,7 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
     return view
 
 
-def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: Following | None) -> Any:
+def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None) -> Any:
     """In place or to `out=`: the plain op, and then a copy."""
     target = keywords["out"] if "out" in keywords else arguments[0]
     if torch.Tag.inplace_view in primitive.tags and "resize" not in name and name != "set_":
@@ -306,7 +235,7 @@ def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]
             raise
     if name in RULES and primitive.namespace == "aten":  # the spelling is for other arguments only
         with no_dispatch():
-            return _by_rule(name, arguments, keywords, _operands(arguments, keywords))
+            return _by_rule(name, arguments, keywords, operands_of(arguments, keywords))
     raise Unfollowed(f"the primitive {primitive.overloadpacket}")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
 from npu_kit.budget.estimate import TINY32, Arithmetic, Estimate, Rounding, as_estimate
-from npu_kit.budget.interpreter import Following
+from npu_kit.budget.following import Following
 from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead

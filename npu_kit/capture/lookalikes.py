@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ruamel.yaml import YAML
+import yaml
 
 from npu_kit.capture.dumps import Dump
 from npu_kit.capture.reading import NotCovered, Reading, only_if
@@ -78,6 +78,5 @@ def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, 
 
 
 def write_grid(path: Path, cases: list[Case]) -> None:
-    yaml = YAML(typ="safe")
-    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output = None, False  # type: ignore[assignment]
-    yaml.dump({"grids": [case.keywords(brief=True) for case in cases]}, path)
+    grid = {"grids": [case.keywords(brief=True) for case in cases]}
+    path.write_text(yaml.safe_dump(grid, default_flow_style=None, sort_keys=False), encoding="utf-8")

@@ -8,8 +8,9 @@ from typing import Any
 
 from npu_kit.budget.threads import torch_threads
 from npu_kit.cases.call import Call
-from npu_kit.cases.case import Case, lower_keys
+from npu_kit.cases.case import Case
 from npu_kit.cases.interface import interface_of
+from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.cases import TIERS, Hunt

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from npu_kit.budget.threads import map_ahead, torch_threads
 from npu_kit.cases.call import Call
-from npu_kit.cases.case import Case, lower_keys
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.devices.base import Backend
 from npu_kit.devices.launch import Launch

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from npu_kit.cases.call import Call, Observed, on_cpu
-from npu_kit.cases.case import Case, lower_keys
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.launch import Launch

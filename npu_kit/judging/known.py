@@ -18,7 +18,8 @@ from torch import Tensor
 from npu_kit.budget.estimate import underflow_variance
 from npu_kit.budget.score import Slack
 from npu_kit.cases.allowance import Allowance, Bound
-from npu_kit.cases.case import FORMS, LAYOUTS, Case
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import FORMS, LAYOUTS
 from npu_kit.devices import DEVICE_KINDS, FACTS
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput, unknown

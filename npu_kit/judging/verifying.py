@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from npu_kit.cases.call import Call
-from npu_kit.cases.case import Case, lower_keys
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.errors import Unfollowed, unknown
 from npu_kit.judging.checking import run_case

@@ -1,11 +1,10 @@
 """The explorer: change a case with widgets, and see its verdict and plots follow."""
 
-import io
 from typing import Any
 
+import yaml
 from ipywidgets import HTML, Dropdown, Image, Text, Textarea, VBox
 from markupsafe import Markup
-from ruamel.yaml import YAML
 
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput
@@ -129,10 +128,5 @@ def _run(cases: list[Case]) -> list[Result]:
 
 def _grid_entries(results: list[Result]) -> str:
     """A line for each, to paste below `grids:`."""
-    yaml: Any = YAML(typ="safe", pure=True)
-    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = True, False, 10**6
-    text = io.StringIO()
-    for result in results:
-        text.write("- ")
-        yaml.dump(result.case, text)
-    return text.getvalue().rstrip()
+    style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": 10**6, "allow_unicode": True}
+    return "".join(f"- {yaml.safe_dump(result.case, **style)}" for result in results).rstrip()

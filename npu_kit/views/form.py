@@ -6,7 +6,8 @@ from typing import Any
 
 from ipywidgets import Box, Checkbox, Combobox, Dropdown, IntText, Text, VBox, Widget
 
-from npu_kit.cases.case import FORMATS, FORMS, LAYOUTS, Case
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import FORMATS, FORMS, LAYOUTS
 from npu_kit.devices import available_devices, find_backend
 from npu_kit.dtypes import DTYPES
 from npu_kit.ops import CATALOGUE, OWN_OPS

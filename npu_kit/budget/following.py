@@ -1,0 +1,85 @@
+"""A user's formula makes tensors of its own, and meets some from outside. This brings them under the budget."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random
+from npu_kit.budget.noisy import Noisy
+from npu_kit.errors import Unfollowed
+
+_RAMPS = ("arange", "linspace", "logspace")
+_CPU = torch.device("cpu")
+
+
+class Following(TorchDispatchMode):
+    """For a user's formula. Every floating-point tensor that it makes or meets becomes `Noisy`, on the CPU."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.arithmetic = arithmetic
+
+    def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = {key: _CPU if key == "device" else value for key, value in (keywords or {}).items()}
+        if primitive is torch.ops.aten._efficientzerotensor.default:  # it has no memory to read
+            primitive = torch.ops.aten.zeros.default
+        if primitive is torch.ops.aten.lift_fresh.default:
+            return self._table(arguments[0].cpu(), arguments[0].dtype)
+        target = keywords.get("out", arguments[0] if arguments else None)
+        if primitive._schema.is_mutable and type(target) is not Noisy and is_float(target):
+            raise Unfollowed(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
+        arguments, keywords = _lifted(arguments), {key: _lifted(value) for key, value in keywords.items()}
+        if operands_of(arguments, keywords):
+            return interpret(primitive, arguments, keywords, self)
+        refuse_random(primitive, arguments, keywords)
+        if primitive._can_decompose():
+            with self:
+                return primitive.decompose(*arguments, **keywords)
+        returned = primitive(*arguments, **keywords)
+        if not any(map(is_float, returned if isinstance(returned, list | tuple) else [returned])):
+            return returned
+        if "dtype" in _parameters(primitive):
+            exact = primitive(*arguments, **keywords | {"dtype": torch.float64})
+            table = self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
+            return _in_steps(table) if primitive.overloadpacket.__name__ in _RAMPS else table
+        floats = [self._table(x, torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in arguments]
+        if not operands_of(floats, {}):
+            raise Unfollowed(str(primitive.overloadpacket))
+        return interpret(primitive, floats, keywords, self)
+
+    def _table(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """One that the formula builds, such as rotary's angles, is rounded like anything else."""
+        if not dtype.is_floating_point:
+            return x
+        table = Estimate(x.double())
+        if not table.value.equal(table.value.round().to(dtype).double()) and table.tame.any():
+            table.rounding, table.dtype = Rounding.STEP, FOR_TABLES.for_dtype(dtype).step
+            table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
+        return Noisy(table, None, dtype)
+
+
+def _in_steps(ramp: Any) -> Tensor:
+    """Its values are multiples of a rounded step, from either end."""
+    if (values := ramp.estimate).rounding:
+        values.widen(values.value.new_tensor((values.peak * EPS32) ** 2))
+    return ramp
+
+
+def _lifted(x: Any) -> Any:
+    """A tensor from outside the arguments, such as a mask or a buffer, is exact."""
+    if isinstance(x, list | tuple):
+        return [_lifted(item) for item in x]
+    if not isinstance(x, Tensor) or isinstance(x, Noisy):
+        return x
+    if x.is_complex() or x.layout is not torch.strided:
+        raise Unfollowed("complex or sparse tensors")
+    return Noisy(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
+
+
+@cache
+def _parameters(primitive: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in primitive._schema.arguments)

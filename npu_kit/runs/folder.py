@@ -11,8 +11,8 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from npu_kit.errors import BadInput
-from npu_kit.runs.records import Record, checked_record
 from npu_kit.judging.result import FORMAT_VERSION
+from npu_kit.runs.records import Record, checked_record
 
 _NOTEBOOK = re.compile(r"notebooks/[\w-]+\.ipynb")
 
@@ -119,5 +119,11 @@ def _line_at(file: IO[bytes], start: int) -> bytes:
 def ensure_kind(folder: Path, kind: str) -> None:
     """Raises `BadInput` if the folder holds results that a run of this kind did not write."""
     about, results = folder / "run.json", folder / "results.jsonl"
-    if results.exists() and results.stat().st_size and not (about.exists() and f'"{kind}"'.encode() in about.read_bytes()):
-        raise BadInput(f"{folder} holds the results of another kind of run, which would be lost. Choose another folder.")
+    if (
+        results.exists()
+        and results.stat().st_size
+        and not (about.exists() and f'"{kind}"'.encode() in about.read_bytes())
+    ):
+        raise BadInput(
+            f"{folder} holds the results of another kind of run, which would be lost. Choose another folder."
+        )

@@ -15,7 +15,9 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 def _tag(record: Record, strict: bool) -> str | None:
     verdict = record["verdict"]
-    return {"error": "error", "unsupported": "skipped"}.get(verdict, "failure" if Verdict(verdict).fails_run(strict) else None)
+    return {"error": "error", "unsupported": "skipped"}.get(
+        verdict, "failure" if Verdict(verdict).fails_run(strict) else None
+    )
 
 
 def _test_case(record: Record, strict: bool) -> Element:

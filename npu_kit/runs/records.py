@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npu_kit.hunt.script import reproducer
 from npu_kit import view
 from npu_kit.errors import BadInput
+from npu_kit.hunt.script import reproducer
 from npu_kit.judging.result import FORMAT_VERSION, Result, Verdict
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ def stub_of(record: Record) -> Result:
     """A result that knows only its case and device: enough for its title and its line of Python."""
     case = {"dtype": "unknown", "shape": [], **record.get("case", {}), "op": record["op"]}
     return Result(
-        case, {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})},
+        case,
+        {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})},
         is_verified=record.get("is_verified", False),
     )
 

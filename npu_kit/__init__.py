@@ -13,6 +13,8 @@ _PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelat
     "hunt.sweeping": ("Sweep", "sweep"),
     "runs.records": ("load_results",),
     "capture": ("reopen", "watch"),
+    "capture.drifting": ("Drift", "drift"),
+    "capture.references": ("register",),
     "views.explorer": ("explore",),
     "views.vary": ("vary",),
 }
@@ -25,6 +27,7 @@ VIEWS = {
     "html": "views.display:outcome_html",
     "sketch": "views.sketch:sketch_of_result",
     "script": "hunt.script:reproducer",
+    "drift": "views.shares:plot_shares",
     "report": "views.page:write_report",
 }
 

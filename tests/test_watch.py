@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from watch_helpers import Skewed, skew_layer
 
 import npu_kit as nk
-from npu_kit.capture import findings, reopen, sampling, screening, watch, watcher
+from npu_kit.capture import findings, reopen, sampling, watch, watcher
 from npu_kit.capture.recorded import Recorded
 
 

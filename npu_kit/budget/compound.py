@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.budget.training import SPELLINGS as OF_TRAINING
 from npu_kit.budget.windows import SPELLINGS as OVER_WINDOWS
 
 aten = torch.ops.aten
@@ -157,6 +158,7 @@ def _scaled_mm(
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
     **OVER_WINDOWS,
+    **OF_TRAINING,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": lambda *given: _batch_norm(*given[:3], *[None] * (8 - len(given)), *given[3:]),
     "scatter_reduce": _scatter_reduce,

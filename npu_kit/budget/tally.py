@@ -231,7 +231,8 @@ class Tally:
         rounding flips also shrink what is left of the true value.
         """
         figures, usable = self.figures, points.typical & np.isfinite(points.sigma + points.error) & (points.want != 0)
-        want, error, ulp = points.want[usable], (points.got - points.want)[usable], points.ulp[usable]
+        want, ulp = points.want[usable], points.ulp[usable]
+        error = points.got[usable] - want
         weights = want / (points.sigma[usable] ** 2 + ulp**2 / 12)
         if len(want) >= _FEW and (information := float(weights @ want)) > 0:
             spread, rows = math.sqrt(len(want) / information), min(self._rows_at_most, len(np.unique(want)))

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
 from npu_kit.devices import find_backend
 from npu_kit.judging.known import known_issues
-from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, summarised
+from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, percent, summarised
 from npu_kit.runs.folder import ensure_kind, locked, replacing, write_about
 from npu_kit.runs.junit import write_junit
 from npu_kit.runs.records import record_of
@@ -28,20 +28,13 @@ MAX_SAVED_BYTES = 4 * 2**30
 MAX_SAVED_CALLS = 1000
 _KIND = "judged_calls"  # in run.json
 _KEPT_POINTS = 500_000  # for plots: so many of passing results, and as many of the others
+_PICTURE = "drift.png"
 _SHOWN = 10
 
 
 @dataclass(eq=False)
-class Finding:
-    """What is known of calls that repeat each other. `result` is that of the worst one judged."""
-
+class Located:
     place: Place
-    calls: int = 0
-    judged: int = 0
-    result: Result = field(init=False)
-    saved: Path | None = None
-    number: int = field(default=0, repr=False)
-    record: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def module(self) -> str | None:
@@ -51,9 +44,45 @@ class Finding:
     def source(self) -> str | None:
         return self.place.source
 
+
+@dataclass(eq=False)
+class NonFinite(Located):
+    """A call that made NaN or Inf. `inputs` are its arguments, by their names in its schema."""
+
+    op: str
+    step: int
+    made: str
+    inputs: dict[str, Any] = field(default_factory=dict, repr=False)
+    saved: Path | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op} made {self.made} in step {self.step}" + (f", in {self.place}" if str(self.place) else "")
+
+
+@dataclass(eq=False)
+class Finding(Located):
+    """What is known of calls that repeat each other. `result` is that of the worst one judged."""
+
+    calls: int = 0
+    judged: int = 0
+    result: Result = field(init=False)
+    saved: Path | None = None
+    kernels: dict[str, None] = field(default_factory=dict)  # the ATen calls within a call that is judged as a whole
+    number: int = field(default=0, repr=False)
+    record: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def op(self) -> str:
+        return self.result.op
+
+    @property
+    def is_judged(self) -> bool:
+        return bool(self.judged) and self.result.verdict in (Verdict.PASS, Verdict.KNOWN, Verdict.FAIL)
+
     def __str__(self) -> str:
         heading = f"{self.result.verdict.upper()}: {self.result.title}"
         lines = [heading + (f", in {self.place}" if str(self.place) else ""), self.result.cause]
+        lines += [f"its kernels: {', '.join(self.kernels)}"] * (len(self.kernels) > 1)
         return "\n  ".join(filter(None, [*lines, f"saved as {self.saved}" if self.saved else None]))
 
 
@@ -65,11 +94,23 @@ class Findings(Outcome):
     """`calls` is ranked, worst first. With a folder, each verdict is written as soon as it is reached."""
 
     def __init__(
-        self, out: str | os.PathLike[str] | None, title: str, device: str | None, *, strict: bool = False
+        self,
+        out: str | os.PathLike[str] | None,
+        title: str,
+        device: str | None,
+        *,
+        strict: bool = False,
+        whole: bool = True,
     ) -> None:
         self.out = None if out is None else Path(out).expanduser().absolute()  # the program may change directory
         self.title, self.device, self._strict = title, device, strict
         self.not_covered: Counter[str] = Counter()
+        self.modules: dict[str, dict[str, Any]] = {}  # for a program: the calls that each covered and left out
+        self.first_non_finite: NonFinite | None = None
+        self.deliberate_non_finite: list[NonFinite] = []
+        self.non_finite_inputs: list[str] = []
+        self._hidden: set[str] = set()  # what ran kernels that no one can count
+        self._whole, self._drift = whole, list[str]()
         self.mishaps: list[str] = []  # of watching itself
         self._found: list[Finding] = []
         self._points: Counter[bool] = Counter()
@@ -88,18 +129,53 @@ class Findings(Outcome):
         return [finding for finding in self.calls if finding.result.verdict.fails_run()]
 
     @property
+    def coverage(self) -> float:
+        """Of the calls that compute floating-point values, the share whose kind was judged."""
+        return self._covered / max(self._covered + self.not_covered.total(), 1)
+
+    @property
+    def _covered(self) -> int:
+        if self.modules:
+            return sum(counts["covered"] for counts in self.modules.values())
+        return sum(finding.calls for finding in self._found if finding.is_judged)
+
+    def count(self, module: str | None, covered: int, left_out: int, why: str) -> None:
+        counts = self.modules.setdefault(module or "", {"covered": 0, "left_out": 0})
+        counts["covered"], counts["left_out"] = counts["covered"] + covered, counts["left_out"] + left_out
+        self.not_covered.update({why: left_out} if left_out else {})
+
+    def note_hidden(self, name: str) -> None:
+        self._hidden.add(name)
+        self.count(None, 0, 1, f"{name} (its kernels are hidden)")
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the whole is no pass, even if every call that was judged is one."""
+        doubts = [f"A call could not be watched: {words}" for words in self.mishaps]
+        if names := self.non_finite_inputs:
+            doubts.append(f"There already is NaN or Inf in {', '.join(names[:3])}{', ...' * (len(names) > 3)}.")
+        if self.first_non_finite:
+            doubts.append(f"The first NaN or Inf: {self.first_non_finite}.")
+        if self._hidden:
+            doubts.append(f"The kernels within {' and '.join(sorted(self._hidden))} could not be seen.")
+        if self.modules and self.not_covered and self.coverage < LEAST_COVERAGE:
+            doubts.append(f"Only {percent(self.coverage)} of the calls could be judged.")
+        return doubts
+
+    @property
     def verdict(self) -> Verdict:  # type: ignore[override]
-        verdicts = [result.verdict for result in self.results]
-        whole = [summarised(verdicts), *verdicts, *[Verdict.INCONCLUSIVE] * bool(self.mishaps)]
-        return min(whole, key=WORST_FIRST.index)
+        verdicts = [finding.result.verdict for finding in self._found]
+        return min(
+            [summarised(verdicts), *verdicts, *[Verdict.INCONCLUSIVE] * bool(self.doubts)], key=WORST_FIRST.index
+        )
 
     @property
     def cause(self) -> str | None:  # type: ignore[override]
-        if self.mishaps and not self.failures:
-            return f"A call could not be watched: {self.mishaps[0]}"
-        if not self._found:
-            return "No call of a catalogue op was judged."
-        worst = self.calls[0]
+        worst = min(self._found, key=lambda finding: _rank(finding.result), default=None)
+        if self.doubts and not (worst and worst.result.verdict in (Verdict.FAIL, Verdict.ERROR)):
+            return self.doubts[0]
+        if not worst:
+            return "No call was judged."
         return worst.result.cause and f"{worst.result.op} in {worst.place}: {worst.result.cause}"
 
     @property
@@ -112,26 +188,36 @@ class Findings(Outcome):
     def __repr__(self) -> str:
         calls = self.calls
         verdicts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(f.result.verdict for f in calls).items())
-        judged, seen = sum(f.judged for f in calls), sum(f.calls for f in calls)
-        counts = f"judged {judged} of {seen} calls, {len(calls)} distinct: {verdicts}" if calls else self.cause
-        lines = [f"{self.verdict.upper()}: {counts}"]
+        counts = f"{len(calls)} distinct: {verdicts}" if calls else "no call was judged"
+        total, most = self._covered + self.not_covered.total(), self.not_covered.most_common()
+        left_out = [f"{name} ×{n}" for name, n in most]
+        first = ", ".join(left_out[:3]) + f" and {len(most) - 3} more kinds" * (len(most) > 3) or "nothing"
+        lines = [
+            f"{self.verdict.upper()}: coverage {percent(self.coverage)} of {total} calls; {counts}; left out: {first}"
+        ]
         if any(f.result.emulated for f in calls):
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
-        notable = list(map(str, self.failures)) + [f"INCONCLUSIVE: could not watch {words}" for words in self.mishaps]
+        notable = [*self.doubts, *map(str, self.failures)]
         excused = [f.result for f in calls if f.result.verdict in (Verdict.KNOWN, Verdict.UNSUPPORTED)]
         for (verdict, op, cause), n in Counter((r.verdict, r.op, r.cause) for r in excused).items():
             notable.append(f"{verdict.upper()}: {op} ×{n}\n  {cause}")
         lines += notable[:_SHOWN]
         if len(notable) > _SHOWN:
             lines.append(f"... and {len(notable) - _SHOWN} more")
-        if self.not_covered:
-            lines.append("not covered: " + ", ".join(f"{name} ×{n}" for name, n in self.not_covered.most_common()))
+        if sampled := sum(bool(f.result.sampled) for f in calls):
+            lines.append(f"{sampled} large calls were judged on sampled rows.")
+        if len(most) > 3:
+            lines.append("not covered: " + ", ".join(left_out))
         return "\n".join(lines)
 
+    def verdict_on(self, recorded: Recorded, seed: int) -> tuple[Result, Recorded]:
+        """Replayed on `device` if there is one. A user's own kernel cannot be."""
+        if self.device and (isinstance(recorded.op, str) or recorded.op.is_one_call):
+            return recorded.replay(self.device)
+        return recorded.judge(None if self._whole else seed), recorded
+
     def judge(self, finding: Finding, recorded: Recorded) -> None:
-        """Replayed on `device` if there is one."""
-        result, recorded = recorded.replay(self.device) if self.device else (recorded.judge(), recorded)
-        self.add(finding, result, recorded)
+        self.add(finding, *self.verdict_on(recorded, finding.judged))
 
     def add(self, finding: Finding, result: Result, recorded: Recorded | None = None) -> None:
         if finding.judged and _order_of_repeats(result) >= _order_of_repeats(finding.result):
@@ -139,7 +225,8 @@ class Findings(Outcome):
             return
         is_news = not finding.judged or result.verdict is not finding.result.verdict
         record = record_of(result)
-        record.pop("reproducer", None)  # it would draw other inputs
+        if "nk.check(" in record.get("reproducer", "") or not result.launch:  # that would draw other inputs
+            record.pop("reproducer", None)
         if not finding.judged:
             self._found.append(finding)
             finding.number = len(self._found)
@@ -161,7 +248,7 @@ class Findings(Outcome):
         if not finding.saved and (self._saved_calls >= MAX_SAVED_CALLS or self._saved_bytes >= MAX_SAVED_BYTES):
             finding.result.notes.append("Not saved: the run has reached its limit for saved calls.")
             return
-        path = finding.saved or self._free_path(f"{finding.number:04}", recorded.op)
+        path = finding.saved or self._free_path(f"{finding.number:04}", recorded.name)
         try:
             save(path, recorded, finding.place)
         except Exception as error:  # a full disk must not stop the program
@@ -170,6 +257,13 @@ class Findings(Outcome):
         if not finding.saved:
             self._saved_calls, self._saved_bytes = self._saved_calls + 1, self._saved_bytes + path.stat().st_size
         finding.saved = path
+
+    def save_first(self, recorded: Recorded, place: Place) -> Path | None:
+        """The call that first made NaN or Inf."""
+        if not self.out:
+            return None
+        save(path := self.out / CALLS / f"0000-first_non_finite{SUFFIX}", recorded, place)
+        return path
 
     def _free_path(self, number: str, op: str) -> Path:
         assert self.out
@@ -184,6 +278,7 @@ class Findings(Outcome):
             **asdict(finding.place),
             "calls": finding.calls,
             "judged": finding.judged,
+            "kernels": list(finding.kernels),
             "saved": finding.saved and finding.saved.relative_to(self.out).as_posix(),
         }
         return json.dumps(finding.record | extras) + "\n"
@@ -191,9 +286,9 @@ class Findings(Outcome):
     def _write(self, out: Path) -> None:
         with replacing(out / "results.jsonl") as file:
             file.writelines(self._line(finding).encode() for finding in self.calls)
-        write_about(
-            out, title=self.title, kind=_KIND, strict=self._strict, not_covered=dict(self.not_covered.most_common())
-        )
+        about = {"title": self.title, "kind": _KIND, "strict": self._strict, "coverage": self.coverage}
+        about |= {"not_covered": dict(self.not_covered.most_common()), "doubts": self.doubts, "modules": self.modules}
+        write_about(out, **about, drift=self._drift)
 
     @contextmanager
     def gathering(self, kept: Container[Path] = ()) -> Iterator[None]:
@@ -212,9 +307,23 @@ class Findings(Outcome):
                 yield
             finally:
                 if process == os.getpid():  # not in a child that the program forked
-                    self._write(out)
-                    write_junit(out, self._strict)
-                    view("report")(out)
+                    self._finish(out)
+
+    def add_drift(self, shares: Mapping[str | None, float], story: list[str], picture: bytes) -> None:
+        assert self.out
+        for module, share in shares.items():
+            self.count(module, 0, 0, "")
+            self.modules[module or ""]["drift"] = share
+        self._drift = story
+        with locked(self.out):
+            with replacing(self.out / _PICTURE) as file:
+                file.write(picture)
+            self._finish(self.out)
+
+    def _finish(self, out: Path) -> None:
+        self._write(out)
+        write_junit(out, self._strict, self.doubts)
+        view("report")(out)
 
 
 def _clear(out: Path, kept: Container[Path]) -> None:

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_kit.capture.reading import Arrange, unchanged
+from npu_kit.dtypes import bits_of
 
 Edge = tuple[Any, int]  # an autograd node, and which of its forward results
 
@@ -19,14 +20,22 @@ Edge = tuple[Any, int]  # an autograd node, and which of its forward results
 @contextmanager
 def unobserved() -> Iterator[None]:
     """The program's own modes, such as a FLOP counter, do not see what happens here."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+        torch.no_grad(),
+    ):
         yield
 
 
 def cpu_copy(x: Tensor) -> Tensor:
     """A plain tensor with the same values. Call it `unobserved`."""
     if type(x) in (Tensor, torch.nn.Parameter):
-        return x.detach().to("cpu", copy=True)
+        x = x.detach().resolve_neg()
+        # As integers, since the kernel that copies floats may be the faulty one.
+        return bits_of(x).clone().view(x.dtype) if x.is_cpu and not x._is_zerotensor() else x.to("cpu", copy=True)
     plain = torch.empty(x.shape, dtype=x.dtype, device="cpu")
     plain.copy_(x)
     return plain
@@ -56,6 +65,8 @@ class Entrance:
         self._edges = [_edge(x) if x.requires_grad else None for x in arguments]
         self._bases = [x._base if x._base is None else _edge(x._base) for x in arguments]
         self.first_node = torch._C._autograd._get_sequence_nr()
+        edges = list(filter(None, self._edges))
+        self.tells_all_apart = len(edges) == len(set(edges))
 
     def ports(self, returned: Sequence[Any]) -> dict[Edge, tuple[int, Arrange] | None]:
         """Each edge's argument. None for a tensor that was passed twice, since its two gradients look alike."""
@@ -77,7 +88,7 @@ class Tap:
     """Calls `when_over` once: after the first backward pass through the call, or when there can be none."""
 
     def __init__(self, entrance: Entrance, returned: Sequence[Any], when_over: Callable[["Tap"], None]) -> None:
-        self.complete = False
+        self.complete, self.is_all = False, entrance.tells_all_apart
         self._pass: int | None = None
         self._sums: dict[tuple[str, int], Tensor] = {}
         token = _Token()
@@ -126,6 +137,17 @@ def _exits(returned: Sequence[Any], first_node: int) -> dict[Edge, tuple[int, Ar
     if len(returned) == 1 and is_new(base := returned[0]._base):  # a later write to a view bypasses the view's node
         return {_edge(base): (0, _within_base(returned[0]))}
     return {_edge(y): (index, unchanged) for index, y in reversed(list(enumerate(returned))) if is_new(y)}
+
+
+def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
+    """Those that a call added to the graph, but for its casts: gradients are read on the inner side of them."""
+    waiting, found = [y.grad_fn for y in returned], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and first_node <= node._sequence_nr() < 2**63:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node for node in found if node.name() != "ToCopyBackward0"}
 
 
 def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> Iterator[tuple[Any, list[Any]]]:

@@ -35,7 +35,7 @@ def settle_fused_mask(recorded: Recorded) -> None:
 def _leave_unjudged(recorded: Recorded, filled: Tensor) -> None:
     """A row that is hidden whole by a finite value has no defined result. It is given the op's, which is zero."""
     rows = filled & ~recorded.inputs[3].any(-1, keepdim=True)
-    if rows.any():
+    if recorded.outputs and rows.any():
         recorded.unjudged = rows
         recorded.outputs[0] = recorded.outputs[0].masked_fill(rows, 0)
         recorded.notes.append("Rows that the mask hides whole, with a finite value, are not judged.")

@@ -1,36 +1,39 @@
-"""See every torch function that a program calls, without changing which kernels it runs."""
+"""See every call that a program makes, without changing which kernels it runs."""
 
-import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from types import FunctionType
+from functools import cache, partial
+from types import FrameType, FunctionType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch._inductor.output_code import CompiledFxGraph
+from torch.autograd.function import _SingleLevelFunction
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_kit.capture.fused import FUSED_READERS
+from npu_kit.capture.dispatched import Dispatched
 from npu_kit.capture.names import READERS, computes, name_of
-from npu_kit.capture.places import is_own_work
+from npu_kit.capture.references import INTERCEPTORS, Reference, reference_of
 from npu_kit.capture.watcher import Watcher
+from npu_kit.capture.whole import Whole, WholeCalls
 
 # torch switches a mode off inside the function that it handles, but these call others that we want to see:
 # attention's projections, and in a backward pass the layers that checkpointing runs again.
 _ATTENTION = torch.nn.functional.multi_head_attention_forward
-_OPENED = {_ATTENTION, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
 def _may_open(function: Any, types: Any) -> bool:
     """Only if nobody else would have handled it. A default device means nothing to attention."""
-    harmless = (_Mode, DeviceContext) if function is _ATTENTION else _Mode
+    harmless = (_Functions, DeviceContext) if function is _ATTENTION else _Functions
     return set(types) <= {Tensor} and all(isinstance(mode, harmless) for mode in _get_current_function_mode_stack())
 
 
@@ -43,40 +46,66 @@ def _opened(function: FunctionType) -> Callable[..., Any]:
     return copy
 
 
-class _Mode(TorchFunctionMode):
-    def __init__(self, watcher: Watcher, not_covered: Counter[str]) -> None:
-        self._watcher, self._not_covered = watcher, not_covered
+class _Functions(TorchFunctionMode):
+    def __init__(self, calls: WholeCalls) -> None:
+        self._calls, self._watcher = calls, calls.watcher
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._watcher.process != os.getpid() or _is_step_of_a_kernel():
+        if torch.compiler.is_compiling() or self._watcher.thread.is_in_kernel or not self._watcher.is_on:
             return func(*args, **kwargs)
-        name, caller = name_of(func), sys._getframe(1)
-        if name in READERS and (name in FUSED_READERS or not is_own_work(caller)):
-            return self._watcher.call(name, func, args, kwargs, caller)
-        if func in _OPENED and _may_open(func, types):
+        name, reference = name_of(func), reference_of(func)
+        if reference or name in READERS or (name.startswith("npu_") and computes(name)):
+            whole = Whole(reference.name if reference else name, func, args, kwargs, reference)
+            return self._calls.call(whole, sys._getframe(1))
+        if (func is _ATTENTION or func in _BACKWARD) and _may_open(func, types):
             with self:
                 result = _opened(func)(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
-            if computes(name) and _is_floating(result) and not is_own_work(caller):
-                self._not_covered[name] += 1
-        if func in _OPENED:
-            self._watcher.judge_finished()
+        if func in _BACKWARD:
+            self._watcher.non_finites.note_backward_pass()
+            self._calls.judge_finished()
         return result
 
+    def intercept(self, reference: Reference, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
+        """For a registered class, which torch hands to no mode."""
+        if torch.compiler.is_compiling() or self not in _get_current_function_mode_stack():
+            return function(*args, **kwargs)
+        return self._calls.call(Whole(reference.name, function, args, kwargs, reference), frame)
 
-def _is_step_of_a_kernel() -> bool:
-    """A kernel that is written in Python finds the mode switched on when a backward pass calls it."""
-    return torch._C._current_graph_task_id() != -1 and torch._C._dispatch_tls_is_dispatch_key_excluded(
-        torch._C.DispatchKey.AutogradFunctionality
-    )
+
+class Beneath(TorchDispatchMode):
+    """Hands every call on plain tensors to `handle`. Compiled code stays compiled."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any], FrameType], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a wrapper such as DTensor goes first, and its own calls then come here
+        return self._handle(func, args, kwargs or {}, sys._getframe())
 
 
-def _is_floating(result: Any) -> bool:
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    with torch._C.DisableTorchFunction():
-        return isinstance(first, Tensor) and first.is_floating_point()
+def _dispatch(calls: Dispatched, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+    watcher = calls.watcher
+    if not watcher.is_on:
+        return function(*args, **kwargs)
+    watcher.thread.is_in_kernel = True
+    try:
+        if isinstance(function, torch._ops.OpOverload):
+            return calls.call(function, args, kwargs, frame)
+        watcher.findings.note_hidden(function.__name__)
+        return function(*args, **kwargs)
+    finally:
+        watcher.thread.is_in_kernel = False
 
 
 _asks_torch = torch.overrides.has_torch_function
@@ -89,39 +118,59 @@ def _has_torch_function(tensors: Any) -> bool:
     ):
         return _asks_torch(tensors)
     with ExitStack() as stack:
-        while (modes := _get_current_function_mode_stack()) and isinstance(modes[-1], _Mode):
+        while (modes := _get_current_function_mode_stack()) and isinstance(modes[-1], _Functions):
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         return _asks_torch(tensors)
 
 
+def _apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """Below `Function.apply`, which a program may have bound long before."""
+    apply = super(_SingleLevelFunction, kind).apply  # type: ignore[arg-type]
+    if (reference := reference_of(kind)) and INTERCEPTORS:
+        return INTERCEPTORS[-1](reference, apply, args, kwargs, sys._getframe())
+    return apply(*args, **kwargs)
+
+
 # TorchScript must still know that function, and torch.compile must not compile the watching itself.
 torch.jit._builtins._register_builtin(_has_torch_function, "aten::has_torch_function")
-for _function in (_Mode.__torch_function__, _has_torch_function):
+for _function in (_Functions.__torch_function__, _has_torch_function):
     _skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(_function.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 @contextmanager
-def watching(watcher: Watcher, not_covered: Counter[str]) -> Iterator[None]:
+def watching(watcher: Watcher) -> Iterator[None]:
     """In this thread, and in those that the program starts meanwhile."""
-    mode, start = _Mode(watcher, not_covered), threading.Thread.start
+    wholes, handle = WholeCalls(watcher), partial(_dispatch, Dispatched(watcher))
+    functions, start, run_graph = _Functions(wholes), threading.Thread.start, CompiledFxGraph.__call__
 
     def start_watched(thread: threading.Thread) -> None:
+        def run(run: Callable[[], None] = thread.run) -> None:
+            with functions, Beneath(handle):
+                run()
+
         if not thread.name.startswith("npu_kit"):
-            thread.run = _within(mode, thread.run)  # type: ignore[method-assign]
+            thread.run = run  # type: ignore[method-assign]
         start(thread)
 
-    with (
-        patch.object(torch.overrides, "has_torch_function", _has_torch_function),
-        patch.object(threading.Thread, "start", start_watched),
-        mode,
-    ):
+    def run_compiled(*args: Any) -> Any:
+        watcher.findings.note_hidden("torch.compile")
+        return run_graph(*args)
+
+    with ExitStack() as stack:
+        stack.callback(watcher.close)
+        stack.callback(wholes.close)
+        stack.callback(setattr, watcher, "process", None)
+        INTERCEPTORS.append(functions.intercept)
+        stack.callback(INTERCEPTORS.remove, functions.intercept)
+        for each in (
+            register_optimizer_step_post_hook(watcher.non_finites.note_optimizer_step),
+            patch.object(torch.overrides, "has_torch_function", _has_torch_function),
+            patch.object(threading.Thread, "start", start_watched),
+            patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
+            patch.object(CompiledFxGraph, "__call__", run_compiled),
+            functions,
+            Beneath(handle),
+        ):
+            stack.enter_context(each)
         yield
-
-
-def _within(mode: _Mode, run: Callable[[], None]) -> Callable[[], None]:
-    def run_watched() -> None:
-        with mode:
-            run()
-
-    return run_watched

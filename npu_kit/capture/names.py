@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.capture.fused import FUSED_READERS
-from npu_kit.capture.reading import NotCovered, Reading
+from npu_kit.capture.reading import NotCovered, Reading, only_if
 from npu_kit.capture.spellings import TORCH_READERS
 
 READERS = TORCH_READERS | FUSED_READERS
@@ -73,6 +73,7 @@ def in_order(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
 
 def read(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Reading:
     """Raises `NotCovered` for a call that the catalogue cannot express. It reads only shapes and dtypes."""
+    only_if(name in READERS, "no reference")
     try:
         return READERS[name](*arguments, **plain_keywords(keywords))
     except (TypeError, AttributeError, ValueError, IndexError, ZeroDivisionError):

@@ -1,19 +1,23 @@
 """Where in a program a call was made: its module and its source line."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
+from weakref import finalize
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.nn import Module
 
-OWN_CODE = f"{Path(__file__).parents[1]}/"
-_PLUMBING = (f"{Path(torch.__file__).parent}/", OWN_CODE, "<frozen ")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+MAX_SITES = 20_000  # further places count as one
+_OWN_CODE, _TORCH = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
 _STACK_DEPTH = 8
 _KEY_DEPTH = 3  # outside any module, a helper function's callers tell its uses apart
+_NODES = 2**17  # autograd nodes whose place is remembered
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,42 @@ class Place:
     source: str | None = None  # file:line
     stack: tuple[str, ...] = ()  # from `source` outward
     entry: str | None = None  # in an msprobe dump
+    node: str | None = None  # of autograd, in a backward pass. The rest is then the forward call's
 
     def __str__(self) -> str:
-        return ", ".join(filter(None, (self.module, self.entry, self.source)))
+        return ", ".join(filter(None, (self.module, self.entry, self.source, self.node)))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A place, as a key. Two models at one line have a site each."""
+
+    place: Place
+
+
+_UNKNOWN = Site(Place())
+
+
+class _Frame(Enum):
+    PROGRAM = auto()
+    PLUMBING = auto()
+    OWN_WORK = auto()  # a reference, or a step of an emulated kernel
+    MODULE = auto()
+    ENGINE = auto()
+
+
+@lru_cache(maxsize=2**14)
+def _kind_by_name(file: str, function: str) -> _Frame:
+    if file.startswith(_OWN_CODE):
+        return _Frame.PLUMBING if file.startswith(f"{_OWN_CODE}capture/") else _Frame.OWN_WORK
+    if file.startswith(_TORCH):
+        return {"_call_impl": _Frame.MODULE, "_engine_run_backward": _Frame.ENGINE}.get(function, _Frame.PLUMBING)
+    is_plumbing = file.startswith("<frozen ") or "/torch_npu/" in file or function == "__torch_dispatch__"
+    return _Frame.PLUMBING if is_plumbing else _Frame.PROGRAM
+
+
+def _kind(code: CodeType) -> _Frame:
+    return _kind_by_name(code.co_filename, code.co_name)
 
 
 def source_line(file: str, line: int | str, home: Path | None = None) -> str:
@@ -40,54 +77,72 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _of_the_program(frames: Iterable[FrameType]) -> Iterator[FrameType]:
-    return (f for f in frames if not f.f_code.co_filename.startswith(_PLUMBING) and not _is_torch_npu(f))
-
-
-def _is_torch_npu(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] == "torch_npu"
-
-
-def is_own_work(frame: FrameType) -> bool:
-    """Whether npu_kit made the call, for a reference or as a step of an emulated kernel."""
-    files = (f.f_code.co_filename for f in _outward(frame))
-    outside = (file for file in files if not file.startswith((_PLUMBING[0], f"{OWN_CODE}capture/")))
-    return next(outside, "").startswith(OWN_CODE)
-
-
 class Places:
-    """Modules are found on the stack. Hooks would do too, but torch takes other kernels for a module with hooks."""
+    """Modules are found on the stack. Hooks would do too, but torch takes other kernels for a module with hooks.
 
-    def __init__(self) -> None:
-        self._known = WeakIdKeyDictionary()  # module -> its name, and a number that tells models apart
-        self._home = Path.cwd()
-        self._numbers = itertools.count(1)
+    `on_model` is told of each outermost module when it is first seen.
+    """
 
-    def key(self, frame: FrameType) -> Hashable:
-        """Equal for calls at the same place, and quick."""
-        module = self._module(frame)
-        lines = itertools.islice(_of_the_program(_outward(frame)), 1 if module else _KEY_DEPTH)
-        return module, *((f.f_code.co_filename, f.f_lineno) for f in lines)
+    def __init__(self, on_model: Callable[[Module], None] = lambda model: None) -> None:
+        self._modules: dict[int, tuple[str, int]] = {}  # by `id`: its name, and a number that tells models apart
+        self._sites: dict[Hashable, Site] = {}
+        self._of_nodes: dict[int, tuple[int, Site | None]] = {}
+        self._home, self._numbers, self._on_model = Path.cwd(), itertools.count(1), on_model
 
-    def place(self, frame: FrameType) -> Place:
-        frames = itertools.islice(_of_the_program(_outward(frame)), _STACK_DEPTH)
+    def site(self, frame: FrameType) -> tuple[Site | None, Any]:
+        """None for npu_kit's own work. With it comes the autograd node, if that and not the program made the call."""
+        module, lines = None, []
+        for each in _outward(frame):
+            kind = _kind(each.f_code)
+            if kind is _Frame.PROGRAM:
+                lines.append((each.f_code.co_filename, each.f_lineno))
+            elif kind is _Frame.MODULE:
+                module = module or self._module(each)
+            elif kind is _Frame.OWN_WORK and not lines:
+                return None, None
+            elif kind is _Frame.ENGINE:
+                break
+            if module and lines:
+                break
+        if not module and (node := torch._C._current_autograd_node()) is not None:
+            number = node._sequence_nr()
+            known, site = self._of_nodes.get(number % _NODES, (None, None))
+            if known == number or not lines:
+                return site if known == number else _UNKNOWN, node
+        key = module, *lines[: 1 if module else _KEY_DEPTH]
+        if key not in self._sites and len(self._sites) < MAX_SITES:
+            self._sites[key] = Site(self._place(frame, module))
+        return self._sites.get(key, _UNKNOWN), None
+
+    def has_new_node(self) -> bool:
+        """Autograd makes a call's node before the call reaches a kernel."""
+        number = torch._C._autograd._get_sequence_nr() - 1
+        return self._of_nodes.get(number % _NODES, (None,))[0] != number
+
+    def note_node(self, site: Site | None) -> None:
+        if self.has_new_node():
+            number = torch._C._autograd._get_sequence_nr() - 1
+            self._of_nodes[number % _NODES] = number, site
+
+    def _place(self, frame: FrameType, module: tuple[str, int] | None) -> Place:
+        frames = itertools.islice((f for f in _outward(frame) if _kind(f.f_code) is _Frame.PROGRAM), _STACK_DEPTH)
         stack = tuple(source_line(f.f_code.co_filename, f.f_lineno, self._home) for f in frames)
-        module = self._module(frame)
         return Place(module[0] if module else None, stack[0] if stack else None, stack)
 
-    def _module(self, frame: FrameType) -> tuple[str, int] | None:
-        inner = next((f.f_locals["self"] for f in _outward(frame) if f.f_code is _MODULE_CALL), None)
-        if inner is None:
-            return None
-        if inner not in self._known:
+    def _module(self, frame: FrameType) -> tuple[str, int]:
+        inner = frame.f_locals["self"]
+        if id(inner) not in self._modules:
             callers = [f.f_locals.get("self") for f in _outward(frame) if f.f_code.co_name in ("_call_impl", "forward")]
             for caller in reversed(callers):
-                if isinstance(caller, torch.nn.Module) and caller not in self._known:
+                if isinstance(caller, Module) and id(caller) not in self._modules:
                     self._learn(caller)
-        return self._known[inner]
+        return self._modules[id(inner)]
 
-    def _learn(self, model: torch.nn.Module) -> None:
+    def _learn(self, model: Module) -> None:
         # Without a number, `nn.Softmax()(x)` in a loop is one place.
         number = 0 if next(model.parameters(), None) is None else next(self._numbers)
         for name, module in model.named_modules():
-            self._known.setdefault(module, (name or type(module).__name__, number))
+            if id(module) not in self._modules:
+                self._modules[id(module)] = name or type(module).__name__, number
+                finalize(module, self._modules.pop, id(module), None)
+        self._on_model(model)

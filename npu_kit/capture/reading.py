@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from npu_kit.capture.recorded import Recorded
-from npu_kit.cases.call import Call
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
 
@@ -54,21 +53,31 @@ class Output:
 
 @dataclass
 class Reading:
-    op: str
+    op: Any  # as in `Recorded`
     inputs: Sequence[Operand | Tensor | None]
     options: dict[str, Any] = field(default_factory=dict)
     outputs: Sequence[Output] = (Output(0),)
     converts: bool = False  # the call named a dtype, to which the input is cast first
     splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
     settle: Callable[[Recorded], None] | None = None  # a last step that needs the values
+    require: str | None = None
 
     def __post_init__(self) -> None:
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]
         first = self.operands[0].tensor
         assert first is not None
         self.first, self.used = first, {output.index for output in self.outputs}  # `used`: of the returned values
-        only_if(first.dtype in DTYPES.values(), dtype_name(first.dtype))
+        only_if(first.dtype in DTYPES.values() or not isinstance(self.op, str), dtype_name(first.dtype))
         only_if(first.numel(), "empty")
+
+    def ensure_settles(self) -> None:
+        """Raises `NotCovered` before the call if its values would afterwards."""
+        if self.settle:
+            self.settle(Recorded(self.op, self.options, self.arranged(self.first.dtype, autocast=False), []))
+
+    def returned(self, result: Any, originals: dict[int, Tensor]) -> list[Any]:
+        """The values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
+        return list(result) if isinstance(result, tuple | list) else [result]
 
     def looks_autocast(self, result: torch.dtype) -> bool:
         """For a call of which nobody recorded whether autocast was on."""
@@ -87,16 +96,21 @@ class Reading:
         floats = [x is not None and x.is_floating_point() for x in inputs]
         return [x.to(result) if x is not None and cast else x for x, cast in zip(inputs, floats, strict=True)]
 
-    def record(self, returned: Sequence[Any], *, autocast: bool, strided: bool) -> Recorded:
-        """The forward pass, from CPU tensors. `strided` says that the first input may not have been contiguous."""
+    def record(self, returned: Sequence[Any], *, autocast: Any, strided: bool) -> Recorded:
+        """The forward pass, from CPU tensors. `strided` says that the first input may not have been contiguous.
+
+        `autocast` is its dtype, or True if that is not known.
+        """
+        if not isinstance(self.op, str):
+            return Recorded(self.op, {}, list(self.inputs), list(returned), require=self.require, autocast=autocast)
         outputs = [output.arrange(returned[output.index]) for output in self.outputs]
-        recorded = Recorded(self.op, self.options, self.arranged(outputs[0].dtype, autocast), outputs)
+        recorded = Recorded(self.op, self.options, self.arranged(outputs[0].dtype, bool(autocast)), outputs)
         if self.splits_if_strided and strided and outputs[0].element_size() < 4:
             recorded.is_split = True
         if self.settle:
             self.settle(recorded)
         try:
-            shapes = Call.of(self.op, recorded.inputs, self.options).output_shapes
+            shapes = recorded.call.output_shapes
         except BadInput as error:
             raise NotCovered(str(error).removeprefix(f"{self.op}: ").rstrip(".")) from None
         recorded.outputs = [

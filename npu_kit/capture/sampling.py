@@ -1,36 +1,37 @@
 """Which calls are repeats of each other, and which of them are judged."""
 
 import sys
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_kit.capture.findings import Finding
-from npu_kit.capture.places import Place
+from npu_kit.capture.places import Site
 from npu_kit.judging.result import Verdict
 
 FORMS_PER_PLACE = 32  # further shapes at one place count as repeats of each other
-MAX_GROUPS = 20_000  # further places count as repeats of each other, for each function
+MAX_GROUPS = 50_000  # further places count as repeats of each other, for each function
 SMALL = 2**14  # elements in a call's arguments
 BACKWARD_TRIES = 3
 
 
-def form_of(value: Any) -> Any:
-    """All of an argument that may choose a kernel: everything but a tensor's values."""
+def form_of(value: Any, *, with_floats: bool = True) -> Any:
+    """All of an argument that may choose a kernel. A float need not: an optimizer passes another in every step."""
     if isinstance(value, Tensor):
         device = value.device
         storage_format = sys.modules["torch_npu"].get_npu_format(value) if _has_formats(device) else None
         return value.shape, value.dtype, device, value.is_contiguous(), storage_format
     if isinstance(value, list | tuple):
-        return tuple(map(form_of, value))
-    return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
+        return tuple([form_of(item, with_floats=with_floats) for item in value])
+    is_told_apart = isinstance(value, (int, str, torch.dtype)) or (with_floats and isinstance(value, float))
+    return value if is_told_apart else type(value)
 
 
 def _has_formats(device: torch.device) -> bool:
-    return device.type == "npu" and "torch_npu" in sys.modules
+    return "torch_npu" in sys.modules and device.type == "npu"
 
 
 @dataclass(eq=False)
@@ -42,6 +43,10 @@ class Group:
     is_small: bool
     not_covered: str | None = None  # why its last sample could not be judged
     backward_tries: int = BACKWARD_TRIES  # left; 0 once a backward pass was judged
+    has_backward: bool = False  # one was judged
+    blind_to: str | None = None  # gradients that were left out of it
+    forward_calls: int = 0  # the ATen calls that it stands for
+    backward_calls: int = 0
 
     def is_due(self, every: int | None) -> bool:
         """Whether the call that was just counted is a sample."""
@@ -58,12 +63,15 @@ class Groups:
         self._places: dict[Hashable, dict[Hashable, Group]] = {}
         self.all: list[Group] = []
 
-    def find(self, name: str, key: Hashable, form: Hashable, size: int, place: Callable[[], Place]) -> Group:
-        is_full = len(self.all) >= MAX_GROUPS
-        forms = self._places.setdefault(name if is_full and (name, key) not in self._places else (name, key), {})
-        if form not in forms and (is_full or len(forms) >= FORMS_PER_PLACE):
-            form = None
-        if form not in forms:
-            forms[form] = Group(name, Finding(place()), is_small=size <= SMALL and form is not None)
-            self.all.append(forms[form])
-        return forms[form]
+    def count(self, name: str, site: Site, node: str | None, form: Hashable, *, is_small: bool = False) -> Group:
+        """The group of a call, with that call counted."""
+        key, is_full = (name, site, node), len(self.all) >= MAX_GROUPS
+        forms = self._places.setdefault(name if is_full and key not in self._places else key, {})
+        if (group := forms.get(form)) is None:
+            form = None if is_full or len(forms) >= FORMS_PER_PLACE else form
+            if (group := forms.get(form)) is None:
+                finding = Finding(replace(site.place, node=node))
+                group = forms[form] = Group(name, finding, is_small=is_small and form is not None)
+                self.all.append(group)
+        group.finding.calls += 1
+        return group

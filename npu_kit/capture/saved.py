@@ -12,13 +12,14 @@ from safetensors.torch import save_file
 
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
-from npu_kit.cases.call import Call
+from npu_kit.dtypes import bits_of
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Grade
+from npu_kit.ops.own.primitive import Primitive
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # of a catalogue op, and of an ATen call
 SUFFIX = ".safetensors"
 _KEY = "npu_kit_call"  # in the file's metadata
 
@@ -50,18 +51,25 @@ class _Header(BaseModel):
 _SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "is_split", "notes", "imposed")
 
 
-def _keys(op: str, options: dict[str, Any]) -> dict[str, list[str]]:
+def _keys(op: str | Primitive, options: dict[str, Any]) -> dict[str, list[str]]:
     """For each list of tensors in a `Recorded`, their names in the file."""
-    found = CATALOGUE[op]
+    found = CATALOGUE[op] if isinstance(op, str) else op
     inputs, outputs = found.names(found.settings(options)), found.output_names
     groups = {"input": inputs, "output": outputs, "grad_output": outputs, "grad_input": inputs}
     return {f"{group}s": [f"{group}.{name}" for name in names] for group, names in groups.items()}
 
 
 def save(path: Path, recorded: Recorded, place: Place) -> None:
-    header = _Header(format_version=FORMAT_VERSION, place=place, **{k: getattr(recorded, k) for k in _SHARED_FIELDS})
+    fields = {key: getattr(recorded, key) for key in _SHARED_FIELDS} | {"format_version": 1, "place": place}
+    if isinstance(op := recorded.op, Primitive):
+        fields |= {"format_version": 2, "op": repr(op), "options": op.description()}
+    elif not isinstance(op, str):
+        raise BadInput("a file cannot hold your reference. `nk.verify` runs the same check on tensors of your choice.")
+    header = _Header(**fields)
     tensors = {
-        key: x.clone(memory_format=torch.contiguous_format)  # safetensors refuses views and shared memory
+        key: bits_of(x)
+        .clone(memory_format=torch.contiguous_format)
+        .view(x.dtype)  # safetensors refuses views and shared memory
         for group, keys in _keys(recorded.op, recorded.options).items()
         for key, x in zip(keys, getattr(recorded, group) or (), strict=False)
         if x is not None
@@ -77,17 +85,21 @@ def load(path: Path) -> tuple[Recorded, Place]:
         with safe_open(path, "pt") as file:
             header = _header_of(file.metadata() or {})
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        groups = {name: [tensors.pop(k, None) for k in keys] for name, keys in _keys(header.op, header.options).items()}
+        fields = header.model_dump(include=set(_SHARED_FIELDS))
+        if header.format_version == 2:
+            fields |= {"op": Primitive.described(header.op, header.options, tensors), "options": {}}
+        names = _keys(fields["op"], fields["options"])
+        groups = {name: [tensors.pop(key, None) for key in keys] for name, keys in names.items()}
         if tensors:
             raise BadInput(f"{header.op} has no tensor {next(iter(tensors))!r}.")
         present: dict[str, Any] = {name: xs if any(x is not None for x in xs) else None for name, xs in groups.items()}
         if not (present["outputs"] or header.imposed) or (present["grad_inputs"] and not present["grad_outputs"]):
             raise BadInput("It lacks the outputs, or the gradients that arrived at them.")
-        Call.of(header.op, groups["inputs"], header.options, present["grad_outputs"])
+        recorded = Recorded(**fields, **present | {"inputs": groups["inputs"], "outputs": present["outputs"] or []})
+        recorded.call  # noqa: B018  (it raises unless the tensors fit)
     except (OSError, SafetensorError, BadInput) as error:
         raise BadInput(f"Cannot read the saved call {path}: {error}") from None
-    present["outputs"] = present["outputs"] or []
-    return Recorded(**header.model_dump(include=set(_SHARED_FIELDS)), **present), header.place
+    return recorded, header.place
 
 
 def _header_of(metadata: dict[str, str]) -> _Header:
@@ -95,14 +107,14 @@ def _header_of(metadata: dict[str, str]) -> _Header:
         fields = dict(json.loads(metadata[_KEY]))
     except (KeyError, ValueError, TypeError):
         raise BadInput("It is a safetensors file, but no call that npu_kit saved.") from None
-    if (version := fields.get("format_version")) != FORMAT_VERSION:
-        raise BadInput(f"It has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+    if (version := fields.get("format_version")) not in FORMAT_VERSIONS:
+        raise BadInput(f"It has the format version {version!r}; this npu_kit reads 1 and 2.")
     try:
         header = _Header(**fields)
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
-    if header.op not in CATALOGUE:  # never `module:name`, which would run code
+    if version == 1 and header.op not in CATALOGUE:  # never `module:name`, which would run code
         raise BadInput(f"The catalogue has no op {header.op!r}.")
     return header
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from npu_kit.capture.findings import Findings
 from npu_kit.capture.mode import watching
@@ -19,15 +19,17 @@ def watch(
     device: str | None = None,
     every: int | None = None,
     require: str | None = None,
+    whole: bool = False,
     quiet: bool = False,
 ) -> Iterator[Findings]:
-    """Judge the calls of catalogue ops that are made inside the block, forward and backward, on their real inputs.
+    """Judge every call that is made inside the block, backward passes and optimizers included, on its real inputs.
 
     `out` is a folder for the report and the failing calls. With `device`, each call is replayed there, and that is
-    judged. `every=n` judges every n-th repeat, in place of ever rarer ones. The findings are complete when the block
-    ends; they are then printed on stderr, unless `quiet`. A failure raises nothing: see `raise_on_failure`.
+    judged. `every=n` judges every n-th repeat, in place of ever rarer ones. `whole` judges every row of a large call.
+    The findings are complete when the block ends; they are then printed on stderr, unless `quiet`. A failure raises
+    nothing: see `raise_on_failure`.
     """
-    findings = Findings(out, "Watched calls", device)
+    findings = Findings(out, "Watched calls", device, whole=whole)
     with watching_into(findings, every, require):
         yield findings
     if not quiet:
@@ -40,8 +42,8 @@ def watching_into(findings: Findings, every: int | None, require: str | None) ->
         raise BadInput(f"`every` must be a whole number from 1 up, not {every!r}.")
     if findings.out and os.environ.get("WORLD_SIZE", "1") != "1" and (rank := os.environ.get("RANK", "")).isdigit():
         findings.out /= f"rank{rank}"  # a launcher gives every process the same command
-    watcher = Watcher(findings, every, parse_grade(require))
-    with findings.gathering(), closing(watcher), watching(watcher, findings.not_covered):
+    grade = parse_grade(require)
+    with findings.gathering(), watching(Watcher(findings, every, grade)):
         yield
 
 

@@ -92,14 +92,14 @@ def has_no_backward(outputs: Sequence[torch.Tensor]) -> bool:
     waiting, seen = [y.grad_fn for y in outputs], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if _is_placeholder(node):
+            if is_placeholder(node):
                 return True
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return False
 
 
-def _is_placeholder(node: Any) -> bool:
+def is_placeholder(node: Any) -> bool:
     function, base = getattr(node, "_forward_cls", None), torch.autograd.Function
     if function is None:
         return node.name() in ("torch::autograd::NotImplemented", "torch::autograd::WarnNotImplemented")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from npu_kit.cli import audit, diff, doctor, emulate, init, run, watch
+from npu_kit.cli import audit, diff, doctor, drift, emulate, init, run, watch
 from npu_kit.errors import BadInput
 
 # Everything after the script's name belongs to the script.
@@ -19,7 +19,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, audit.audit, audit.sweep, diff.diff, run.report, watch.judge, init.init, doctor.doctor):
+for command in (
+    run.run,
+    audit.audit,
+    audit.sweep,
+    diff.diff,
+    run.report,
+    watch.judge,
+    drift.drift,
+    init.init,
+    doctor.doctor,
+):
     app.command()(command)
 for launcher in (watch.watch, emulate.emulate):
     app.command(context_settings=_PASS_THROUGH)(launcher)

@@ -20,9 +20,10 @@ def watch(
     every: Annotated[int | None, typer.Option(min=1, help="Judge every n-th repeat, not ever rarer ones.")] = None,
     require: Require = None,
     strict: Strict = False,
+    whole: Annotated[bool, typer.Option("--whole", help="Judge every row of a large call, not a sample.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
 ) -> None:
-    """Run a script, and judge its calls of the catalogue's ops. If the script fails, its exit status is kept."""
+    """Run a script, and judge every call that it makes. If the script fails, its exit status is kept."""
     from npu_kit.capture.findings import Findings
     from npu_kit.capture.script import check_script, run_script
     from npu_kit.capture.session import watching_into
@@ -32,7 +33,7 @@ def watch(
         from npu_kit.stand_in import install
 
         install()
-    findings = Findings(out, shlex.join(command), device, strict=strict)
+    findings = Findings(out, shlex.join(command), device, strict=strict, whole=whole)
     with watching_into(findings, every, require):
         status = run_script(command)
     print(findings.summary(), file=sys.stderr)  # stdout is the script's

@@ -20,6 +20,7 @@ from npu_kit.devices.placing import PREFILL, memory_for
 from npu_kit.judging.result import Result
 from npu_kit.ops.importing import name_of
 from npu_kit.ops.own.example import Flat
+from npu_kit.ops.own.primitive import Spelled
 from npu_kit.ops.own.program import state_of
 
 _TAKEN = ("kernel", "function", "flat", "device", "outputs", "grads", "index", "want", "torch", "inf", "nan")
@@ -61,7 +62,9 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
     names = [
         name if name.isidentifier() and name not in _TAKEN else f"input_{at}" for at, name in enumerate(call.names)
     ]
-    source = _flat_kernel(launch.kernel, names) if isinstance(launch.kernel, Flat) else _kernel(launch.kernel)
+    kernel = launch.kernel
+    source = kernel.source(names) if isinstance(kernel, Spelled) else None
+    source = source or (_flat_kernel(kernel, names) if isinstance(kernel, Flat) else _kernel(kernel))
     yield f"\n{source}\ndevice = {str(launch.backend.device)!r}"
     for name, own, x in zip(names, call.names, call.inputs, strict=True):
         role, written = launch.roles.get(own, "data"), own == case.overwritten or own in launch.reused

@@ -54,7 +54,7 @@ class Standard:
             store,
             dtype=dtype,
             is_users=call.op.is_users,
-            as_written=call.op.as_written and self.require is None and not self.autocast,
+            as_written=call.op.as_written and not (self.require or self.autocast or call.op.is_one_call),
             inputs=Rounding.STORED if self.autocast else Rounding.NONE,
             hf32=self.hf32 and dtype is torch.float32,
             first_wins=grade == "exact",

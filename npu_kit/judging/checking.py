@@ -69,7 +69,6 @@ def judge(
     The keywords are the op's options, `require`, `hf32`, `prec` and `prec16`. `environment`, as in a result, says
     where the tensors were computed; the known issues of that device then apply.
     """
-    started = time.perf_counter()
     if grad_inputs is not None and grad_outputs is None:
         raise BadInput("grad_inputs cannot be judged without the grad_outputs that they came from.")
     case, call = _given(op, inputs, None if grad_inputs is None else grad_outputs, keywords)
@@ -79,19 +78,30 @@ def judge(
         grads += [None] * (len(call.inputs) - len(grads))
     observed = Observed(on_cpu("outputs", outputs), grads)
     call.op.expect(not (mismatch := observed.mismatch(call)), str(mismatch))
-    nowhere = {"device": "given tensors", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
-    result = Result(case.keywords(brief=True), nowhere | (environment or {}))
-    result.notes += idle_beside_tensors(case, is_run=False)
+    notes = list(idle_beside_tensors(case, is_run=False))
     if grad_outputs is not None and not any(grad is not None for grad in grads or ()):
-        result.notes.append("Judged forward only: there are grad_outputs, but no grad_inputs.")
+        notes.append("Judged forward only: there are grad_outputs, but no grad_inputs.")
         observed.grads = None
+    nowhere = {"device": "given tensors", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
+    result = judge_observed(case, call, observed, nowhere | (environment or {}), grades=grades)
+    result.notes[:0] = notes
+    return result
+
+
+def judge_observed(
+    case: Case, call: Call, observed: Observed, environment: dict[str, Any], *, grades: bool = True, causes: bool = True
+) -> Result:
+    """For results that fit the call. Other tools' rules are asked about a pass only for an op that has a name."""
+    started, result = time.perf_counter(), Result(case.keywords(brief=True), environment)
+    result.is_verified = call.op.as_written
     try:
         ensure_fits(case, None, call)
-        _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result))
+        _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result), not call.op.as_written)
         withhold_pass(result, case, None)
     except Unsupported as error:
-        result.verdict, result.cause = Verdict.UNSUPPORTED, str(error)
-    _look_closer(result, grades=grades, given=True)
+        result.verdict, result.cause, result.lacked_memory = Verdict.UNSUPPORTED, str(error), isinstance(error, NoRoom)
+    if causes or result.passed:
+        _look_closer(result, grades=grades, given=True)
     result.seconds = time.perf_counter() - started
     return result
 

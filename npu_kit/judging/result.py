@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from npu_kit.devices.launch import Launch
 
+LEAST_COVERAGE = 0.9  # of a program's calls. With less judged it is no pass
 FORMAT_VERSION = 1  # of `Result.record`, and so of a line of results.jsonl
 
 
@@ -59,6 +60,11 @@ def summarised(verdicts: Iterable[Verdict]) -> Verdict:
     if worst in (Verdict.FAIL, Verdict.ERROR) or counts.keys() == {Verdict.UNSUPPORTED}:
         return worst
     return worst if 2 * (counts[Verdict.PASS] + counts[Verdict.KNOWN]) > counts.total() else Verdict.INCONCLUSIVE
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(1000 * share) / 10:g}%"
 
 
 def seen(sensitivity: float) -> str:
@@ -114,6 +120,8 @@ class Result(Outcome):
     formats: dict[str, int] = field(default_factory=dict)  # storage formats, as read back
     known: list[str] = field(default_factory=list)  # names of the known issues that explain it
     known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
+    unjudged: list[str] = field(default_factory=list)  # the tensors for whose sake it is inconclusive
+    sampled: dict[str, float] = field(default_factory=dict)  # if only some rows were judged: their share, by tensor
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
     lacked_memory: bool = False  # so that a resumed run tries it again
@@ -150,7 +158,7 @@ class Result(Outcome):
 
     @property
     def judged_share(self) -> float:
-        return Assessment(self.figures).judged_share
+        return Assessment(self.figures).judged_share * min(self.sampled.values(), default=1)
 
     @property
     def title(self) -> str:
@@ -202,6 +210,7 @@ class Result(Outcome):
                     "formats",
                     "known",
                     "known_absent",
+                    "sampled",
                     "is_verified",
                     "lacked_memory",
                     "sensitivity",

@@ -48,7 +48,7 @@ def decide(
     if observed.damage:
         result.verdict, result.cause = Verdict.FAIL, f"The kernel {' and '.join(map(str, observed.damage))}."
     elif assessment.passed:
-        result.verdict, result.cause = _unless_blind(Verdict.PASS, None, assessment.figures)
+        _unless_blind(result, Verdict.PASS, None, assessment.figures)
         result.known_absent = [e.name for e in excuses if e.name and result.passed and not _could_be(e, evidence)]
     else:
         _excuse(result, evidence, excuses)
@@ -99,19 +99,20 @@ def _excuse(result: Result, evidence: Evidence, excuses: Sequence[Excuse]) -> No
             return
         chosen = next((c for c in itertools.chain([first], tried) if not _doubt(under(*c).figures[name])), first)
         judged_by[name], used = under(*chosen).figures[name], used | dict.fromkeys(chosen)
-    result.verdict, result.cause = _unless_blind(Verdict.KNOWN, " ".join(excuse.words for excuse in used), judged_by)
+    _unless_blind(result, Verdict.KNOWN, " ".join(excuse.words for excuse in used), judged_by)
     result.known = [excuse.name for excuse in used if excuse.name]
     for name, figures in result.figures.items():
         figures.sensitivity = judged_by[name].sensitivity
 
 
-def _unless_blind(verdict: Verdict, cause: str | None, figures: dict[str, Figures]) -> tuple[Verdict, str | None]:
+def _unless_blind(result: Result, verdict: Verdict, cause: str | None, figures: dict[str, Figures]) -> None:
     """Each tensor stands by itself: a large one that was judged says nothing of a small one that was not."""
     blind = BLIND if verdict is Verdict.PASS else _QUITE_BLIND
-    if doubt := next(filter(None, (_doubt(f, blind) for f in figures.values())), None):
+    doubts = {name: doubt for name, f in figures.items() if (doubt := _doubt(f, blind))}
+    result.verdict, result.cause, result.unjudged = verdict, cause, list(doubts)
+    if doubts:
         opening = "No element failed" if cause is None else f"{cause} No element lies beyond that"
-        return Verdict.INCONCLUSIVE, f"{opening}, but {doubt}"
-    return verdict, cause
+        result.verdict, result.cause = Verdict.INCONCLUSIVE, f"{opening}, but {doubts[result.unjudged[0]]}"
 
 
 def _doubt(f: Figures, blind: float = _QUITE_BLIND) -> str | None:

@@ -110,6 +110,7 @@ class Op:
 
     is_users: ClassVar[bool] = False  # see `Arithmetic`
     as_written: ClassVar[bool] = False
+    is_one_call: ClassVar[bool] = False  # of ATen, whose steps are not the user's to write
 
     def describe(self, shape: Shape, settings: Options) -> list[Input]:
         """The inputs of a case whose first input has this shape. `settings` holds the options and the sizes."""
@@ -127,6 +128,10 @@ class Op:
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return leading_axes(inputs, coupled=0)
+
+    def summed_axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        """Those that the outputs sum over, while the gradients along them are independent."""
+        return []
 
     def work(self, inputs: Inputs, options: Options) -> int:
         """Elements in the formula's largest intermediate."""

@@ -54,6 +54,9 @@ class Linear(Op):
         last = inputs[0].dim() - 1
         return [Axis((None, 0, 0), (last,)), *(Axis((axis, None, None), (axis,)) for axis in range(last))]
 
+    def summed_axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return [Axis((inputs[0].dim() - 1, 1, None), (None,))]
+
     def work(self, inputs: Inputs, options: Options) -> int:
         x, weight, _ = inputs
         return max(x.numel(), weight.numel(), math.prod(x.shape[:-1]) * len(weight))
@@ -81,6 +84,9 @@ class Matmul(Op):
         last = max(a.dim(), b.dim()) - 1
         rows, columns = Axis((a.dim() - 2, None), (last - 1,)), Axis((None, b.dim() - 1), (last,))
         return [*leading_axes(inputs, coupled=2), *((rows, columns) if a.numel() >= b.numel() else (columns, rows))]
+
+    def summed_axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return [Axis((inputs[0].dim() - 1, max(inputs[1].dim() - 2, 0)), (None,))]
 
     def work(self, inputs: Inputs, options: Options) -> int:
         return max(inputs[0].numel(), inputs[1].numel(), math.prod(self.output_shapes(inputs, options)[0]))
@@ -127,7 +133,10 @@ class Conv2d(Op):
         return [(len(x), len(weight), *image)]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
-        return [Axis((0, None, None), (0,))]
+        return [Axis((0, None, None), (0,)), *[Axis((None, 0, 0), (1,))] * (options["groups"] == 1)]
+
+    def summed_axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return [Axis((1, 1, None), (None,))] * (options["groups"] == 1)
 
     def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
         leading = "output channel" if tensor in ("weight", "bias") else "image"

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -39,8 +39,8 @@ def _test_case(record: Record, strict: bool) -> Element:
     return case
 
 
-def _lines(folder: Path, strict: bool) -> Iterator[str]:
-    tags: Counter[str | None] = Counter()
+def _lines(folder: Path, strict: bool, doubts: Sequence[str]) -> Iterator[str]:
+    tags: Counter[str | None] = Counter(failure=len(doubts))
     seconds, emulated = 0.0, False
     for record in read_records(folder):
         tags[_tag(record, strict)] += 1
@@ -50,10 +50,15 @@ def _lines(folder: Path, strict: bool) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>'
     yield f'<testsuites><testsuite name="npu_kit{" (emulated)" * emulated}" {counts} time="{seconds:.3f}">'
     yield from (tostring(_test_case(record, strict), "unicode") for record in read_records(folder))
+    for doubt in doubts:
+        case = Element("testcase", classname="npu_kit", name="the run as a whole")
+        SubElement(case, "failure", type=Verdict.INCONCLUSIVE, message=doubt)
+        yield tostring(case, "unicode")
     yield "</testsuite></testsuites>"
 
 
-def write_junit(folder: Path, strict: bool = False) -> Path:
+def write_junit(folder: Path, strict: bool = False, doubts: Sequence[str] = ()) -> Path:
+    """`doubts` say why the run is no pass, whatever its cases are."""
     with replacing(folder / "junit.xml") as file:
-        file.writelines(_NOT_XML.sub("\ufffd", line).encode() + b"\n" for line in _lines(folder, strict))
+        file.writelines(_NOT_XML.sub("\ufffd", line).encode() + b"\n" for line in _lines(folder, strict, doubts))
     return folder / "junit.xml"

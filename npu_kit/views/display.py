@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader
 
-from npu_kit.judging.result import Result, seen
+from npu_kit.judging.result import Result, percent, seen
 from npu_kit.runs.records import Record, extremes, stub_of
 from npu_kit.views import sketch, style
 
@@ -19,6 +19,7 @@ TEMPLATES.globals.update(seen=seen, style=style, sketch=sketch, extremes=extreme
 TEMPLATES.filters.update(
     number=style.number,
     count="{:,}".format,
+    percent=percent,
     link=lambda path: quote(str(path), errors="replace").lstrip("/"),  # always a file, below the page
 )
 
@@ -58,7 +59,8 @@ def card_html(record: Record, *, opened: bool) -> str:
     """All that a record of a run holds, with its plot and the ways to see it again."""
     stub = stub_of(record)
     if "saved" in record or stub.environment["device"] == "given tensors":  # its case cannot draw those tensors again
-        line, script = record.get("saved") and f"nk.reopen({record['saved']!r})", None
+        line = record.get("saved") and f"nk.reopen({record['saved']!r})"
+        script = record.get("reproducer") if "kernels" in record else None
     else:
         line, script = None if stub.is_verified else stub.as_python(), record.get("reproducer")
     return str(macros().card(record, stub.title, line, script, opened))

@@ -15,6 +15,7 @@ from npu_kit.errors import BadInput
 from npu_kit.judging.result import Verdict
 from npu_kit.runs.records import Record, extremes, read_records, stub_of
 from npu_kit.views.display import TEMPLATES, card_html
+from npu_kit.views.tree import Branch
 
 # A browser lays out only so much at first. The page's script brings in the rest when it is asked for.
 SHOWN_ROWS, SHOWN_FAILURES, OPENED_FAILURES = 200, 50, 5
@@ -146,15 +147,20 @@ def write_report(folder: str | Path) -> Path:
     about = read_about(folder)
     failing = tuple(verdict for verdict in Verdict if verdict.fails_run(bool(about.get("strict"))))
     overview, table, deck = Overview(), Table(failing), Deck()
+    tree = Branch()
+    tree.add_counts(about.get("modules", {}))
     for record in read_records(folder):
         for part in (overview, table, deck):
             part.add(record)
+        if tree.children:
+            tree.add_verdict(record.get("module"), record["verdict"])
     return _write(
         folder / "report.html",
         "run.html",
         title=about.get("title") or folder.resolve().name,
         about=about,
         overview=overview,
+        tree=tree,
         rows=sorted(table.rows),
         rules=table.rules,
         deck=deck,

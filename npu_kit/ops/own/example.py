@@ -137,20 +137,20 @@ class Example(Op):
 
     @classmethod
     def of(
-        cls, reference: Function, kernel: Function | None, args: Any, kwargs: Mapping[str, Any] | None = None
+        cls, reference: Function, kernel: Function | None, args: Any, kwargs: Any = None, *, name: str | None = None
     ) -> Example:
         for role, function in (("reference", reference), ("kernel", reference if kernel is None else kernel)):
             if not callable(function):
                 raise BadInput(f"The {role} must be a function or a module, not {type(function).__name__}.")
         arguments = Arguments.of(reference, kernel, args, kwargs)
-        for name, x in zip(arguments.names, arguments.tensors, strict=True):
+        for own, x in zip(arguments.names, arguments.tensors, strict=True):
             if x.is_complex() or x.layout is not torch.strided or x.is_meta or x.is_nested:
-                raise Unfollowed(f"{name}, which is complex, sparse, nested or without values")
+                raise Unfollowed(f"{own}, which is complex, sparse, nested or without values")
         outline, first = outline_of(reference, arguments, arguments.tensors), arguments.tensors[0]
         has_gradients = any(y.requires_grad for y in outline.results.values())
         frozen = [name for name, x in zip(arguments.names, arguments.tensors, strict=True) if not x.requires_grad]
         op = cls(
-            getattr(reference, "__name__", type(reference).__name__).strip("<>"),
+            name or getattr(reference, "__name__", type(reference).__name__).strip("<>"),
             torch.clone,
             shape=tuple(first.shape),
             dtype=next((name for name, dtype in DTYPES.items() if dtype is first.dtype), "float32"),

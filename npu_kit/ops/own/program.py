@@ -65,7 +65,7 @@ class Arguments:
     def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """The args, the kwargs and the state, with these in the places of the example's tensors."""
         own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
-        leaves = [own[id(x)] if isinstance(x, Tensor) else _private(x) for x in self.leaves]
+        leaves = [own[id(x)] if isinstance(x, Tensor) else private(x) for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
 
@@ -78,21 +78,21 @@ class Arguments:
         if isinstance(module, torch.jit.ScriptModule):
             raise BadInput("A TorchScript module cannot be given other parameters. Wrap its call in a function.")
         # The caller's module stays as it is, whatever a forward pass does to its own.
-        return _copied(function, memo)(*args, **kwargs)
+        return copied(function, memo)(*args, **kwargs)
 
 
 @plainly
-def _copied(x: Any, memo: dict[int, Any]) -> Any:
+def copied(x: Any, memo: dict[int, Any]) -> Any:
     with torch._C.DisableTorchFunction():
         return copy.deepcopy(x, memo)
 
 
-def _private(x: Any) -> Any:
+def private(x: Any) -> Any:
     """A cache or a module among the arguments may be changed by a call."""
     holds_tensors = isinstance(x, Module | np.ndarray) or any(
         isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values()
     )
-    return _copied(x, {}) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
+    return copied(x, {}) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
 
 
 def _positional_names(function: Function, count: int) -> list[str]:

@@ -1,0 +1,117 @@
+"""One call at the dispatcher: what kind it is, and a copy of it that can be judged."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from npu_kit.budget.interpreter import is_random
+from npu_kit.capture.gradients import cpu_copy
+from npu_kit.capture.names import READERS, plain_name, read, tensors_in
+from npu_kit.capture.reading import NotCovered, Reading, only_if
+from npu_kit.capture.recorded import Recorded
+from npu_kit.capture.references import reference_of
+from npu_kit.ops.own.primitive import Arguments, Primitive, Schema, schema_of
+
+_LOOKS = re.compile(
+    r"_unsafe_view|unsafe_split\w*|set_|resize\w*|_local_scalar_dense|equal|is_\w+|sym_\w+|record_stream|_assert\w+"
+    r"|_fused_sdp_choice|_has_\w+|_nested_tensor_from_mask_left_aligned|_linalg_check_errors|_pin_memory"
+)
+_MAKES = re.compile(r"(new_)?(zeros|ones|full)(_like)?|scalar_tensor|eye|_efficientzerotensor|lift_fresh_copy")
+_DRAWS_AND_COMPUTES = re.compile("dropout|attention|rrelu|rnn|lstm|gru")
+_NO_NUMBERS = ("profiler", "prim", "c10d", "_c10d_functional", "inductor")  # processes are watched one by one
+
+
+class Role(Enum):
+    LOOKS = auto()  # a view, or a question about a tensor
+    ALLOCATES = auto()
+    MAKES = auto()  # constants or random numbers
+    COMPUTES = auto()
+
+
+@cache
+def role_of(function: Any) -> Role:
+    name = function.overloadpacket.__name__
+    is_view = function.is_view and not function._can_decompose()
+    if is_view or torch.Tag.inplace_view in function.tags or function.namespace in _NO_NUMBERS:
+        return Role.LOOKS
+    if "empty" in name:
+        return Role.ALLOCATES
+    if function.namespace != "aten":
+        return Role.LOOKS if name == "get_npu_format" else Role.COMPUTES
+    draws = torch.Tag.nondeterministic_seeded in function.tags and not _DRAWS_AND_COMPUTES.search(name)
+    return Role.LOOKS if _LOOKS.fullmatch(name) else Role.MAKES if draws or _MAKES.fullmatch(name) else Role.COMPUTES
+
+
+@dataclass
+class Copied:
+    """A call's arguments from before it ran. Of a foreach op, those at one place in its lists."""
+
+    schema: Schema
+    arguments: Arguments  # the program's own
+    copies: Arguments
+    at: int | None = None
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any], room: float) -> list["Copied"]:
+        """The ends of the lists come first, and then as many places as fit in `room` bytes."""
+        schema = schema_of(function)
+        is_known = function.namespace == "aten" or plain_name(schema.name) in READERS or reference_of(function)
+        only_if(is_known, "no reference")
+        only_if(schema.name == "native_dropout" or not is_random(function, args, kwargs), "random")
+        parts, found = list(schema.separately(schema.bind(args, kwargs))), []
+        for at, arguments in (*parts[-1:], *parts[:-1]):
+            found.append(cls.part(schema, at, arguments))
+            if (room := room - sum(x.nbytes for x in tensors_in(arguments))) < 0 and len(found) > 1:
+                break
+        return found
+
+    @classmethod
+    def part(cls, schema: Schema, at: int | None, arguments: Arguments) -> "Copied":
+        return cls(schema, arguments, tree_map_only(Tensor, cpu_copy, arguments), at)
+
+    def results(self, returned: Any, kwargs: dict[str, Any]) -> list[Tensor | None]:
+        """The program's own, after the call."""
+        outs = [kwargs[name] for name in self.schema.outs]
+        returned = returned if returned is not None or not outs else outs[0] if len(outs) == 1 else outs
+        if self.at is not None and isinstance(returned, list | tuple):
+            returned = returned[self.at]
+        return self.schema.results(self.arguments, returned)
+
+    def recorded(self, returned: Any, kwargs: dict[str, Any]) -> Recorded:
+        """As an op of the catalogue if it is one, so that it keeps that op's grade and causes."""
+        results = [y if y is None else cpu_copy(y) for y in self.results(returned, kwargs)]
+        schema, copies = self.schema, self.copies
+        if reference := reference_of(schema.overload):
+            return reference.read(*schema.split(copies)).record(results, autocast=None, strided=False)
+        for reading in self.as_catalogue_op(results):
+            with suppress(NotCovered):
+                recorded = reading.record(results, autocast=None, strided=False)
+                recorded.variant = "torch" if schema.overload.namespace == "aten" else schema.name
+                return recorded
+        only_if(schema.overload.namespace == "aten", "no reference for these arguments")
+        return self.as_primitive(results)
+
+    def as_catalogue_op(self, results: list[Any]) -> Iterator[Reading]:
+        with suppress(NotCovered):
+            only_if(not self.schema.name.startswith("_") and plain_name(self.schema.name) in READERS, "no such op")
+            reading = read(plain_name(self.schema.name), *self.schema.split(self.copies))
+            only_if(not self.schema.outs or results[0].dtype == reading.first.dtype, "out has another dtype")
+            yield reading
+
+    def as_primitive(self, results: list[Any]) -> Recorded:
+        overload, arguments = self.schema.overload, self.copies
+        if self.schema.name == "native_dropout":  # given its mask, it is what its backward kernel computes
+            keep = 1 - arguments["p"] * (arguments["train"] is not False)
+            overload = torch.ops.aten.native_dropout_backward.default
+            arguments = {"grad_output": arguments["input"], "mask": results.pop(), "scale": keep and 1 / keep}
+        only_if(any(y is not None for y in results), "no result")
+        op, inputs = Primitive.of(overload, arguments, results, self.at or 0, name=self.schema.name)
+        return Recorded(op, {}, inputs, [y for y in results if y is not None])

@@ -1,0 +1,106 @@
+"""`nk.register`: what a user's own op, autograd function or module should compute."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn import Module
+
+from npu_kit.capture.reading import NotCovered, Output, Reading
+from npu_kit.errors import BadInput
+from npu_kit.ops import OWN_OPS
+from npu_kit.ops.own.example import Example
+from npu_kit.ops.own.op import OwnOp
+from npu_kit.ops.own.program import copied, flat_results
+
+Function = Callable[..., Any]
+_REGISTERED: dict[Any, "Reference"] = {}  # by an op's qualified name, or by a class
+# Each running watch adds a function that takes a reference, the function that it describes, its arguments, and a frame.
+INTERCEPTORS: list[Function] = []
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    function: Function
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> Reading:
+        try:
+            op = Example.of(self.function, None, args, kwargs, name=self.name)
+        except BadInput as error:
+            raise NotCovered(str(error).rstrip(".")) from None
+        require = self.function.grade if isinstance(self.function, OwnOp) else None
+        outputs = list(map(Output, range(len(op.output_names))))
+        return _OwnReading(op, op.arguments.tensors, {}, outputs, require=require)
+
+
+class _OwnReading(Reading):
+    op: Example
+
+    def returned(self, result: Any, originals: dict[int, Tensor]) -> list[Any]:
+        tensors = dict(zip(self.op.input_names, self.op.arguments.tensors, strict=True))
+        return [*flat_results(result).values(), *(originals[id(tensors[name])] for name in self.op.written)]
+
+
+def register(target: Any, reference: Function) -> None:
+    """Have `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
+
+    `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the same
+    arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
+    """
+    if not callable(reference):
+        raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
+    if isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
+        if issubclass(target, Module) and target not in _REGISTERED:
+            target.forward = _intercepted(target, target.forward)  # type: ignore[method-assign]
+        _REGISTERED[target] = Reference(target.__name__, reference)
+    elif (name := _qualified(getattr(target, "_opoverload", target))) and not name.startswith("aten::"):
+        _REGISTERED[name] = Reference(name.replace("::", "."), reference)
+    else:
+        raise BadInput(
+            f"Cannot register {target!r}. Name an op of your own, as in torch.ops.mine.gelu or 'mine::gelu'; "
+            "or give the class of an autograd.Function or of a module."
+        )
+
+
+def _qualified(target: Any) -> str | None:
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return getattr(target, "overloadpacket", target)._qualified_op_name
+    return target if isinstance(target, str) and all(map(str.isidentifier, target.partition("::")[::2])) else None
+
+
+def reference_of(target: Any) -> Reference | None:
+    """An op that nobody registered has that of `define_op` with its name, if there is one."""
+    if not _REGISTERED and not OWN_OPS:
+        return None
+    if isinstance(target, type) or not (name := _qualified(target)):
+        return _REGISTERED.get(target) if isinstance(target, type) else None
+    own = None if name.startswith("aten::") else OWN_OPS.get(name.partition("::")[2].lower())
+    return _REGISTERED.get(name) or (Reference(own.name, own) if isinstance(own, OwnOp) else None)
+
+
+def _intercepted(kind: type, forward: Function) -> Function:
+    """Its parameters become arguments, so that their gradients are judged as well."""
+
+    @wraps(forward)
+    def run(module: Module, *args: Any, **kwargs: Any) -> Any:
+        if not INTERCEPTORS:
+            return forward(module, *args, **kwargs)
+        state = dict(module.named_parameters()) | dict(module.named_buffers())
+
+        def reference(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
+            twin = copied(module, {id(state[name]): x for name, x in own.items()})
+            return _REGISTERED[kind].function(twin, *args, **kwargs)
+
+        def function(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
+            return forward(module, *args, **kwargs)
+
+        keywords = kwargs | {"own": state}
+        return INTERCEPTORS[-1](Reference(kind.__name__, reference), function, args, keywords, sys._getframe())
+
+    return run

@@ -1,0 +1,53 @@
+"""A watched model as a tree of modules. Each one's figures include those of its children."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Verdict
+
+_OUTSIDE = "outside any module"
+
+
+@dataclass
+class Branch:
+    name: str = ""
+    children: dict[str, Branch] = field(default_factory=dict)
+    verdicts: set[Verdict] = field(default_factory=set)
+    covered: int = 0
+    left_out: int = 0
+    drift: float | None = None
+
+    def path_to(self, module: str | None) -> Iterator[Branch]:
+        branch = self
+        for part in module.split(".") if module else [_OUTSIDE]:
+            yield (branch := branch.children.setdefault(part, Branch(part)))
+
+    def add_counts(self, modules: Mapping[str, Mapping[str, Any]]) -> None:
+        for module, counts in modules.items():
+            for branch in self.path_to(module):
+                branch.covered, branch.left_out = (
+                    branch.covered + counts["covered"],
+                    branch.left_out + counts["left_out"],
+                )
+                if "drift" in counts:
+                    branch.drift = (branch.drift or 0) + float(counts["drift"])
+
+    def add_verdict(self, module: str | None, verdict: str) -> None:
+        for branch in self.path_to(module):
+            branch.verdicts.add(Verdict(verdict))
+
+    @property
+    def coverage(self) -> float:
+        return self.covered / max(self.covered + self.left_out, 1)
+
+    @property
+    def verdict(self) -> Verdict:
+        """As for a whole watch: much left out is no pass."""
+        return min(
+            [*self.verdicts, *[Verdict.INCONCLUSIVE] * (self.coverage < LEAST_COVERAGE)],
+            key=WORST_FIRST.index,
+            default=Verdict.INCONCLUSIVE,
+        )

@@ -17,6 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import npu_kit as nk
+from npu_kit.dtypes import same_bits
 
 LEFT_OUT = "left out"
 NOT_HERE = ("empty", "new_empty", "resize_", "jiterator")  # they return uninitialised memory, or need a GPU
@@ -73,22 +74,50 @@ def trial(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
     return outcome
 
 
+def watched(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
+    """The same for `watch`: no alarm, and the bits that the op gives without it."""
+    supported = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
+    if dtype not in supported or (backward and not op.supports_autograd) or op.name.startswith(NOT_HERE):
+        return LEFT_OUT
+
+    def run(args: tuple, kwargs: dict) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        leaves = [x for x in floats_in((args, kwargs)) if x.requires_grad]
+        args, kwargs = tree_map(lambda x: x.clone() if floats_in(x) else x, (args, kwargs))
+        results = floats_in(op(*args, **kwargs))
+        if (live := [y for y in results if y.requires_grad]) and leaves:
+            results += floats_in(
+                torch.autograd.grad(live, leaves, list(map(torch.randn_like, live)), allow_unused=True)
+            )
+        return [y.detach().to_dense() for y in results]
+
+    for args, kwargs in calls_of(op, dtype, backward, most):
+        with nk.watch(quiet=True) as found:
+            results = run(args, kwargs)
+        if alarms := [*map(str, (f for f in found.calls if f.result.verdict in ("fail", "error"))), *found.mishaps]:
+            return alarms[0].replace("benchmarks/opinfo.py", "")
+        if not same_bits(results, run(args, kwargs)):
+            return "other bits than without watch"
+    return "ok"
+
+
 def main(
     ops: Annotated[list[str] | None, typer.Argument()] = None,
     dtype: str = "float32",
     backward: bool = False,
     samples: int = 4,
+    watch: bool = False,
 ) -> None:
     warnings.simplefilter("ignore")
     counts = Counter[str]()
     for op in (op for op in op_db if not ops or name_of(op) in ops):
         try:
-            outcome = trial(op, getattr(torch, dtype), backward, samples)
+            outcome = (watched if watch else trial)(op, getattr(torch, dtype), backward, samples)
         except Exception as error:
             outcome = f"raised {type(error).__name__}: {error}"
         counts[outcome if outcome in ("ok", LEFT_OUT) else "not"] += 1
         if outcome not in ("ok", LEFT_OUT):
-            print(f"{name_of(op)}: {' '.join(outcome.split())[:200]}", flush=True)
+            print(f"{name_of(op)}: {' '.join(outcome.split())[:300]}", flush=True)
     total = counts["ok"] + counts["not"]
     print(
         f"{dtype}, {'backward' if backward else 'forward'}: {counts['ok']} of {total} ops, {counts['ok'] / total:.1%}"

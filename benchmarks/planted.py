@@ -29,7 +29,8 @@ def planted(op: Any, factor: float = 1.002, dtype: torch.dtype = torch.float32) 
     def faulty(keys: Any, *args: Any, **kwargs: Any) -> Any:
         for at, argument in enumerate(op._schema.arguments[: len(args)]):
             if isinstance(argument.type, torch.TensorType) and isinstance(args[at], int | float):
-                args = (*args[:at], torch.tensor(args[at], dtype=torch.result_type(*args[:2])), *args[at + 1 :])
+                kind = torch.result_type(*args[:2]) if at else torch.float64
+                args = (*args[:at], torch.tensor(args[at], dtype=kind), *args[at + 1 :])
         returned = original.call_boxed(keys, *args, **kwargs)
         for y in tree_leaves(args[0] if returned is None else returned):
             if isinstance(y, torch.Tensor) and y.dtype is dtype and y.numel():

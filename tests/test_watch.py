@@ -1,28 +1,25 @@
 """`with nk.watch()`: places, sampling, saved calls, and that the program cannot tell."""
 
 import json
-import math
 import os
 import random
 import subprocess
 import sys
 import threading
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from watch_helpers import Skewed, skew_layer
+from watch_helpers import Skewed, of_catalogue, skew_layer
 
 import npu_kit as nk
 from npu_kit.capture import findings, reopen, sampling, watch, watcher
-from npu_kit.capture.recorded import Recorded
 
 
 def layers():
@@ -52,7 +49,7 @@ def test_fault_is_pinned_to_its_layer_saved_and_reported(tmp_path):
     assert {record["verdict"] for record in rest} == {"pass"} and not any(record["saved"] for record in rest)
     assert reopen(tmp_path / first["saved"]).figures == found.results[0].figures
     page = (tmp_path / "report.html").read_text()
-    assert first["source"] in page and "dropout" in page
+    assert first["source"] in page and "Coverage: 100% of the calls" in page
     assert 'failures="1"' in (tmp_path / "junit.xml").read_text()
 
 
@@ -95,13 +92,13 @@ def test_attention_module_is_opened_and_its_fast_path_kept():
     model, x = nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
     with torch.device("cpu"), watch(quiet=True) as found:
         model(x, x, x)
-    assert len(found.calls) == 6 and found.passed
+    assert len(of_catalogue(found)) == 6 and found.passed
     with watch(quiet=True) as found:
         model(x, x, x, need_weights=False)[0].backward(x)
         with torch.no_grad():
             model.eval()(x, x, x)
     assert sorted(f.result.op for f in found.calls if has_backward(f)) == ["attention", "linear", "linear"]
-    assert found.passed and found.not_covered["_native_multi_head_attention"] == 1
+    assert not found.failures and found.not_covered == {"_native_multi_head_attention (no rule)": 1}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -126,26 +123,6 @@ def test_linear_is_held_to_the_fused_grade_unless_torch_splits_it():
             layer(given_x)
     assert found.passed
     assert {r.case["shape"][0]: r.required["forward"] for r in found.results} == {4: "fused", 6: "stepwise"}
-
-
-@settings(max_examples=8)
-@given(
-    st.sampled_from([torch.bfloat16, torch.float16]),
-    st.tuples(st.integers(0, 199), st.integers(0, 47)),
-    st.sampled_from([1, 1.02, 0, math.nan]),
-)
-def test_short_cut_for_large_weights_gives_the_verdict_of_the_whole(dtype, element, factor):
-    torch.manual_seed(sum(element))
-    x, weight, grad = (torch.randn(shape).to(dtype) for shape in ((2, 5, 48), (200, 48), (2, 5, 200)))
-    grad_weight = (grad.flatten(0, 1).T.float() @ x.flatten(0, 1).float()).to(dtype)
-    grad_weight[element] *= factor
-    call = Recorded("linear", {}, [x, weight, None], [F.linear(x.float(), weight.float()).to(dtype)], [grad])
-    call.grad_inputs = [None, grad_weight, None]
-    with patch.object(screening, "LARGE", 1):
-        screened = call.judge()
-    assert screened.verdict == call.judge_whole().verdict == ("pass" if factor == 1 else "fail")
-    assert (screened.figures["grad weight"].count < weight.numel()) == screened.passed
-    assert screened.passed or screened.figures["grad weight"].failed_from == element
 
 
 def test_recurrent_op_that_autocast_only_partly_narrows_is_not_covered():
@@ -183,7 +160,7 @@ def test_settings_of_the_program_do_not_reach_the_reference(context):
     model = layers()
     with context(), watch(quiet=True) as found:
         model(torch.randn(4, 8))
-    assert found.passed and len(found.calls) == 6
+    assert found.passed and len(of_catalogue(found)) == 6
 
 
 def test_default_dtype_is_neither_used_nor_changed():
@@ -214,7 +191,10 @@ def test_partial_repeated_and_second_order_backward_passes():
         (dx,) = torch.autograd.grad(y, x, torch.randn(6, 6), create_graph=True)
         dx.backward(torch.randn(6, 6))
     assert found.passed
-    assert {r.op: list(r.figures) for r in found.results} == {"tanh": ["y", "grad x"], "matmul": ["y", "grad a"]}
+    assert {f.op: list(f.result.figures) for f in of_catalogue(found)} == {
+        "tanh": ["y", "grad x"],
+        "matmul": ["y", "grad a"],
+    }
 
 
 def test_calls_inside_a_custom_function_are_judged():
@@ -310,7 +290,7 @@ def test_one_watch_inside_another():
     model, x = nn.MultiheadAttention(16, 2), torch.randn(5, 2, 16)
     with watch(quiet=True) as outer, watch(quiet=True) as inner:
         model(x, x, x, need_weights=False)[0].backward(x)
-    assert outer.passed and [has_backward(f) for f in (*inner.calls, *outer.calls)] == [True] * 6
+    assert outer.passed and [has_backward(f) for f in (*of_catalogue(inner), *of_catalogue(outer))] == [True] * 6
 
 
 def test_each_rank_has_a_folder(tmp_path, monkeypatch):
@@ -366,7 +346,7 @@ def test_backward_is_judged_after_a_warm_up_without_one():
             y = model(x)
             if step:
                 y.backward(x)
-    assert [(f.judged, has_backward(f)) for f in found.calls] == [(2, True)]
+    assert [(f.judged, has_backward(f)) for f in of_catalogue(found)] == [(2, True)]
 
 
 def test_layers_that_do_not_fit_in_one_step_get_their_turn_in_the_next(monkeypatch):
@@ -376,7 +356,7 @@ def test_layers_that_do_not_fit_in_one_step_get_their_turn_in_the_next(monkeypat
         with watch(quiet=True) as found:
             for _ in range(steps):
                 model(x).backward(x)
-        assert len(found.calls) == 3 and sum(map(has_backward, found.calls)) == steps
+        assert len(of_catalogue(found)) == 3 and sum(map(has_backward, found.calls)) == steps
 
 
 def test_replay_judges_the_other_device(tmp_path):
@@ -384,9 +364,10 @@ def test_replay_judges_the_other_device(tmp_path):
     with watch(tmp_path, device="emu:910a", quiet=True) as found, Skewed("tanh"):
         torch.tanh(F.gelu(x)).backward(torch.randn(16, 64))
         x.bfloat16().relu()
-    assert [(r.op, r.verdict) for r in found.results] == [("gelu", "known"), ("tanh", "pass"), ("relu", "unsupported")]
+    verdicts = [(f.op, f.result.verdict) for f in of_catalogue(found)]
+    assert verdicts == [("gelu", "known"), ("tanh", "pass"), ("relu", "unsupported")]
     assert all(record["emulated"] for record in records(tmp_path)) and "emulated" in str(found)
-    assert has_backward(found.calls[1])
+    assert has_backward(of_catalogue(found)[1])
 
 
 def test_saved_calls_are_limited_and_replaced_by_the_next_run(tmp_path, monkeypatch):

@@ -66,7 +66,7 @@ def test_script_runs_as_under_python(tmp_path):
         for prefix in ([], ["-m", "npu_kit.cli", "watch", "--out", "out"])
     )
     assert (watched.returncode, watched.stdout) == (0, plain.stdout), watched.stderr
-    assert {record["source"] for record in records(tmp_path / "out")} == {"my dir/train.py:4"}
+    assert {record["source"] for record in records(tmp_path / "out")} == {"my dir/train.py:4", "my dir/train.py:5"}
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,8 @@ def rewrite(path, tensors=lambda tensors: tensors, **changes):
         (lambda path: path.write_bytes(path.read_bytes()[:-5]), "Cannot read"),
         (lambda path: path.write_bytes(b""), "Cannot read"),
         (lambda path: save_file({"weight": torch.ones(3)}, path), "no call that npu_kit saved"),
-        (lambda path: rewrite(path, format_version=2), "format version 2"),
+        (lambda path: rewrite(path, format_version=3), "format version 3"),
+        (lambda path: rewrite(path, format_version=2), "does not describe a call"),
         (lambda path: rewrite(path, op="this:that"), "no op"),
         (lambda path: rewrite(path, options={"kernel": "this:that"}), "no options"),
         (lambda path: rewrite(path, environment={}), "environment.device"),

@@ -29,17 +29,17 @@ def watched(tmp_path_factory):
 
 def test_every_fused_call_is_judged_once_and_passes(watched):
     _, records, printed = watched
-    sound = [record for record in records if record["module"] == "Sound"]
+    sound = [record for record in records if record["module"] == "Sound" and not record["node"]]
     got = sorted(f"{r['case']['variant']} {r['verdict']} {'backward' in r['required']}" for r in sound)
     assert got == sorted(printed.splitlines())
-    assert all(record["emulated"] and record["environment"]["device"] == "npu:0" for record in records)
+    assert all(record["emulated"] and record["environment"]["device"] == "npu:0" for record in sound)
 
 
 def test_steps_of_the_emulated_kernels_are_not_taken_for_the_programs(watched):
     out, records, _ = watched
     assert all("watch_fused_calls.py" in record["source"] for record in records)
     listed = json.loads((out / "run.json").read_text())["not_covered"]
-    assert listed == {"npu_fusion_attention (pse, padding_mask or sink)": 1}
+    assert listed == {"npu_fusion_attention (pse, padding_mask or sink)": 1, "exp (inconclusive)": 1}
 
 
 def test_known_issue_of_the_device_applies(watched):

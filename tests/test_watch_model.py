@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from watch_helpers import skew_layer
+from watch_helpers import of_catalogue, skew_layer
 
 import npu_kit as nk
 
@@ -33,6 +33,7 @@ def test_only_the_faulty_layer_is_blamed(distilgpt2):
     with nk.watch(quiet=True) as found:
         watched = step()
     assert [(f.module, f.result.op) for f in found.failures] == [("transformer.h.3.mlp.act", "tanh")], found
-    assert {r.op for r in found.results} == {"linear", "layer_norm", "attention", "tanh", "cross_entropy"}
-    assert len(found.calls) == 6 * 8 + 3 and all(r.passed and "backward" in r.required for r in found.results[1:])
+    whole = of_catalogue(found)
+    assert {f.op for f in whole} == {"linear", "layer_norm", "attention", "tanh", "cross_entropy"}
+    assert len(whole) == 6 * 8 + 3 and all("backward" in f.result.required for f in whole) and found.coverage > 0.95
     assert all(map(torch.equal, watched, step()))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from watch_helpers import Skewed
+from watch_helpers import Skewed, of_catalogue
 
 from npu_kit.capture import watch
 
@@ -93,7 +93,8 @@ def test_spelling_is_judged_and_left_alone(name):
     op, function, shapes = SPELLINGS[name]
     with watch(quiet=True) as found:
         watched = run(function, shapes)
-    assert [(r.op, r.verdict, list(r.required)) for r in found.results] == [(op, "pass", ["forward", "backward"])]
+    assert [(f.op, list(f.result.required)) for f in of_catalogue(found)] == [(op, ["forward", "backward"])]
+    assert found.verdict == "pass" and found.coverage == 1
     assert all(map(torch.equal, watched, run(function, shapes)))
 
 
@@ -103,37 +104,52 @@ def test_fault_in_backward_alone_is_caught(name):
     started = []
     with watch(quiet=True) as found, Skewed(when=lambda: started):
         run(function, shapes, lambda: started.append(True))
-    assert len(found.calls) == 1
+    (finding,) = of_catalogue(found)
     if op == "sum":  # its backward pass only makes a view, so there is no kernel to skew
         assert found.passed
     else:
-        wrong = [figures for figures in found.results[0].figures.values() if not figures.passed]
+        wrong = [figures for figures in finding.result.figures.values() if not figures.passed]
         assert wrong and all(figures.is_gradient for figures in wrong)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "call"),
+    [
+        ("_scaled_dot_product_flash_attention_for_cpu", lambda x: sdpa(*[x[None, None]] * 4)),
+        ("addmm", lambda x: torch.addmm(x[0], x, x, alpha=2)),
+        ("softplus", lambda x: F.softplus(x, 2)),
+        ("_log_softmax", lambda x: F.cross_entropy(x, x)),
+        ("bmm", lambda x: sdpa(x[None], x[None], x[None], dropout_p=0.5)),
+        ("exp", lambda x: x.double().exp()),
+        ("exp", lambda x: torch.exp(x.half(), out=x)),
+        ("tanh", torch.vmap(torch.tanh)),
+        ("erf", torch.erf),
+    ],
+)
+def test_what_the_catalogue_cannot_express_is_judged_kernel_by_kernel(kernel, call):
+    with watch(quiet=True) as found:
+        call(torch.randn(4, 4))
+    assert found.verdict == "pass" and found.coverage == 1
+    with Skewed(kernel), watch(quiet=True) as found:
+        call(torch.randn(4, 4))
+    assert {f.op for f in found.failures} == {"matmul" if kernel == "bmm" else kernel}
 
 
 @pytest.mark.parametrize(
     ("reason", "call"),
     [
-        ("scaled_dot_product_attention (dropout)", lambda x: sdpa(x, x, x, dropout_p=0.5)),
-        ("scaled_dot_product_attention (the mask is a bias)", lambda x: sdpa(x, x, x, x)),
-        ("addmm (alpha or beta)", lambda x: torch.addmm(x[0], x, x, alpha=2)),
-        ("softplus (beta or threshold)", lambda x: F.softplus(x, 2)),
-        ("cross_entropy (weights or soft targets)", lambda x: F.cross_entropy(x, x)),
-        ("exp (float64)", lambda x: x.double().exp()),
-        ("exp (out has another dtype)", lambda x: torch.exp(x.half(), out=x)),
-        ("relu (empty)", lambda x: x[:0].relu()),
-        ("relu (no values)", lambda x: x.to("meta").relu()),
-        ("relu (sparse or nested)", lambda x: x.to_sparse().relu()),
-        ("tanh (traced or transformed)", torch.vmap(torch.tanh)),
-        ("erf", torch.erf),
+        ("relu (sparse or nested)", lambda x: x.relu()),
+        ("_fft_r2c (no rule)", lambda x: torch.fft.rfft(torch.ones(8))),
+        ("rrelu_with_noise (random)", lambda x: F.rrelu(torch.ones(8), training=True)),
     ],
 )
 def test_what_is_not_covered_is_listed_with_its_reason(reason, call):
+    x = torch.randn(4, 4).to_sparse()
     with watch(quiet=True) as found:
         for _ in range(5):
-            call(torch.randn(4, 4))
-    assert found.not_covered[reason] == 5
-    assert not found.calls and not found.passed
+            call(x)
+    assert found.not_covered == {reason: 5} and reason in str(found).partition("\n")[0]
+    assert not found.calls and not found.passed and found.coverage == 0
 
 
 def test_out_may_be_the_input():
@@ -143,14 +159,16 @@ def test_out_may_be_the_input():
     assert found.passed
 
 
-def test_tensor_passed_twice_is_judged_without_its_gradient():
+def test_gradient_of_a_tensor_that_is_passed_twice_is_judged_at_its_kernel():
     x, v = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in range(2))
     with watch(quiet=True) as found:
         sdpa(x, x, v).backward(torch.randn_like(v))
-    assert found.passed and list(found.results[0].figures) == ["y", "grad v"]
+    assert found.passed and list(of_catalogue(found)[0].result.figures) == ["y", "grad v"]
+    assert any(f.op.endswith("attention_for_cpu_backward") for f in found.calls)
 
 
 def test_gradient_at_a_row_hidden_by_a_finite_mask_is_not_judged():
     with watch(quiet=True) as found:
         run(lambda *qkv: sdpa(*qkv, additive(CAUSAL.tril(-2), -3e38)), QKV)
-    assert found.passed and list(found.results[0].required) == ["forward"]
+    assert not found.failures and list(of_catalogue(found)[0].result.required) == ["forward"]
+    assert found.not_covered == {"scaled_dot_product_attention (gradients)": 1}

@@ -3,6 +3,13 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from npu_kit.ops import CATALOGUE
+
+
+def of_catalogue(found):
+    """The findings on the program's own calls of catalogue ops."""
+    return [f for f in found.calls if f.op in CATALOGUE and not f.place.node]
+
 
 class Skewed(TorchDispatchMode):
     """Scales the results of the named aten kernels, or of all that compute, for as long as `when()` holds."""

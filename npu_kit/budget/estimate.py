@@ -50,6 +50,8 @@ class Arithmetic:
     rows: float = math.inf  # of the call. Its results' rms may be larger the fewer they are
     is_users: bool = False  # a user's formula sees real dtypes. The catalogue's see float64
     as_written: bool = False  # each step rounds to its own dtype, whatever `step` says
+    rounds_inside: bool = False  # so do the steps within one ATen call, to the dtype of its operands
+    inside: torch.dtype | None = None  # that dtype, while such a call is followed
     is_by_dtype: bool = False  # `step` was set by `for_dtype`
     escapes: Escapes = field(default_factory=Escapes)
     hf32: bool = False
@@ -63,6 +65,7 @@ class Arithmetic:
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         """For a step whose result the formula takes to have this dtype. A kernel need have none beyond float32."""
+        dtype = self.inside if self.inside and dtype.itemsize > 2 else dtype
         if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
             return replace(self, step=dtype if dtype.itemsize == 2 else torch.float32, is_by_dtype=True)
         return self

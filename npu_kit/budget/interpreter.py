@@ -1,7 +1,8 @@
 """Follow ATen calls under the budget: by a rule, or else by spelling the call in simpler ones."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -69,8 +70,23 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
         return _on_integers(primitive, arguments, keywords, operands)
     if name in RULES and name not in SPELLINGS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
-    with mode or nullcontext():
+    with mode or nullcontext(), _within(operands):
         return _spelled(primitive, name, arguments, keywords)
+
+
+@contextmanager
+def _within(operands: list[Noisy]) -> Iterator[None]:
+    """torch's spellings widen to float32 first. Not all of its kernels do."""
+    arithmetic = next((x.arithmetic for x in operands if x.arithmetic), None)
+    narrow = next((x.dtype for x in operands if x.is_floating_point() and x.element_size() == 2), None)
+    if not (arithmetic and arithmetic.rounds_inside and narrow) or arithmetic.inside:
+        yield
+        return
+    arithmetic.inside = narrow
+    try:
+        yield
+    finally:
+        arithmetic.inside = None
 
 
 def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:

@@ -37,6 +37,7 @@ def _probed(name: str, together: bool, arithmetic: Arithmetic, *arguments: Any, 
     """With `together`, an element's error scales with its whole tensor, and grows with the tensor's side."""
     given, structure = tree_flatten((arguments, keywords))
     random = torch.Generator().manual_seed(0)
+    eps = max(EPS32, torch.finfo(arithmetic.step).eps / 8 * arithmetic.rounds_inside)
 
     def run(change: Callable[[Estimate], Tensor]) -> Any:
         changed = [change(x) if isinstance(x, Estimate) else x for x in given]
@@ -49,7 +50,7 @@ def _probed(name: str, together: bool, arithmetic: Arithmetic, *arguments: Any, 
         sizes = (
             (x.square + x.square.mean() * (x.value != 0)) * max(x.value.shape[-2:], default=1) if together else x.square
         )
-        variance: Any = total(sizes * (1 if together else 4) * EPS32**2, x.noise(arithmetic))
+        variance: Any = total(sizes * (1 if together else 4) * eps**2, x.noise(arithmetic))
         return x.value + variance.nan_to_num(0.0).sqrt() * torch.randn(
             x.value.shape, generator=random, dtype=torch.float64
         )
@@ -66,7 +67,7 @@ def _probed(name: str, together: bool, arithmetic: Arithmetic, *arguments: Any, 
             return y
         result = Estimate(y, None, Rounding.STEP)
         spread = torch.stack([(draw[at] - y).where(y.isfinite(), 0) for draw in draws]).square_().mean(0)
-        variance = 2 * spread + result.square * (2 * EPS32) ** 2
+        variance = 2 * spread + result.square * (2 * eps) ** 2
         variance = variance + variance.nanmean() * (y != 0) if together else variance
         return result.widen(variance * math.nan if is_lost or at in _UP_TO_SIGN.get(name, ()) else variance)
 

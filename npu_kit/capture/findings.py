@@ -188,7 +188,7 @@ class Findings(Outcome):
     def __repr__(self) -> str:
         calls = self.calls
         verdicts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(f.result.verdict for f in calls).items())
-        counts = f"{len(calls)} distinct: {verdicts}" if calls else "no call was judged"
+        counts = f"{len(calls)} distinct: {verdicts}" if calls else "none was judged"
         total, most = self._covered + self.not_covered.total(), self.not_covered.most_common()
         left_out = [f"{name} ×{n}" for name, n in most]
         first = ", ".join(left_out[:3]) + f" and {len(most) - 3} more kinds" * (len(most) > 3) or "nothing"
@@ -197,7 +197,7 @@ class Findings(Outcome):
         ]
         if any(f.result.emulated for f in calls):
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
-        notable = [*self.doubts, *map(str, self.failures)]
+        notable = [*(self.doubts or [self.cause or ""] * (not calls)), *map(str, self.failures)]
         excused = [f.result for f in calls if f.result.verdict in (Verdict.KNOWN, Verdict.UNSUPPORTED)]
         for (verdict, op, cause), n in Counter((r.verdict, r.op, r.cause) for r in excused).items():
             notable.append(f"{verdict.upper()}: {op} ×{n}\n  {cause}")

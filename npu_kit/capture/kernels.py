@@ -39,8 +39,7 @@ class Role(Enum):
 @cache
 def role_of(function: Any) -> Role:
     name = function.overloadpacket.__name__
-    is_view = function.is_view and not function._can_decompose()
-    if is_view or torch.Tag.inplace_view in function.tags or function.namespace in _NO_NUMBERS:
+    if function.is_view or torch.Tag.inplace_view in function.tags or function.namespace in _NO_NUMBERS:
         return Role.LOOKS
     if "empty" in name:
         return Role.ALLOCATES
@@ -113,5 +112,10 @@ class Copied:
             overload = torch.ops.aten.native_dropout_backward.default
             arguments = {"grad_output": arguments["input"], "mask": results.pop(), "scale": keep and 1 / keep}
         only_if(any(y is not None for y in results), "no result")
+        floats = [x.dtype for x in tensors_in(arguments) if x.is_floating_point() and x.dim()]
+        if self.schema.outs and len(set(floats)) == 1 and not arguments.get("dtype"):  # a wider `out` gains no bits
+            results = [
+                y.to(floats[0]) if y.is_floating_point() and y.itemsize > floats[0].itemsize else y for y in results
+            ]
         op, inputs = Primitive.of(overload, arguments, results, self.at or 0, name=self.schema.name)
         return Recorded(op, {}, inputs, [y for y in results if y is not None])

@@ -52,7 +52,7 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._watcher.thread.is_in_kernel or not self._watcher.is_on:
+        if torch.compiler.is_compiling() or self._is_step_of_a_kernel() or not self._watcher.is_on:
             return func(*args, **kwargs)
         name, reference = name_of(func), reference_of(func)
         if reference or name in READERS or (name.startswith("npu_") and computes(name)):
@@ -67,6 +67,13 @@ class _Functions(TorchFunctionMode):
             self._watcher.non_finites.note_backward_pass()
             self._calls.judge_finished()
         return result
+
+    def _is_step_of_a_kernel(self) -> bool:
+        """A kernel or a mode that is written in Python finds this mode switched on when a backward pass calls it."""
+        return self._watcher.thread.is_in_kernel or (
+            torch._C._current_graph_task_id() != -1
+            and torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+        )
 
     def intercept(self, reference: Reference, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """For a registered class, which torch hands to no mode."""
@@ -91,7 +98,18 @@ class Beneath(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor goes first, and its own calls then come here
+        if _is_only_composite(func):  # under inference_mode, no autograd has taken it apart on the way here
+            with self, torch._C.DisableTorchFunction():
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
         return self._handle(func, args, kwargs or {}, sys._getframe())
+
+
+@cache
+def _is_only_composite(function: Any) -> bool:
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, function.name())
+    is_known = isinstance(function, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(function.name())
+    others = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1", "CompositeImplicitAutogradNestedTensor", "NestedTensorCPU")
+    return is_known and has("CompositeImplicitAutograd") and not any(map(has, others))
 
 
 def _dispatch(calls: Dispatched, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:

@@ -91,7 +91,9 @@ class Places:
 
     def site(self, frame: FrameType) -> tuple[Site | None, Any]:
         """None for npu_kit's own work. With it comes the autograd node, if that and not the program made the call."""
-        module, lines = None, []
+        module, lines, node = None, [], torch._C._current_autograd_node()
+        number = None if node is None else node._sequence_nr()
+        known, of_node = self._of_nodes.get((number or 0) % _NODES, (-1, None))
         for each in _outward(frame):
             kind = _kind(each.f_code)
             if kind is _Frame.PROGRAM:
@@ -100,19 +102,16 @@ class Places:
                 module = module or self._module(each)
             elif kind is _Frame.OWN_WORK and not lines:
                 return None, None
-            elif kind is _Frame.ENGINE:
+            elif kind is _Frame.ENGINE and (module or lines or known == number):
                 break
             if module and lines:
                 break
-        if not module and (node := torch._C._current_autograd_node()) is not None:
-            number = node._sequence_nr()
-            known, site = self._of_nodes.get(number % _NODES, (None, None))
-            if known == number or not lines:
-                return site if known == number else _UNKNOWN, node
+        if not module and known == number:
+            return of_node, node
         key = module, *lines[: 1 if module else _KEY_DEPTH]
         if key not in self._sites and len(self._sites) < MAX_SITES:
             self._sites[key] = Site(self._place(frame, module))
-        return self._sites.get(key, _UNKNOWN), None
+        return self._sites.get(key, _UNKNOWN), None if module else node
 
     def has_new_node(self) -> bool:
         """Autograd makes a call's node before the call reaches a kernel."""

@@ -17,7 +17,7 @@ from npu_kit.cases.values import parse_values
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
 from npu_kit.ops import Op, find_op
-from npu_kit.ops.op import Input, Shape
+from npu_kit.ops.op import Formula, Input, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +133,26 @@ class Call:
             filling = values.draw(tuple(inputs[at].shape), inputs[at].dtype, np.random.default_rng(case.seed))
             inputs[at] = torch.where(next(slopes) == 0, filling, inputs[at])
         return replace(self, inputs=inputs)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def run_plainly(self, formula: Formula, wanted: Sequence[Any] | None, dtype: torch.dtype | None = None) -> Observed:
+        """By torch on the CPU, in `dtype` or the inputs' own. An input gets a gradient unless its `wanted` is None."""
+        inputs = [
+            x if x is None else x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
+            for x in self.inputs
+        ]
+        leaves = {at: inputs[at].requires_grad_() for at, each in enumerate(wanted or ()) if each is not None}
+        with torch.autocast("cpu", enabled=False):
+            returned = formula(*inputs)
+        outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
+        observed = Observed([y.detach() for y in outputs])
+        if leaves:
+            upstream = zip(outputs, self.grad_outputs or (), strict=True)
+            ys, seeds = zip(*((y, g.to(y)) for y, g in upstream if g is not None and y.requires_grad), strict=True)
+            found = iter(torch.autograd.grad(ys, list(leaves.values()), seeds, materialize_grads=True))
+            observed.grads = [next(found) if at in leaves else None for at in range(len(inputs))]
+        return observed
 
     def is_widened_loss(self, name: str, y: Any) -> bool:
         """Kernels keep a loss in float32, whatever the dtype of the logits."""

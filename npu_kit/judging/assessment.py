@@ -55,6 +55,7 @@ class Standard:
             dtype=dtype,
             is_users=call.op.is_users,
             as_written=call.op.as_written and not (self.require or self.autocast or call.op.is_one_call),
+            rounds_inside=call.op.is_one_call and grade == "stepwise",
             inputs=Rounding.STORED if self.autocast else Rounding.NONE,
             hf32=self.hf32 and dtype is torch.float32,
             first_wins=grade == "exact",

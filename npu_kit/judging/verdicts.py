@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial, reduce
 
@@ -71,10 +72,24 @@ def _habits(evidence: Evidence) -> Iterator[tuple[str, Call, Standard]]:
         for words, options in call.op.habits.items():
             yield f"The kernel {words}. require='fused' refuses that.", call, replace(standard, options=options)
     worst = evidence.assessment.failing[0]
+    if call.op.as_written and not call.op.is_one_call and standard.require is None and _torch_rounds_more(evidence):
+        note = "torch's own kernels for the reference round between their inner steps, so the kernel may too."
+        yield note, call, replace(standard, arithmetic={"rounds_inside": True})
     if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS and worst.max_z < _SORTED_Z:
         for key in (torch.clone, torch.neg, torch.abs, lambda x: -x.abs()):
             arithmetic = {"on_sum": partial(in_sorted_order, key=key)}
             yield "The kernel sorts the terms of its sums.", call, replace(standard, arithmetic=arithmetic)
+
+
+def _torch_rounds_more(evidence: Evidence) -> bool:
+    """Whether a 16-bit reference, as torch runs it on the CPU, is itself outside the budget of one rounding an op."""
+    call = evidence.call
+    if call.dtype.itemsize > 2:
+        return False
+    with suppress(RuntimeError):  # the CPU lacks the dtype
+        own = call.run_plainly(call.op.formula, evidence.observed.grads)
+        return not assess(call, own, evidence.standard).figures[evidence.assessment.failing[0].name].passed
+    return False
 
 
 def _if_it_helps(evidence: Evidence, call: Call, habit: Standard) -> Assessment | None:

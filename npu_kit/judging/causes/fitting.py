@@ -95,20 +95,10 @@ def supposing(claim: str, kind: Kind, **changes: Any) -> Suspect:
 def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> Fit:
     """Whether torch, running the formula step by step in `dtype` or the inputs' own, gets the kernel's very bits."""
     call, figures, (points, wrong) = evidence.call, evidence.assessment.failing[0], wrong_points(evidence)
-    inputs: list[Any] = [
-        x if x is None else x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True) for x in call.inputs
-    ]
+    names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
     try:
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.enable_grad():
-            wanted: Any = inputs[call.names.index(figures.name.removeprefix("grad "))] if figures.is_gradient else None
-            returned = formula(*(x.requires_grad_() if wanted is not None and x is wanted else x for x in inputs))
-            outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
-            if wanted is None:
-                replayed = outputs[call.op.output_names.index(figures.name)]
-            else:
-                upstream = zip(outputs, call.grad_outputs or (), strict=True)
-                pairs = [(y, g.to(y)) for y, g in upstream if g is not None and y.requires_grad]
-                replayed = torch.autograd.grad([y for y, _ in pairs], wanted, [g for _, g in pairs])[0]
+        own = call.run_plainly(formula, [name == figures.name or None for name in names[-len(call.names) :]], dtype)
+        replayed = [*own.outputs, *(own.grads or ())][names.index(figures.name)]
     except _UNDEFINED:
         return False
     got = replayed.detach().to(getattr(torch, figures.dtype)).double().numpy()[tuple(points.index.T)]

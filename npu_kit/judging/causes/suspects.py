@@ -126,7 +126,8 @@ def _spelled(evidence: Evidence) -> Iterator[Suspect]:
         for words, formulas in call.op.spellings.items():
             claim = f"computes {words} in {dtype_name(dtype)}{steps}"
             yield from (Suspect(claim, partial(replays, formula, dtype), Kind.REPLAY) for formula in formulas)
-    if call.op.steps(call.inputs, call.options) < 64 and (call.op.as_written or call.dtype in _SHORT_TYPES):
+    is_written_out = call.op.as_written or call.dtype in _SHORT_TYPES
+    if call.op.steps(call.inputs, call.options) < 64 and is_written_out and not call.op.is_one_call:
         claim = f"runs the formula in {dtype_name(call.dtype)}, with a rounding at each step (the stepwise grade)"
         if call.op.as_written:
             claim = (

@@ -102,8 +102,8 @@ def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict
     inner = replace(outer, as_written=False, is_users=False, dtype=dtype)
 
     def hold_to(grade: str | None) -> None:
-        inner.store = dtype if grade == "stepwise" else torch.float32
-        inner.step = torch.float32 if op.marks_only else inner.store
+        inner.store = dtype if grade == "stepwise" or outer.rounds_inside else torch.float32
+        inner.step = torch.float32 if op.marks_only and not outer.rounds_inside else inner.store
 
     hold_to(op.grade)
     handed = [

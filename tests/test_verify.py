@@ -289,3 +289,21 @@ def test_a_seeded_part_of_torchs_own_samples():
     counted = {name: outcome for name, outcome in outcomes.items() if outcome != opinfo.LEFT_OUT}
     assert not [outcome for outcome in counted.values() if outcome.startswith(("fail", "scaled"))]
     assert list(counted.values()).count("ok") >= 0.85 * len(counted), counted
+
+
+def test_overflow_in_a_cast_is_no_common_scale():
+    x = torch.cat([torch.randn(500), torch.full((20,), 1e5)])
+    assert nk.verify(torch.Tensor.half, torch.Tensor.half, (x,)).verdict == "pass"
+
+
+@pytest.mark.parametrize("function", [torch.logit, torch.rsqrt, lambda x: torch.linalg.cross(x, x.flip(0))])
+def test_kernel_may_round_inside_an_op_only_if_torch_does(function):
+    x = torch.rand(5, 3, generator=torch.Generator().manual_seed(1)).bfloat16()
+    result = nk.verify(function, function, (x,))
+    assert result.verdict == "pass" and nk.verify(lambda x: function(x) * 1.05, function, (x,)).verdict == "fail"
+
+    def by_steps(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    rows = (torch.randn(64, 99) + 4).bfloat16()
+    assert nk.verify(by_steps, lambda x: x.var(-1, correction=0), (rows,)).verdict == "fail"

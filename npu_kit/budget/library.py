@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, special
 
-from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, rounding_variance
+from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, Rule, rounding_variance
 from npu_kit.budget.pointwise import Library, power
 
 _BESSEL = ("bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "spherical_bessel_j0", "airy_ai")
@@ -56,4 +56,11 @@ def _power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Any:
     return result
 
 
+def _in_two_steps(library: Rule, arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    """1 / sqrt(x) and a series over sqrt(x), where a kernel may round between the two."""
+    result = library(arithmetic, x)
+    return result.widen(rounding_variance(result.square, arithmetic.step) if arithmetic.rounds_inside else None)
+
+
 RULES.update(pow=_power, polygamma=_polygamma)
+RULES.update({name: partial(_in_two_steps, RULES[name]) for name in ("rsqrt", "special_i0e", "special_i1e")})

@@ -38,6 +38,11 @@ class Points:
         """The largest absolute error that passes."""
         return self.ulp / 2 + Z_LIMIT * self.sigma
 
+    @property
+    def telling(self) -> np.ndarray:
+        """Which of them are an even sample of the judged, finite, non-zero elements."""
+        return self.typical & np.isfinite(self.sigma + self.error) & np.isfinite(self.got) & (self.want != 0)
+
     def worst(self, count: int) -> np.ndarray:
         """The places of the points with the largest z, and among equals the most ulps."""
         ulps = np.where(np.isnan(self.sigma), 0, self.error / self.ulp)
@@ -230,7 +235,7 @@ class Tally:
         A sound kernel has one too: from a rounded constant, and from errors that rows share. In a gradient, masks that
         rounding flips also shrink what is left of the true value.
         """
-        figures, usable = self.figures, points.typical & np.isfinite(points.sigma + points.error) & (points.want != 0)
+        figures, usable = self.figures, points.telling
         want, ulp = points.want[usable], points.ulp[usable]
         error = points.got[usable] - want
         weights = want / (points.sigma[usable] ** 2 + ulp**2 / 12)

@@ -20,6 +20,7 @@ from npu_kit.capture.watcher import Watcher, ensure_readable
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops.own.primitive import MADE_IN_STEPS, schema_of
 
+_BLIND = "too little could be judged"
 _OUTSIDE = "a kernel outside torch"
 _SUMS_GRADIENTS = ("add", "add_")  # the engine does so while the node that made them still counts as running
 
@@ -110,7 +111,7 @@ class Dispatched:
                     recorded = watcher.placed(copied.recorded(returned, kwargs), device)
                 result, recorded = watcher.apart(partial(watcher.findings.verdict_on, recorded, group.finding.judged))
                 if result.verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED):
-                    lost["too little could be judged" if result.figures else _why_unjudged(result)] += 1
+                    lost[_BLIND if result.figures else _why_unjudged(result)] += 1
                 else:
                     worst = [min([*worst, (result, recorded)], key=lambda pair: (pair[0].verdict.rank, -pair[0].max_z))]
                 if result.verdict is Verdict.FAIL:
@@ -120,7 +121,7 @@ class Dispatched:
                     worst[0][0].notes.append(f"{skipped} tensors of its lists were not judged.")
                 watcher.apart(partial(watcher.findings.add, group.finding, *worst[0]))
             else:
-                group.not_covered = lost.most_common(1)[0][0]
+                group.not_covered, group.was_blind = lost.most_common(1)[0][0], _BLIND in lost
 
     def _keep(
         self, made: NonFinite, copies: list[Copied], function: Any, args: Any, kwargs: Any, returned: Any

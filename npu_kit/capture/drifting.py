@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Program = Callable[[], Any]
 _SHOWN = 8
-_AIMS = (0.3, 0.1, 0.02, 0.0)  # of the drift, for what the other modules are expected to leave: one for each try
+_AIMS = (0.3, 0.1, 0.02, 0.0)  # for each try, how much of the shares' size is left to the other modules
 _ENOUGH = 0.5
 _KINDS = {Verdict.PASS: "rounding", Verdict.KNOWN: "known issue", Verdict.FAIL: "fault"}
 
@@ -204,7 +204,7 @@ def _advice(program: Program, found: Drift) -> Advice | None:
     for aim in _AIMS if found.total and math.isfinite(found.total) else ():
         kept, left = [], math.fsum(squares.values())
         for module, square in squares.items():
-            if kept and left <= (aim * found.total) ** 2:
+            if kept and left <= aim**2 * math.fsum(squares.values()):
                 break
             kept, left = [*kept, module], left - square
         if best and kept == best.modules:

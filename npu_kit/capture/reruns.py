@@ -1,5 +1,6 @@
 """Run a program again with wider arithmetic beside its own. It sees its usual dtypes, and so takes its usual paths."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Container
 from contextlib import closing
@@ -10,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from npu_kit.capture.fused import FUSED_READERS
 from npu_kit.capture.gradients import unobserved
 from npu_kit.capture.kernels import Role, role_of
 from npu_kit.capture.mode import Beneath
-from npu_kit.capture.names import tensors_in
+from npu_kit.capture.names import name_of, tensors_in
 from npu_kit.capture.places import Place, Places
 from npu_kit.capture.twins import Twins, computed
 from npu_kit.capture.watcher import Apart
@@ -23,6 +26,7 @@ from npu_kit.cases.interface import is_placeholder
 from npu_kit.errors import BadInput
 from npu_kit.ops.own.primitive import Arguments, Schema, schema_of
 
+_FUSED = {*FUSED_READERS, "linear", "matmul", "rms_norm", "scaled_dot_product_attention"}
 _CHOOSES = ("topk", "sort", "argmax", "argmin", "max", "min")
 
 
@@ -36,12 +40,26 @@ class Step:
     place: Place
 
 
+class _FusedCalls(TorchFunctionMode):
+    """On an NPU each is one step. The stand-in's would otherwise go round the dispatcher."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any], FrameType], Any]) -> None:
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of(func)) in _FUSED and tensors_in((args, kwargs or {}))[0].device.type == "npu":
+            library = torch.ops.npu if name in FUSED_READERS else torch.ops.aten
+            return self._handle(getattr(library, name).default, args, kwargs or {}, sys._getframe())
+        return func(*args, **(kwargs or {}))
+
+
 class Rerun:
     """Afterwards the random streams, and the tensors from outside that it wrote to, are as they were."""
 
     def __init__(self, twins: Twins) -> None:
         self.twins, self.unfollowed = twins, Counter[str]()
         self._places, self._apart = Places(), Apart()
+        self._is_within = False  # a call that is one step
         self._made: set[int] = set()  # the storages that the run itself allocated
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
@@ -57,7 +75,7 @@ class Rerun:
             torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"),
         ):
             try:
-                with Beneath(self._call):
+                with _FusedCalls(self._call), Beneath(self._call):
                     metric = program()
                 if not isinstance(metric, Tensor) or metric.numel() != 1 or not metric.is_floating_point():
                     got = (
@@ -74,18 +92,28 @@ class Rerun:
                     _overwrite(x, before)
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if self._is_within:
+            return function(*args, **kwargs)
         if not isinstance(function, torch._ops.OpOverload):
             self.unfollowed[function.__name__] += 1
             return function(*args, **kwargs)
         schema, role = schema_of(function), role_of(function)
         if schema.name == "_local_scalar_dense":
             return self.number(function(*args), args[0])
-        if role is Role.LOOKS or (site := self._places.site(frame)[0]) is None:
+        if role is Role.LOOKS:
+            return function(*args, **kwargs)
+        if (site := self._places.site(frame)[0]) is None:
+            with unobserved():
+                self.unfollowed.update(["an emulated kernel"] * any(map(self.twins.has, tensors_in(args))))
             return function(*args, **kwargs)
         with unobserved():
             arguments = schema.bind(args, kwargs)
             before = arguments | {name: self._kept(arguments.get(name)) for name in schema.written if name in arguments}
-        returned = function(*args, **kwargs)
+        self._is_within = True
+        try:
+            returned = function(*args, **kwargs)
+        finally:
+            self._is_within = False
         with unobserved():
             results = schema.results(arguments, returned)
             self._made.update(

@@ -16,6 +16,7 @@ FORMS_PER_PLACE = 32  # further shapes at one place count as repeats of each oth
 MAX_GROUPS = 50_000  # further places count as repeats of each other, for each function
 SMALL = 2**14  # elements in a call's arguments
 BACKWARD_TRIES = 3
+BLIND_TRIES = 8
 
 
 def form_of(value: Any, *, with_floats: bool = True) -> Any:
@@ -43,6 +44,7 @@ class Group:
     is_small: bool
     not_covered: str | None = None  # why its last sample could not be judged
     backward_tries: int = BACKWARD_TRIES  # left; 0 once a backward pass was judged
+    was_blind: bool = False  # to that sample's values. Others may do better
     has_backward: bool = False  # one was judged
     blind_to: str | None = None  # gradients that were left out of it
     forward_calls: int = 0  # the ATen calls that it stands for
@@ -55,6 +57,8 @@ class Group:
             return (count - 1) % every == 0
         if self.finding.judged and self.finding.result.verdict is Verdict.FAIL:  # a repeat could not make it worse
             return False
+        if not self.finding.judged and self.was_blind and count <= BLIND_TRIES:  # zeros, or a loss scaler's overflow
+            return True
         return count == 3 or count & (count - 1) == 0 if self.is_small else str(count).rstrip("0") == "1"
 
 

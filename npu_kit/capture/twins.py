@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from npu_kit.budget.compound import SPELLINGS
+from npu_kit.budget.interpreter import is_random
 from npu_kit.capture.fused import FUSED_READERS
 from npu_kit.capture.names import read, tensors_in
 from npu_kit.capture.references import reference_of
+from npu_kit.errors import Unfollowed
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.own.primitive import Arguments, Schema
 
@@ -67,6 +69,8 @@ def computed(schema: Schema, arguments: Arguments, convert: Callable[[Any], Any]
     if schema.name == "native_dropout":
         keep = 1 - given["p"] * (given["train"] is not False)
         return [given["input"] * convert(real[1]) * (keep and 1 / keep), None]
+    if is_random(schema.overload, *schema.split(arguments)):
+        raise Unfollowed(f"{schema.name}, whose result is random")
     args, kwargs = schema.split(given)
     if reference := reference_of(schema.overload):
         return schema.results(given, reference.function(*args, **kwargs))

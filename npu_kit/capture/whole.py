@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import _StopRecomputationError
 
 from npu_kit.capture.fused import FUSED_READERS
 from npu_kit.capture.gradients import Entrance, Tap, cpu_copy, nodes_within, unobserved
@@ -98,7 +99,8 @@ class WholeCalls:
             result = whole.function(*whole.args, **whole.kwargs)
         finally:
             thread.whole = None
-        group.forward_calls += thread.seen == seen  # its kernel went round the dispatcher
+        if thread.seen == seen:  # its kernel went round the dispatcher
+            group.forward_calls, group.finding.kernels[group.name] = group.forward_calls + 1, None
         if claims_backward and not group.not_covered:
             with torch._C.DisableTorchFunction():
                 for node in nodes_within(tensors_in([result]), first_node):
@@ -134,6 +136,7 @@ class WholeCalls:
             result, fallbacks = watcher.run(partial(self._run, group, whole, claims_backward=claims_backward), device)
         except Exception as error:
             with watcher.excused(group), unobserved():
+                only_if(not isinstance(error, _StopRecomputationError), "checkpointing cut it short")
                 self._note_raised(group, reading, device, error)
             raise
         with watcher.excused(group):

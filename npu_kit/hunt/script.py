@@ -249,7 +249,7 @@ def _checks(result: Result, launch: Launch) -> Iterator[str]:
 
 def _scale_check(result: Result, name: str, variable: str) -> Iterator[str]:
     points, limit = result.points[name], result.figures[name].scale_limit
-    usable = np.flatnonzero(points.typical & np.isfinite(points.sigma + points.error) & (points.want != 0))
+    usable = np.flatnonzero(points.telling)
     weights = points.want[usable] / (points.sigma[usable] ** 2 + points.ulp[usable] ** 2 / 12)
     rows = zip(
         map(tuple, points.index[usable].tolist()), (weights / (weights @ points.want[usable])).tolist(), strict=True

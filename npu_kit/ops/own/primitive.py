@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,8 +45,8 @@ class Schema:
         return {name: value for name, value in given.items() if name not in self.outs}
 
     def split(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
-        positional = [arguments[name] for name in self.positional if name in arguments]
-        return positional, {name: value for name, value in arguments.items() if name not in self.positional}
+        leading = list(itertools.takewhile(arguments.__contains__, self.positional))
+        return [arguments[name] for name in leading], {k: value for k, value in arguments.items() if k not in leading}
 
     def run(self, arguments: Arguments) -> Any:
         positional, keywords = self.split(arguments)

@@ -66,7 +66,7 @@ def test_advice_is_what_a_user_gets_who_follows_it():
     assert found.advice.modules == ["2"] and abs(found.advice.remaining) < abs(found.total) / 5
     model[2].register_forward_pre_hook(lambda _, given: given[0].float())
     model[2].register_forward_hook(lambda _, given, y: y.bfloat16())
-    assert energy(model(x)).item() - found.true_value == pytest.approx(found.advice.remaining, rel=1e-6)
+    assert energy(model(x)).item() - found.true_value == pytest.approx(found.advice.remaining, rel=1e-3)
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -138,3 +138,10 @@ def test_input_that_is_nan_already_is_reported_and_no_call_is_blamed():
         for batch in batches:
             F.elu(model(batch))
     assert not found.passed and found.first_non_finite is None and len(found.non_finite_inputs) == 1
+
+
+def test_zero_tensor_of_autograd_is_not_read():
+    x = torch.randn(300, requires_grad=True)
+    with nk.watch(quiet=True) as found:
+        (x.sgn() * x).sum().backward()
+    assert found.passed

@@ -139,7 +139,7 @@ def test_what_the_catalogue_cannot_express_is_judged_kernel_by_kernel(kernel, ca
     ("reason", "call"),
     [
         ("relu (sparse or nested)", lambda x: x.relu()),
-        ("_fft_r2c (no rule)", lambda x: torch.fft.rfft(torch.ones(8))),
+        ("_fft_r2c (complex or quantised)", lambda x: torch.fft.rfft(torch.ones(8))),
         ("rrelu_with_noise (random)", lambda x: F.rrelu(torch.ones(8), training=True)),
     ],
 )

@@ -13,13 +13,14 @@ from npu_kit.capture.gradients import unobserved
 from npu_kit.capture.kernels import Copied, Role, role_of
 from npu_kit.capture.names import tensors_in
 from npu_kit.capture.places import Site
-from npu_kit.capture.reading import NotCovered
+from npu_kit.capture.reading import NotCovered, ensure_readable
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.sampling import Group, form_of
-from npu_kit.capture.watcher import Watcher, ensure_readable
+from npu_kit.capture.watcher import Watcher
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops.own.primitive import MADE_IN_STEPS, schema_of
 
+_META = torch.device("meta")
 _BLIND = "too little could be judged"
 _OUTSIDE = "a kernel outside torch"
 _SUMS_GRADIENTS = ("add", "add_")  # the engine does so while the node that made them still counts as running
@@ -38,7 +39,9 @@ class Dispatched:
             site, node = watcher.places.site(frame)
             watcher.places.note_node(site)
             tensors = tensors_in((args, kwargs))
-            is_watched = role is not Role.LOOKS and not any(x.is_meta for x in tensors)
+            is_watched = (
+                role is not Role.LOOKS and not any(x.is_meta for x in tensors) and kwargs.get("device") != _META
+            )
             group = self._count(function, args, kwargs, tensors, site, node) if site and is_watched else None
         if site is None or not is_watched:
             return function(*args, **kwargs)

@@ -202,7 +202,7 @@ def _advice(program: Program, found: Drift) -> Advice | None:
     squares = _summed((each.module, each.share**2 * (each.kind != "choice")) for each in found.shares)
     best = None
     for aim in _AIMS if found.total and math.isfinite(found.total) else ():
-        kept, left = [], math.fsum(squares.values())
+        kept, left = list[str | None](), math.fsum(squares.values())
         for module, square in squares.items():
             if kept and left <= aim**2 * math.fsum(squares.values()):
                 break

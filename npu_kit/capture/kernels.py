@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from npu_kit.budget.interpreter import is_random
 from npu_kit.capture.gradients import cpu_copy
 from npu_kit.capture.names import READERS, plain_name, read, tensors_in
-from npu_kit.capture.reading import NotCovered, Reading, only_if
+from npu_kit.capture.reading import NotCovered, Reading, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.references import reference_of
 from npu_kit.ops.own.primitive import Arguments, Primitive, Schema, schema_of
@@ -86,7 +86,9 @@ class Copied:
 
     def recorded(self, returned: Any, kwargs: dict[str, Any]) -> Recorded:
         """As an op of the catalogue if it is one, so that it keeps that op's grade and causes."""
-        results = [y if y is None else cpu_copy(y) for y in self.results(returned, kwargs)]
+        results = self.results(returned, kwargs)
+        ensure_readable(tensors_in(results))
+        results = [y if y is None else cpu_copy(y) for y in results]
         schema, copies = self.schema, self.copies
         if reference := reference_of(schema.overload):
             return reference.read(*schema.split(copies)).record(results, autocast=None, strided=False)

@@ -143,7 +143,7 @@ def _has_torch_function(tensors: Any) -> bool:
 
 def _apply(kind: type, *args: Any, **kwargs: Any) -> Any:
     """Below `Function.apply`, which a program may have bound long before."""
-    apply = super(_SingleLevelFunction, kind).apply  # type: ignore[arg-type]
+    apply = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
     if (reference := reference_of(kind)) and INTERCEPTORS:
         return INTERCEPTORS[-1](reference, apply, args, kwargs, sys._getframe())
     return apply(*args, **kwargs)
@@ -181,6 +181,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
         stack.callback(setattr, watcher, "process", None)
         INTERCEPTORS.append(functions.intercept)
         stack.callback(INTERCEPTORS.remove, functions.intercept)
+        each: Any
         for each in (
             register_optimizer_step_post_hook(watcher.non_finites.note_optimizer_step),
             patch.object(torch.overrides, "has_torch_function", _has_torch_function),

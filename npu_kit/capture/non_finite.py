@@ -32,7 +32,12 @@ class Origin(IntEnum):
 
 
 def _has_values(x: Tensor) -> bool:
-    return x.is_floating_point() and x.layout is torch.strided and not (x.is_meta or x.is_nested) and x.numel() > 0
+    """Autograd's zero tensors have no memory to read, and nor has a parameter that FSDP has freed."""
+    return x.is_floating_point() and x.layout is torch.strided and not x.is_nested and _has_memory(x)
+
+
+def _has_memory(x: Tensor) -> bool:
+    return x.numel() > 0 and not x._is_zerotensor() and not x.is_meta and x.untyped_storage().nbytes() > 0
 
 
 def is_finite(x: Tensor) -> bool:

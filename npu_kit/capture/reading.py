@@ -25,6 +25,15 @@ def only_if(condition: object, otherwise: str) -> None:
         raise NotCovered(otherwise)
 
 
+def ensure_readable(tensors: list[Tensor]) -> None:
+    only_if(not torch.jit.is_tracing(), "traced")
+    only_if(all(x.layout is torch.strided and not x.is_nested for x in tensors), "sparse or nested")
+    only_if(not any(x.is_complex() or x.is_quantized for x in tensors), "complex or quantised")
+    if tensors and not tensors[0].is_cpu:
+        device: Any = getattr(torch, tensors[0].device.type, None)
+        only_if(not getattr(device, "is_current_stream_capturing", bool)(), "captured in a graph")
+
+
 def unchanged(x: Tensor) -> Tensor:
     return x
 

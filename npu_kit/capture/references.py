@@ -57,7 +57,7 @@ def register(target: Any, reference: Function) -> None:
         raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
     if isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
         if issubclass(target, Module) and target not in _REGISTERED:
-            target.forward = _intercepted(target, target.forward)  # type: ignore[method-assign]
+            target.forward = _intercepted(target, target.forward)
         _REGISTERED[target] = Reference(target.__name__, reference)
     elif (name := _qualified(getattr(target, "_opoverload", target))) and not name.startswith("aten::"):
         _REGISTERED[name] = Reference(name.replace("::", "."), reference)
@@ -70,7 +70,7 @@ def register(target: Any, reference: Function) -> None:
 
 def _qualified(target: Any) -> str | None:
     if isinstance(target, OpOverload | OpOverloadPacket):
-        return getattr(target, "overloadpacket", target)._qualified_op_name
+        return (target.overloadpacket if isinstance(target, OpOverload) else target)._qualified_op_name
     return target if isinstance(target, str) and all(map(str.isidentifier, target.partition("::")[::2])) else None
 
 

@@ -60,7 +60,10 @@ def _keys(op: str | Primitive, options: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def save(path: Path, recorded: Recorded, place: Place) -> None:
-    fields = {key: getattr(recorded, key) for key in _SHARED_FIELDS} | {"format_version": 1, "place": place}
+    fields: dict[str, Any] = {key: getattr(recorded, key) for key in _SHARED_FIELDS} | {
+        "format_version": 1,
+        "place": place,
+    }
     if isinstance(op := recorded.op, Primitive):
         fields |= {"format_version": 2, "op": repr(op), "options": op.description()}
     elif not isinstance(op, str):
@@ -95,7 +98,8 @@ def load(path: Path) -> tuple[Recorded, Place]:
         present: dict[str, Any] = {name: xs if any(x is not None for x in xs) else None for name, xs in groups.items()}
         if not (present["outputs"] or header.imposed) or (present["grad_inputs"] and not present["grad_outputs"]):
             raise BadInput("It lacks the outputs, or the gradients that arrived at them.")
-        recorded = Recorded(**fields, **present | {"inputs": groups["inputs"], "outputs": present["outputs"] or []})
+        present |= {"inputs": groups["inputs"], "outputs": present["outputs"] or []}
+        recorded = Recorded(**fields, **present)
         recorded.call  # noqa: B018  (it raises unless the tensors fit)
     except (OSError, SafetensorError, BadInput) as error:
         raise BadInput(f"Cannot read the saved call {path}: {error}") from None

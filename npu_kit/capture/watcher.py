@@ -4,17 +4,16 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
 import psutil
 import torch
-from torch import Tensor
 
 from npu_kit.capture.findings import Findings
 from npu_kit.capture.non_finite import NonFinites
 from npu_kit.capture.places import Places
-from npu_kit.capture.reading import NotCovered, only_if
+from npu_kit.capture.reading import NotCovered
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.sampling import Group, Groups
 from npu_kit.devices.fallbacks import noticing_fallbacks
@@ -64,7 +63,9 @@ class Watcher:
 
     def run(self, call: Callable[[], R], device: torch.device) -> tuple[R, list[str]]:
         """With what fell back to the CPU meanwhile."""
-        with noticing_fallbacks() if device.type == "npu" else nullcontext([]) as fallbacks:
+        if device.type != "npu":
+            return call(), []
+        with noticing_fallbacks() as fallbacks:
             return call(), fallbacks
 
     def placed(self, recorded: Recorded, device: torch.device) -> Recorded:
@@ -101,15 +102,6 @@ class Apart:
         finally:
             torch._C._set_default_dtype(dtype)
             torch.set_anomaly_enabled(*anomalies)
-
-
-def ensure_readable(tensors: list[Tensor]) -> None:
-    only_if(not torch.jit.is_tracing(), "traced")
-    only_if(all(x.layout is torch.strided and not x.is_nested for x in tensors), "sparse or nested")
-    only_if(not any(x.is_complex() or x.is_quantized for x in tensors), "complex or quantised")
-    if tensors and not tensors[0].is_cpu:
-        device: Any = getattr(torch, tensors[0].device.type, None)
-        only_if(not getattr(device, "is_current_stream_capturing", bool)(), "captured in a graph")
 
 
 def reason_of(error: Exception) -> str:

@@ -19,11 +19,11 @@ from torch.utils.checkpoint import _StopRecomputationError
 from npu_kit.capture.fused import FUSED_READERS
 from npu_kit.capture.gradients import Entrance, Tap, cpu_copy, nodes_within, unobserved
 from npu_kit.capture.names import read, tensors_in
-from npu_kit.capture.reading import Reading, only_if
+from npu_kit.capture.reading import Reading, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.references import Reference
 from npu_kit.capture.sampling import SMALL, Group, form_of
-from npu_kit.capture.watcher import Watcher, ensure_readable
+from npu_kit.capture.watcher import Watcher
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Result, Verdict
 

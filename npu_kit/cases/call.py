@@ -138,7 +138,7 @@ class Call:
     @torch.enable_grad()
     def run_plainly(self, formula: Formula, wanted: Sequence[Any] | None, dtype: torch.dtype | None = None) -> Observed:
         """By torch on the CPU, in `dtype` or the inputs' own. An input gets a gradient unless its `wanted` is None."""
-        inputs = [
+        inputs: list[Any] = [
             x if x is None else x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
             for x in self.inputs
         ]

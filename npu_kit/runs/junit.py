@@ -40,7 +40,7 @@ def _test_case(record: Record, strict: bool) -> Element:
 
 
 def _lines(folder: Path, strict: bool, doubts: Sequence[str]) -> Iterator[str]:
-    tags: Counter[str | None] = Counter(failure=len(doubts))
+    tags = Counter[str | None](["failure"] * len(doubts))
     seconds, emulated = 0.0, False
     for record in read_records(folder):
         tags[_tag(record, strict)] += 1

@@ -48,9 +48,7 @@ def main(
     with nk.watch(quiet=True) as found:
         first, *later = (step() for _ in range(steps))
     plain = statistics.median([*before, *(step() for _ in range(5))])
-    print(
-        f"distilgpt2, {dtype}, {tokens} tokens, {'with' if optimizer else 'no'} AdamW, {torch.get_num_threads()} threads"
-    )
+    print(f"distilgpt2, {dtype}, {tokens} tokens, AdamW: {optimizer}, {torch.get_num_threads()} threads")
     print(f"a step without watch: {plain:.2f} s")
     print(f"the first step: {first / plain:.1f} times that")
     print(f"steps 2 to {steps}: median {statistics.median(later) / plain:.2f}, worst {max(later) / plain:.2f} times")

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from npu_kit.capture.findings import Finding, NonFinite
-from npu_kit.capture.gradients import unobserved
+from npu_kit.capture.gradients import cpu_copy, unobserved
 from npu_kit.capture.kernels import Copied, Role, role_of
 from npu_kit.capture.names import tensors_in
 from npu_kit.capture.places import Site
@@ -138,7 +139,8 @@ class Dispatched:
             ]
             spoilt = (c for c in copies if not all(y.isfinite().all() for y in tensors_in(c.results(returned, kwargs))))
             copied = next(spoilt, copies[0])
-            made.inputs = {k: v for k, v in copied.copies.items() if was_sample or k not in schema.written}
+            known = {name: x for name, x in copied.copies.items() if was_sample or name not in schema.written}
+            made.inputs = tree_map_only(Tensor, cpu_copy, known)
             if function.namespace != "aten" or (schema.written and not was_sample):
                 return
             results = [y if y is None else y.cpu() for y in copied.results(returned, kwargs)]

@@ -18,6 +18,7 @@ from npu_kit.capture.names import READERS, plain_name, read, tensors_in
 from npu_kit.capture.reading import NotCovered, Reading, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.references import reference_of
+from npu_kit.judging.rows import LARGE
 from npu_kit.ops.own.primitive import Arguments, Primitive, Schema, schema_of
 
 _LOOKS = re.compile(
@@ -49,6 +50,12 @@ def role_of(function: Any) -> Role:
     return Role.LOOKS if _LOOKS.fullmatch(name) else Role.MAKES if draws or _MAKES.fullmatch(name) else Role.COMPUTES
 
 
+def _on_cpu(x: Tensor) -> Tensor:
+    """The program waits while a call is judged, so a large tensor that is there already need not be copied."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and not x.is_neg() and not x._is_zerotensor()
+    return x.detach() if is_plain and x.is_cpu and x.numel() > LARGE else cpu_copy(x)
+
+
 @dataclass
 class Copied:
     """A call's arguments from before it ran. Of a foreach op, those at one place in its lists."""
@@ -74,7 +81,8 @@ class Copied:
 
     @classmethod
     def part(cls, schema: Schema, at: int | None, arguments: Arguments) -> "Copied":
-        return cls(schema, arguments, tree_map_only(Tensor, cpu_copy, arguments), at)
+        copy = cpu_copy if schema.written or schema.outs else _on_cpu
+        return cls(schema, arguments, tree_map_only(Tensor, copy, arguments), at)
 
     def results(self, returned: Any, kwargs: dict[str, Any]) -> list[Tensor | None]:
         """The program's own, after the call."""
@@ -88,7 +96,7 @@ class Copied:
         """As an op of the catalogue if it is one, so that it keeps that op's grade and causes."""
         results = self.results(returned, kwargs)
         ensure_readable(tensors_in(results))
-        results = [y if y is None else cpu_copy(y) for y in results]
+        results = [y if y is None else _on_cpu(y) for y in results]
         schema, copies = self.schema, self.copies
         if reference := reference_of(schema.overload):
             return reference.read(*schema.split(copies)).record(results, autocast=None, strided=False)

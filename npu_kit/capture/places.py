@@ -84,7 +84,7 @@ class Places:
     """
 
     def __init__(self, on_model: Callable[[Module], None] = lambda model: None) -> None:
-        self._modules: dict[int, tuple[str, int]] = {}  # by `id`: its name, and a number that tells models apart
+        self._modules: dict[int, tuple[str, int] | None] = {}  # by `id`: its name, and a number that tells models apart
         self._sites: dict[Hashable, Site] = {}
         self._of_nodes: dict[int, tuple[int, Site | None]] = {}
         self._home, self._numbers, self._on_model = Path.cwd(), itertools.count(1), on_model
@@ -128,20 +128,21 @@ class Places:
         stack = tuple(source_line(f.f_code.co_filename, f.f_lineno, self._home) for f in frames)
         return Place(module[0] if module else None, stack[0] if stack else None, stack)
 
-    def _module(self, frame: FrameType) -> tuple[str, int]:
+    def _module(self, frame: FrameType) -> tuple[str, int] | None:
         inner = frame.f_locals["self"]
         if id(inner) not in self._modules:
             callers = [f.f_locals.get("self") for f in _outward(frame) if f.f_code.co_name in ("_call_impl", "forward")]
-            for caller in reversed(callers):
-                if isinstance(caller, Module) and id(caller) not in self._modules:
-                    self._learn(caller)
+            modules = [caller for caller in reversed(callers) if isinstance(caller, Module)]
+            for caller in (caller for caller in modules if id(caller) not in self._modules):
+                self._learn(caller, is_inside=caller is not modules[0])
         return self._modules[id(inner)]
 
-    def _learn(self, model: Module) -> None:
+    def _learn(self, model: Module, *, is_inside: bool) -> None:
+        """One without parameters that a model calls, but does not hold, counts as a function of its caller's."""
         # Without a number, `nn.Softmax()(x)` in a loop is one place.
         number = 0 if next(model.parameters(), None) is None else next(self._numbers)
         for name, module in model.named_modules():
             if id(module) not in self._modules:
-                self._modules[id(module)] = name or type(module).__name__, number
+                self._modules[id(module)] = (name or type(module).__name__, number) if number or not is_inside else None
                 finalize(module, self._modules.pop, id(module), None)
         self._on_model(model)

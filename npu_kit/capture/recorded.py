@@ -23,6 +23,7 @@ from npu_kit.ops import Op
 
 UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
 
+_IN_FULL = 2**14  # elements. A larger call that passes is spared the search for its best grade, and other rules
 _SPLIT = "Unless x is contiguous, torch rounds the product before it adds the bias."
 _ON_A_MATRIX_UNIT = re.compile("mm|mv|dot|conv|attention|rnn")
 
@@ -98,7 +99,8 @@ class Recorded:
         )
         result = None if seed is None else judged_on_samples(case, call, observed, self.environment, seed)
         if result is None:
-            result = judge_observed(case, call, observed, self.environment)
+            in_full = not call.op.as_written and (seed is None or call.inputs[0].numel() <= _IN_FULL)
+            result = judge_observed(case, call, observed, self.environment, grades=in_full, rules=in_full)
         result.notes += self.notes + [_SPLIT] * self.is_split
         if self.imposed and (result.passed or self.imposed[0] is Verdict.FAIL):
             result.verdict, result.cause = self.imposed

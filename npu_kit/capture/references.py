@@ -50,8 +50,8 @@ class _OwnReading(Reading):
 def register(target: Any, reference: Function) -> None:
     """Have `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
 
-    `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the same
-    arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
+    `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the
+    same arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
     """
     if not callable(reference):
         raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")

@@ -89,14 +89,21 @@ def judge(
 
 
 def judge_observed(
-    case: Case, call: Call, observed: Observed, environment: dict[str, Any], *, grades: bool = True, causes: bool = True
+    case: Case,
+    call: Call,
+    observed: Observed,
+    environment: dict[str, Any],
+    *,
+    grades: bool = True,
+    rules: bool = True,
+    causes: bool = True,
 ) -> Result:
-    """For results that fit the call. Other tools' rules are asked about a pass only for an op that has a name."""
+    """For results that fit the call. The switches are as in `run_case`."""
     started, result = time.perf_counter(), Result(case.keywords(brief=True), environment)
     result.is_verified = call.op.as_written
     try:
         ensure_fits(case, None, call)
-        _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result), not call.op.as_written)
+        _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result), rules)
         withhold_pass(result, case, None)
     except Unsupported as error:
         result.verdict, result.cause, result.lacked_memory = Verdict.UNSUPPORTED, str(error), isinstance(error, NoRoom)

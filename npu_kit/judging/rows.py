@@ -17,7 +17,6 @@ from npu_kit.judging.result import Result
 
 LARGE = 2**18  # elements of a tensor. A call with none so large is judged whole
 _LIMITS = ((2**16, 16), (2**22, 4))  # down to so many elements in a sample, while an axis keeps so many
-_GRADES = (None, "stepwise", "fused", "exact")
 
 Places = tuple[int | None, ...]  # of an axis: in each output, and then in each input
 
@@ -28,7 +27,7 @@ def judged_on_samples(
     """None unless they pass. Anything else is settled on the whole call, whose rows a cause can then name."""
     results = []
     for part in _samples(call, observed, seed):
-        results.append(judge_observed(case, *part, environment, causes=False))
+        results.append(judge_observed(case, *part, environment, grades=False, rules=False, causes=False))
         if not results[-1].passed:
             return None
     if not results:
@@ -37,8 +36,6 @@ def judged_on_samples(
     for other in results:
         whole.figures, whole.points = whole.figures | other.figures, whole.points | other.points
         whole.required |= other.required
-        for which, grade in other.reached.items():
-            whole.reached[which] = min(grade, whole.reached.get(which, grade), key=_GRADES.index)
     names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
     tensors = dict(zip(names, [*observed.outputs, *(observed.grads or ())], strict=False))
     whole.figures = {name: whole.figures[name] for name in names if name in whole.figures}

@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Container
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -21,7 +20,7 @@ from npu_kit.capture.mode import Beneath
 from npu_kit.capture.names import name_of, tensors_in
 from npu_kit.capture.places import Place, Places
 from npu_kit.capture.twins import Twins, computed
-from npu_kit.capture.watcher import Apart
+from npu_kit.capture.watcher import apart
 from npu_kit.cases.interface import is_placeholder
 from npu_kit.errors import BadInput
 from npu_kit.ops.own.primitive import Arguments, Schema, schema_of
@@ -58,7 +57,7 @@ class Rerun:
 
     def __init__(self, twins: Twins) -> None:
         self.twins, self.unfollowed = twins, Counter[str]()
-        self._places, self._apart = Places(), Apart()
+        self._places = Places()
         self._is_within = False  # a call that is one step
         self._made: set[int] = set()  # the storages that the run itself allocated
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -71,7 +70,6 @@ class Rerun:
         accelerator = torch.accelerator.current_accelerator()
         devices = range(torch.accelerator.device_count()) if accelerator else []
         with (
-            closing(self._apart),
             torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"),
         ):
             try:
@@ -86,7 +84,7 @@ class Rerun:
                     raise BadInput(
                         f"The metric must be a floating-point scalar tensor, not {got}. Give one as metric=."
                     )
-                return metric.item(), self._apart(lambda: self.twins.read(metric).reshape(()))
+                return metric.item(), apart(lambda: self.twins.read(metric).reshape(()))
             finally:
                 for x, before in reversed(self._overwritten):
                     _overwrite(x, before)
@@ -120,7 +118,7 @@ class Rerun:
                 y.untyped_storage()._cdata for y in tensors_in(results) if not function._schema.is_mutable
             )
         if role is not Role.ALLOCATES and any(x.is_floating_point() for x in tensors_in([arguments, results])):
-            self._apart(partial(self._follow, Step(schema, before, results, site.place), role))
+            apart(partial(self._follow, Step(schema, before, results, site.place), role))
         return returned
 
     def number(self, own: Any, x: Tensor) -> Any:
@@ -135,7 +133,7 @@ class Rerun:
             if x.untyped_storage()._cdata not in self._made:
                 self._overwritten.append((x, copy))
             if self.twins.has(x):
-                self._apart(lambda: self.twins.write(copy, self.twins.read(x)))
+                apart(lambda: self.twins.write(copy, self.twins.read(x)))
             return copy
 
         return tree_map_only(Tensor, keep, written)
@@ -160,7 +158,7 @@ class Widened(Rerun):
         self.choices: list[Tensor] = []
 
     def number(self, own: Any, x: Tensor) -> Any:
-        return self._apart(lambda: self.twins.read(x).item()) if self._modules is None and self.twins.has(x) else own
+        return apart(lambda: self.twins.read(x).item()) if self._modules is None and self.twins.has(x) else own
 
     @torch.no_grad()
     def follow(self, step: Step) -> None:
@@ -225,8 +223,7 @@ class Halfway(Rerun):
         weights = [each.weight for each in self.charged]
         if not metric.requires_grad:
             return [0.0] * len(weights)
-        with closing(Apart()) as apart:
-            found = apart(partial(torch.autograd.grad, metric, weights, materialize_grads=True))
+        found = apart(partial(torch.autograd.grad, metric, weights, materialize_grads=True))
         return [slope.nan_to_num(0.0, 0.0, 0.0).item() for slope in found]
 
 

@@ -37,7 +37,6 @@ class Watcher:
         self.room = min(MAX_HELD, psutil.virtual_memory().available // 4)
         self.lock = threading.RLock()
         self.process: int | None = os.getpid()  # None once it is closed
-        self._judge = Apart()
 
     @property
     def is_on(self) -> bool:
@@ -45,7 +44,7 @@ class Watcher:
 
     def apart(self, work: Callable[[], R]) -> R:
         with self.lock:
-            return self._judge(work)
+            return apart(work)
 
     @contextmanager
     def excused(self, group: Group) -> Iterator[None]:
@@ -73,7 +72,6 @@ class Watcher:
         return recorded.made_on(device)
 
     def close(self) -> None:
-        self._judge.close()
         for group in self.groups.all:
             finding, covered = group.finding, 0
             if finding.is_judged:
@@ -85,23 +83,20 @@ class Watcher:
             self.findings.count(finding.module, covered, left_out, f"{group.name} ({reason})")
 
 
-class Apart:
-    """Grad mode, autocast, checkpointing's hooks and torch's modes belong to a thread, so a new one has none."""
+def apart(work: Callable[[], R]) -> R:
+    """In a new thread, which has none of the program's grad mode, autocast, hooks and modes.
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "npu_kit", torch.autograd.set_multithreading_enabled, (False,))
-        self.close = self._thread.shutdown
-
-    def __call__(self, work: Callable[[], R]) -> R:
-        """The settings that all threads share are meanwhile as the reference expects them."""
-        dtype, anomalies = torch.get_default_dtype(), (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
-        torch._C._set_default_dtype(torch.float32)
-        torch.set_anomaly_enabled(False)
-        try:
-            return self._thread.submit(work).result()
-        finally:
-            torch._C._set_default_dtype(dtype)
-            torch.set_anomaly_enabled(*anomalies)
+    It ends with the work: while a second team of OpenMP threads lives, every parallel kernel of the program is slower.
+    """
+    dtype, anomalies = torch.get_default_dtype(), (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    torch._C._set_default_dtype(torch.float32)  # all threads share these settings
+    torch.set_anomaly_enabled(False)
+    try:
+        with ThreadPoolExecutor(1, "npu_kit", torch.autograd.set_multithreading_enabled, (False,)) as thread:
+            return thread.submit(work).result()
+    finally:
+        torch._C._set_default_dtype(dtype)
+        torch.set_anomaly_enabled(*anomalies)
 
 
 def reason_of(error: Exception) -> str:

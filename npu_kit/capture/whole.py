@@ -6,7 +6,7 @@ Many never reach the dispatcher in one piece. Each is judged with its gradients,
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -217,15 +217,15 @@ class WholeCalls:
     def _verdict_on(self, group: Group, recorded: Recorded) -> tuple[Result, Recorded]:
         """Real gradients may cancel to nothing, as that of the keys' bias does. Such a one is counted as left out."""
         result, recorded = self.watcher.findings.verdict_on(recorded, group.finding.judged)
-        names = [f"grad {name}" for name in recorded.call.names] if result.unjudged else []
-        if result.unjudged and set(result.unjudged) <= set(names) and not self.watcher.findings.device:
-            grads = [
-                None if name in result.unjudged else g
-                for name, g in zip(names, recorded.grad_inputs or (), strict=False)
-            ]
-            group.blind_to, is_any = " and ".join(result.unjudged), any(grad is not None for grad in grads)
-            notes = [*recorded.notes, f"Left out, since too little of it could be judged: {group.blind_to}."]
-            return self._verdict_on(group, replace(recorded, grad_inputs=grads if is_any else None, notes=notes))
+        if (
+            result.unjudged
+            and all(result.figures[name].is_gradient for name in result.unjudged)
+            and not recorded.imposed
+        ):
+            group.blind_to, (result.verdict, result.cause) = " and ".join(result.unjudged), result.without_them
+            result.notes.append(f"Left out, since too little of it could be judged: {group.blind_to}.")
+            for name in result.unjudged:
+                del result.figures[name], result.points[name]
         return result, recorded
 
     def close(self) -> None:

@@ -121,6 +121,7 @@ class Result(Outcome):
     known: list[str] = field(default_factory=list)  # names of the known issues that explain it
     known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
     unjudged: list[str] = field(default_factory=list)  # the tensors for whose sake it is inconclusive
+    without_them: tuple[Verdict, str | None] = (Verdict.PASS, None)  # the verdict and cause of the other tensors
     sampled: dict[str, float] = field(default_factory=dict)  # if only some rows were judged: their share, by tensor
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0

@@ -13,10 +13,10 @@ from npu_kit.cases.call import Call, Observed
 from npu_kit.cases.case import Case
 from npu_kit.dtypes import bits_of
 from npu_kit.judging.checking import judge_observed
-from npu_kit.judging.result import Result
+from npu_kit.judging.result import Result, Verdict
 
 LARGE = 2**18  # elements of a tensor. A call with none so large is judged whole
-_LIMITS = ((2**16, 16), (2**22, 4))  # down to so many elements in a sample, while an axis keeps so many
+_LIMITS = ((2**16, 16), (2**20, 4))  # down to so many elements in a sample, while an axis keeps so many
 
 Places = tuple[int | None, ...]  # of an axis: in each output, and then in each input
 
@@ -24,15 +24,18 @@ Places = tuple[int | None, ...]  # of an axis: in each output, and then in each 
 def judged_on_samples(
     case: Case, call: Call, observed: Observed, environment: dict[str, Any], seed: int
 ) -> Result | None:
-    """None unless they pass. Anything else is settled on the whole call, whose rows a cause can then name."""
+    """None if there are none, or one fails. That is settled on the whole call, whose rows a cause can then name."""
     results = []
     for part in _samples(call, observed, seed):
         results.append(judge_observed(case, *part, environment, grades=False, rules=False, causes=False))
-        if not results[-1].passed:
+        if not results[-1].figures or results[-1].verdict is Verdict.FAIL:
             return None
     if not results:
         return None
     whole = min(results, key=lambda result: result.verdict.rank)
+    whole.unjudged = [name for result in results for name in result.unjudged]
+    whole.without_them = min((result.without_them for result in results), key=lambda pair: pair[0].rank)
+    whole.known = list(dict.fromkeys(name for result in results for name in result.known))
     for other in results:
         whole.figures, whole.points = whole.figures | other.figures, whole.points | other.points
         whole.required |= other.required
@@ -66,7 +69,7 @@ def _samples(call: Call, observed: Observed, seed: int) -> list[tuple[Call, Obse
         return []
     found = []
     for own, judged in alike.items():
-        counts = _counts({places: axes[places] for places in own}, tensors)
+        counts = _counts({places: axes[places] for places in own}, tensors, op.work(inputs, options))
         chosen = {places: _rows(axes[places], counts[places], seed) for places in own if counts[places] < axes[places]}
         parts = [_cut(y, at, chosen) if at in judged else None for at, y in enumerate(results)]
         inputs = [_cut(x, at, chosen) for at, x in enumerate(call.inputs, count)]
@@ -85,14 +88,16 @@ def _lengths(axes: Sequence[Places], tensors: Sequence[Any]) -> Iterator[tuple[P
             yield tuple(at if n > 1 else None for at, n in zip(places, lengths, strict=True)), max(lengths)
 
 
-def _counts(lengths: dict[Places, int], tensors: Sequence[Any]) -> dict[Places, int]:
+def _counts(lengths: dict[Places, int], tensors: Sequence[Any], work: int) -> dict[Places, int]:
     counts = dict(lengths)
 
-    def size(at: int) -> float:
-        return tensors[at].numel() * math.prod(counts[p] / lengths[p] for p in counts if p[at] is not None)
+    def size() -> float:
+        sizes = [(0 if x is None else x.numel(), at) for at, x in enumerate(tensors)]
+        sizes += [(work, 0)] * (work > max(sizes)[0])  # an intermediate, such as attention's scores
+        return sum(n * math.prod(counts[p] / lengths[p] for p in counts if p[at] is not None) for n, at in sizes)
 
     for most, fewest in _LIMITS:
-        while sum(size(at) for at, x in enumerate(tensors) if x is not None) > most and max(counts.values()) > fewest:
+        while size() > most and max(counts.values()) > fewest:
             longest = max(counts, key=counts.__getitem__)
             counts[longest] = max(fewest, counts[longest] // 2)
     return counts

@@ -124,7 +124,8 @@ def _unless_blind(result: Result, verdict: Verdict, cause: str | None, figures: 
     """Each tensor stands by itself: a large one that was judged says nothing of a small one that was not."""
     blind = BLIND if verdict is Verdict.PASS else _QUITE_BLIND
     doubts = {name: doubt for name, f in figures.items() if (doubt := _doubt(f, blind))}
-    result.verdict, result.cause, result.unjudged = verdict, cause, list(doubts)
+    result.verdict, result.cause = result.without_them = verdict, cause
+    result.unjudged = list(doubts)
     if doubts:
         opening = "No element failed" if cause is None else f"{cause} No element lies beyond that"
         result.verdict, result.cause = Verdict.INCONCLUSIVE, f"{opening}, but {doubts[result.unjudged[0]]}"

@@ -27,6 +27,7 @@ VIEWS = {
     "html": "views.display:outcome_html",
     "sketch": "views.sketch:sketch_of_result",
     "script": "hunt.script:reproducer",
+    "loss": "views.loss:plot_loss",
     "drift": "views.shares:plot_shares",
     "report": "views.page:write_report",
 }

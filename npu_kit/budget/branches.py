@@ -64,6 +64,7 @@ def _extreme(function: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b:
 def _to_integer(function: Callable[[Tensor], Tensor], offset: float, arithmetic: Arithmetic, x: Estimate) -> Estimate:
     distance = x.value - offset - (x.value - offset).round()
     noise = x.noise(arithmetic)
+    noise = noise if noise is None or x.is_whole is None else noise * ~x.is_whole
     result = Estimate(function(x.value)).widen(total(noise, _in_reach(distance, noise)))
     result.unrounded = Estimate(x.value, noise) if function is torch.round else None
     return result

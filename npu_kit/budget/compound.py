@@ -188,7 +188,6 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "fmin": lambda a, b: torch.minimum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
     "masked_select": lambda x, mask: torch.broadcast_tensors(x, mask)[0][torch.broadcast_tensors(x, mask)[1]],
     "angle": lambda x: (x < 0) * torch.full_like(x, math.pi) + x * 0,
-    "ldexp": lambda x, n: x * 2.0**n,
     "nonzero": lambda x: aten.nonzero(x != 0) if x.is_floating_point() else NotImplemented,
     "_linalg_check_errors": lambda *_, **__: None,
     "_assert_tensor_metadata": lambda *_, **__: None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -32,6 +32,8 @@ class Escapes:
 
     variance: float = 0.0  # the largest relative one. Any Python number may have it from then on
     in_doubt: bool = False  # a sound kernel may have got another integer, or taken another branch
+    has_ties: bool = False  # an order is in doubt
+    lost_track: bool = False  # of what a doubtful index touches, so that a whole tensor was given up
 
 
 def coarser(a: torch.dtype, b: torch.dtype) -> bool:
@@ -56,6 +58,8 @@ class Arithmetic:
     escapes: Escapes = field(default_factory=Escapes)
     hf32: bool = False
     first_wins: bool = False  # among exactly equal values, as torch documents for argmax
+    returned: Sequence[Tensor] = ()  # the kernel's integer results. Its choices may be among them
+    swaps: int | None = None  # close neighbours in an order: -1 takes them as they are, 0 and 1 swap every other pair
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     # The rest change true values, to replay a suspected fault.
@@ -89,6 +93,7 @@ class Estimate:
     choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
     adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
     candidates: Tensor | None = None  # of indices: the places that those in doubt may point at
+    is_whole: Tensor | None = None  # where any sound kernel gets this very integer, as log2 does of a power of two
     sources: float = math.inf  # of a result: at most so many of its errors are independent
     terms: Tensor | None = None  # of a sum, along the last axis
     _noise: dict[torch.dtype, Tensor] = field(default_factory=dict)

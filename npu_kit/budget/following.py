@@ -36,10 +36,14 @@ class Following(TorchDispatchMode):
         if operands_of(arguments, keywords):
             return interpret(primitive, arguments, keywords, self)
         refuse_random(primitive, arguments, keywords)
+        if primitive is torch.ops.aten._int_mm.default:  # float64 holds these sums exactly, and that kernel is on trial
+            return (arguments[0].double() @ arguments[1].double()).int()
         if primitive._can_decompose():
             with self:
                 return primitive.decompose(*arguments, **keywords)
         returned = primitive(*arguments, **keywords)
+        if primitive is torch.ops.aten.view.dtype:
+            return _lifted(returned)
         if not any(map(is_float, returned if isinstance(returned, list | tuple) else [returned])):
             return returned
         if "dtype" in _parameters(primitive):

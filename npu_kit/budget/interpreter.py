@@ -154,8 +154,10 @@ def _is_exact(x: Any) -> bool:
 
 def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
     x, *rest = arguments
-    if not isinstance(x, Noisy) or primitive is torch.ops.aten.view.dtype or "complex" in name:
-        raise Unfollowed(f"{primitive}, which reads a number's bits or makes it complex")
+    if not isinstance(x, Noisy) or "complex" in name:
+        raise Unfollowed(f"{primitive}, which makes a number complex")
+    if primitive is torch.ops.aten.view.dtype:
+        return x.viewed_like(x) if rest[0] is x.dtype else _as_bits(x, rest[0])
     if name in ("detach", "alias"):
         view = x.viewed_like(x)
         view._seen, view.common = x._seen, x.common
@@ -171,6 +173,12 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
         view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)
         x.memory.sources = _sources(x, rounds)
     return view
+
+
+def _as_bits(x: Noisy, dtype: torch.dtype) -> Any:
+    """A copy: what is written to it does not reach `x`."""
+    bits = movement.reinterpreted(x.estimate, x.dtype, dtype)
+    return Noisy(bits, x.arithmetic, dtype) if dtype.is_floating_point or bits.variance is not None else bits.value
 
 
 def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None) -> Any:

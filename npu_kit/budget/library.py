@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, special
 
-from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, Rule, rounding_variance
+from npu_kit.budget.estimate import EPS32, RULES, Arithmetic, Estimate, Rule, as_estimate, rounding_variance, scaled
 from npu_kit.budget.pointwise import Library, power
 
 _BESSEL = ("bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "spherical_bessel_j0", "airy_ai")
@@ -62,5 +62,22 @@ def _in_two_steps(library: Rule, arithmetic: Arithmetic, x: Estimate) -> Estimat
     return result.widen(rounding_variance(result.square, arithmetic.step) if arithmetic.rounds_inside else None)
 
 
+def _log2(library: Rule, arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    result = library(arithmetic, x)
+    result.is_whole = (x.value.frexp().mantissa == 0.5) & (True if x.variance is None else x.variance == 0)
+    return result
+
+
+def _ldexp(arithmetic: Arithmetic, x: Any, exponent: Any) -> Estimate:
+    """By a whole exponent it is exact."""
+    x, exponent = as_estimate(x), as_estimate(exponent)
+    if exponent.value.is_floating_point():
+        return RULES["mul"](arithmetic, x, RULES["exp2"](arithmetic, exponent))
+    factor = torch.exp2(exponent.value.double())
+    result = Estimate(x.value * factor, None, x.rounding).widen(scaled(x.variance, factor * factor))
+    return result if exponent.variance is None else result.give_up(exponent.variance != 0)
+
+
+RULES.update(log2=partial(_log2, RULES["log2"]), ldexp=_ldexp)
 RULES.update(pow=_power, polygamma=_polygamma)
 RULES.update({name: partial(_in_two_steps, RULES[name]) for name in ("rsqrt", "special_i0e", "special_i1e")})

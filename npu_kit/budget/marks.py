@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import EPS32, Estimate, Rounding
+from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding
 from npu_kit.budget.movement import rounded_to
 from npu_kit.budget.noisy import Noisy, plainly
 
@@ -77,6 +77,25 @@ def unspecified(x: Tensor, where: Tensor) -> Tensor:
     if isinstance(x, Noisy):
         x.estimate.give_up(where.estimate.value if isinstance(where, Noisy) else where)
     return x
+
+
+@plainly
+def encoded(x: Tensor, encode: Callable[[Tensor], Tensor], decode: Callable[[Tensor], Tensor]) -> Tensor:
+    """Integers that each hold one or more rounded values of `x`, along its last axis.
+
+    A kernel's are right if each value that they hold is what `x` rounds to, somewhere within its budget.
+    """
+    if not isinstance(x, Noisy):
+        return encode(x)
+    value, noise = x.estimate.value, x.estimate.noise(x.arithmetic or Arithmetic())
+    reach = value * 0 if noise is None else Z_LIMIT * noise.sqrt()
+    codes, low, high = encode(value), *(decode(encode(value + side * reach)) for side in (-1, 1))
+
+    def as_good(own: Tensor) -> Tensor:
+        held = decode(own)
+        return (((low <= held) & (held <= high)) + reach * 0).unflatten(-1, (codes.shape[-1], -1)).amin(-1)
+
+    return Noisy(Estimate(codes, choice=as_good), x.arithmetic)
 
 
 class _Pullback(torch.autograd.Function):

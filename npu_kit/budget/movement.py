@@ -116,10 +116,12 @@ def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: A
     if name in ("scatter", "scatter_add") and (rows := doubt.any(arguments[1], keepdim=True)).dim():
         fits = all(n in (1, m) for n, m in zip(rows.shape, result.value.shape, strict=True))
         if not fits or (source := as_estimate(arguments[3])).value.shape != doubt.shape:
+            arithmetic.escapes.lost_track |= not fits
             return result.give_up(rows if fits else doubt.any())
         # It may land on any of its rivals. That is a bound, so a sum over many rows can still be judged.
         rivals: Any = index.candidates if getattr(index.candidates, "shape", None) == result.value.shape else 1
         return result.widen((source.square * doubt).sum(arguments[1], keepdim=True) * rivals * JUMP)
+    arithmetic.escapes.lost_track |= bool(doubt.any())
     return result.give_up(doubt.any())
 
 
@@ -173,12 +175,53 @@ _SELECTING = (
     "_unique2",
     "unique_dim",
     "unique_consecutive",
-    "frexp",
     "histc",
-    "searchsorted",
-    "bucketize",
 )
 RULES.update({name: partial(_selecting, getattr(aten, name)) for name in _SELECTING})
+
+
+def _by_steps(f: Callable[[Tensor], Tensor], arithmetic: Arithmetic, x: Estimate) -> Estimate:
+    """An integer that never falls as `x` grows. It is in doubt where it differs between the ends of the budget."""
+    result = Estimate(f(x.value))
+    if (noise := x.noise(arithmetic)) is None:
+        return result
+    reach = Z_LIMIT * noise.sqrt()
+    return result.give_up((f(x.value - reach) != f(x.value + reach)) | reach.isnan())
+
+
+@rule("bucketize")
+def bucketize(arithmetic: Arithmetic, x: Any, edges: Any, **keywords: Any) -> Estimate:
+    return searchsorted(arithmetic, edges, x, **keywords)
+
+
+@rule("searchsorted")
+def searchsorted(arithmetic: Arithmetic, edges: Any, x: Any, **keywords: Any) -> Estimate:
+    x, edges = as_estimate(x), as_estimate(edges)
+    if (of_edges := edges.noise(arithmetic)) is not None and of_edges.numel():
+        x = Estimate(x.value, x.noise(arithmetic)).widen(of_edges.max())
+    return _by_steps(
+        lambda values: torch.searchsorted(edges.value.double(), values.double().contiguous(), **keywords), arithmetic, x
+    )
+
+
+@rule("frexp")
+def frexp(arithmetic: Arithmetic, x: Estimate) -> tuple[Estimate, Estimate]:
+    """Rounding leaves a power of two as it is, so only one that may be crossed from below is in doubt."""
+    size = Estimate(x.value.abs(), x.variance, x.rounding, x.dtype)
+    exponent = _by_steps(lambda values: values.frexp().exponent, arithmetic, size)
+    if exponent.variance is not None and x.variance is None:
+        exponent.variance = exponent.variance.masked_fill(size.value.frexp().mantissa == 0.5, 0)
+    return RULES["ldexp"](arithmetic, x, Estimate(-exponent.value, exponent.variance)), exponent
+
+
+def reinterpreted(x: Estimate, own: torch.dtype, dtype: torch.dtype) -> Estimate:
+    """`view(dtype)`. Only the bits of a value that the dtype holds, and that is in no doubt, are known."""
+    stored = x.value.to(own).contiguous()
+    unknown = (stored.double() != x.value) & ~x.value.isnan() | (False if x.variance is None else x.variance != 0)
+    by_byte = unknown.reshape(-1).repeat_interleave(own.itemsize)
+    bits = stored.view(dtype)
+    result = Estimate(bits.double() if dtype.is_floating_point else bits)
+    return result.give_up(by_byte.view(-1, dtype.itemsize).any(1).view(bits.shape))
 
 
 @rule("index_put", "_unsafe_index_put")

@@ -12,8 +12,16 @@ from npu_kit.budget.branches import JUMP
 from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, as_estimate, rounded_number, rule, total
 
 
-def _ranked(arithmetic: Arithmetic, x: Estimate, dim: int, descending: bool, count: int | None, stable: Any) -> Any:
-    """The first `count` values in order, and their places."""
+def _ranked(
+    arithmetic: Arithmetic,
+    x: Estimate,
+    dim: int,
+    descending: bool,
+    count: int | None,
+    stable: Any,
+    ordered: bool = True,
+) -> Any:
+    """The first `count` values in order, and their places. Unless `ordered`, a kernel may give those in any order."""
     values, order = x.value.sort(dim=dim, descending=descending, stable=True)
     noise = x.noise(arithmetic)
     if not x.value.dim() or (x.value.shape[dim] < 2 and count != 0):
@@ -23,19 +31,50 @@ def _ranked(arithmetic: Arithmetic, x: Estimate, dim: int, descending: bool, cou
     close = ~(values.diff(dim=dim).abs() > reach_in_order.narrow(dim, 0, pairs) + reach_in_order.narrow(dim, 1, pairs))
     in_turn = noise is None and (stable or arithmetic.first_wins)
     doubt = torch.zeros_like(values)
-    for start in () if in_turn else (0, 1):
+    for start in () if in_turn or arithmetic.swaps is not None else (0, 1):
         doubt.narrow(dim, start, pairs).masked_fill_(close, math.nan)
-    variance = None
-    if x.variance is not None:  # a neighbour may take the place, and bring its own error
-        variance = torch.where(doubt == 0, x.variance.gather(dim, order), x.variance.amax(dim, keepdim=True))
 
     def first(of: Tensor) -> Tensor:
         return of if count is None else of.narrow(dim, 0, count)
 
-    choice = None if in_turn else partial(_as_good, x.value, reach, dim, first(order))
-    ranked = Estimate(first(values), None if variance is None else first(variance), x.rounding)
+    choice = None if in_turn else partial(_as_good, x.value, reach, dim, first(order), descending, ordered)
     candidates = torch.zeros_like(values).scatter_(dim, order, _near_the_first(values, reach_in_order, dim, count))
-    return ranked, Estimate(first(order), first(doubt), choice=choice, candidates=candidates)
+    if choice and arithmetic.swaps in (0, 1):
+        order = order.gather(dim, _swapped(close, dim, arithmetic.swaps))
+    order, doubt = first(order), first(doubt)
+    if choice:
+        order, doubt = _given_the_kernels(arithmetic, choice, order, doubt, dim)
+    arithmetic.escapes.has_ties |= bool(doubt.isnan().any())
+    variance = None
+    if x.variance is not None:  # a neighbour may take the place, and bring its own error
+        variance = torch.where(doubt == 0, x.variance.gather(dim, order), x.variance.amax(dim, keepdim=True))
+    ranked = Estimate(x.value.gather(dim, order), variance, x.rounding)
+    return ranked, Estimate(order, doubt, choice=choice, candidates=candidates)
+
+
+def _given_the_kernels(
+    arithmetic: Arithmetic, choice: Callable[[Tensor], Tensor], order: Tensor, doubt: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    """If a kernel returned these indices, or the first of them, what follows is judged given its own."""
+    rows = order.numel() // max(order.shape[dim], 1)
+    for returned in (y for y in arithmetic.returned if 0 < y.numel() <= order.numel() and y.numel() % rows == 0):
+        count, own = returned.numel() // rows, order.clone()
+        own.narrow(dim, 0, count).copy_(returned.reshape(own.narrow(dim, 0, count).shape))
+        as_good = choice(torch.where(torch.ones_like(own).cumsum(dim) <= count, own, -1)).narrow(dim, 0, count)
+        is_right = (as_good == 1).all(dim, keepdim=True)
+        if 2 * is_right.sum() > rows:
+            doubt = doubt.clone()
+            doubt.narrow(dim, 0, count).copy_(as_good * 0)
+            return torch.where(is_right, own, order), doubt
+    return order, doubt
+
+
+def _swapped(close: Tensor, dim: int, parity: int) -> Tensor:
+    """Ranks, with each pair of close neighbours exchanged that starts at an even rank, or at an odd one."""
+    close = close.movedim(dim, -1)
+    pairs = (close & (torch.arange(close.shape[-1]) % 2 == parity)).long()
+    steps = torch.nn.functional.pad(pairs, (0, 1)) - torch.nn.functional.pad(pairs, (1, 0))
+    return (torch.arange(steps.shape[-1]) + steps).movedim(-1, dim)
 
 
 def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) -> Tensor:
@@ -48,16 +87,23 @@ def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) 
     return near
 
 
-def _as_good(x: Tensor, reach: Tensor, dim: int, order: Tensor, chosen: Tensor) -> Tensor:
+def _as_good(
+    x: Tensor, reach: Tensor, dim: int, order: Tensor, descending: bool, ordered: bool, chosen: Tensor
+) -> Tensor:
     """1 where a kernel's index points, once only, at a value that the budget cannot tell from the right one.
 
     0 where it does not, and NaN where either value has no budget.
     """
     legal = chosen.long().reshape(order.shape).clamp(0, x.shape[dim] - 1)
-    uses = torch.zeros_like(x).scatter_add_(dim, legal, torch.ones_like(legal, dtype=x.dtype)).gather(dim, legal)
+    if not ordered:
+        order = order.gather(
+            dim, x.gather(dim, legal).argsort(dim=dim, descending=descending, stable=True).argsort(dim)
+        )
+    is_legal = legal == chosen.reshape(order.shape)
+    uses = torch.zeros_like(x).scatter_add_(dim, legal, is_legal.to(x.dtype)).gather(dim, legal)
     got, want, room = x.gather(dim, legal), x.gather(dim, order), reach.gather(dim, legal) + reach.gather(dim, order)
     alike = (got == want) | ((got - want).abs() <= room) | (got.isnan() & want.isnan())
-    return ((alike & (legal == chosen.reshape(order.shape)) & (uses == 1)) + room * 0).reshape(chosen.shape)
+    return ((alike & is_legal & (uses == 1)) + room * 0).reshape(chosen.shape)
 
 
 @rule("sort")
@@ -67,7 +113,7 @@ def sort(arithmetic: Arithmetic, x: Estimate, dim: int = -1, descending: bool = 
 
 @rule("topk")
 def topk(arithmetic: Arithmetic, x: Estimate, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return _ranked(arithmetic, x, dim, largest, k, False)
+    return _ranked(arithmetic, x, dim, largest, k, False, sorted)
 
 
 def _place_of(largest: bool, arithmetic: Arithmetic, x: Estimate, dim: int | None = None, keepdim: bool = False) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
-from npu_kit.budget.estimate import TINY32, Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.estimate import TINY32, Arithmetic, Escapes, Estimate, Rounding, as_estimate
 from npu_kit.budget.following import Following
 from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import with_shared
@@ -46,9 +46,11 @@ class Problem:
     axes: Sequence[Axis] = ()
     work: int = 0  # elements in the largest intermediate
     frozen: Collection[int] = ()  # inputs whose gradient nobody asks for
+    returned: Sequence[Tensor | None] = ()  # the kernel's outputs, for its choices
 
 
 Box = tuple[slice, ...]
+Tensors = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,28 @@ class Part:
     estimate: Estimate
 
 
-def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None] | None) -> list[Any]:
-    """Estimates of the outputs, then of each input's gradient (None for an input that has none)."""
-    arithmetic = replace(problem.forward)
+def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors = ()) -> list[Any]:
+    """Estimates of the outputs, then of each input's gradient (None for an input that has none).
+
+    Where a near tie decides more than the budget can follow, as the tokens that an expert gets, the formula is run
+    with such ties the other way. What changes is not judged, and the rest is.
+    """
+    integers = [y for y in returned if y is not None and not y.is_floating_point() and y.dtype is not torch.bool]
+    arithmetic = replace(problem.forward, returned=integers, escapes=Escapes())
+    estimates, escapes = _evaluated(problem, arithmetic, inputs, grads), arithmetic.escapes
+    if escapes.has_ties and (escapes.in_doubt or escapes.lost_track):
+        runs = [replace(problem.forward, returned=integers, escapes=Escapes(), swaps=swaps) for swaps in (-1, 0, 1)]
+        settled, *others = (_evaluated(problem, run, inputs, grads) for run in runs)
+        triples = [triple for triple in zip(settled, *others, strict=False) if triple[0] is not None]
+        if all(a.value.shape == b.value.shape == c.value.shape for a, b, c in triples):
+            estimates, escapes = settled, runs[0].escapes
+            for own, *rest in triples:
+                own.give_up(~torch.stack([own.value.isclose(each.value, 1e-9, 0, True) for each in rest]).all(0))
+    problem.forward.escapes.in_doubt |= escapes.in_doubt
+    return estimates
+
+
+def _evaluated(problem: Problem, arithmetic: Arithmetic, inputs: Tensors, grads: Tensors | None) -> list[Any]:
     leaves, seeds = ([_lift(x, arithmetic) for x in tensors] for tensors in (inputs, grads or ()))
     live = (x for at, x in enumerate(leaves) if grads and isinstance(x, Noisy) and at not in problem.frozen)
     wanted = [x.requires_grad_() for x in live]
@@ -73,7 +94,7 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor | None], grads: Sequence[
     if not (grads and wanted):
         return estimates
     # Saved values are now read at the backward pass's precision.
-    vars(arithmetic).update(vars(problem.backward), escapes=arithmetic.escapes)
+    vars(arithmetic).update(vars(problem.backward), escapes=arithmetic.escapes, swaps=arithmetic.swaps)
     seeded = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]
     with _following(arithmetic):
         ys, gs = [y for y, _ in seeded], [g for _, g in seeded]
@@ -218,9 +239,9 @@ def parts(
     def piece(sides: tuple[list[Box], list[Box]]) -> tuple[list[Any], list[Part]]:
         input_boxes, output_boxes = sides
         grads = problem.grad_outputs and cropped(problem.grad_outputs, output_boxes)
-        estimates = zip(
-            output_boxes + input_boxes, evaluate(problem, cropped(problem.inputs, input_boxes), grads), strict=False
-        )
+        returned = problem.returned and cropped(problem.returned, output_boxes)
+        truths = evaluate(problem, cropped(problem.inputs, input_boxes), grads, returned)
+        estimates = zip(output_boxes + input_boxes, truths, strict=False)
         found = [Part(position, *pair) for position, pair in enumerate(estimates) if pair[1] is not None]
         return [then(part) for part in found if part.position not in counts], [p for p in found if p.position in counts]
 

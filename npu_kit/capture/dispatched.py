@@ -153,6 +153,8 @@ class Dispatched:
 def _has_floats(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
     if floats := [x for x in tensors if x.is_floating_point() or x.is_complex()]:
         return any(x.numel() for x in floats)
+    if name == "_int_mm":  # a quantised model's arithmetic
+        return True
     if dtype := kwargs.get("dtype"):
         return dtype.is_floating_point
     return any(isinstance(x, float) for x in args) or (

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.capture import fused_inference
 from npu_kit.capture.masks import band, settle_fused_mask
 from npu_kit.capture.reading import Arrange, Operand, Output, Reading, only_if, unchanged
 from npu_kit.capture.spellings import Reader, elementwise, gated, gelu, linear, over_last_axes
@@ -134,10 +135,23 @@ def npu_fusion_attention(
     **_: Any,
 ) -> Reading:
     layout = input_layout.upper()
-    only_if(layout in ("BSH", "SBH", "BSND", "BNSD"), f"the layout {layout}")
+    only_if(layout in ("BSH", "SBH", "BSND", "BNSD", "TND"), f"the layout {layout}")
     only_if(keep_prob == 1, "dropout")
     only_if(pse is None and padding_mask is None and sink is None, "pse, padding_mask or sink")
     only_if(atten_mask is None or sparse_mode <= 4, f"sparse_mode {sparse_mode}")
+    if layout == "TND":
+        only_if(list(actual_seq_qlen) == list(actual_seq_kvlen), "other lengths for the keys")
+        is_band = sparse_mode == 4 and next_tockens in (0, pre_tockens)
+        only_if(atten_mask is None or sparse_mode in (2, 3) or is_band, "a mask of its own")
+        is_causal = atten_mask is not None and (sparse_mode != 4 or not next_tockens)
+        options = {
+            "is_causal": is_causal,
+            "window": pre_tockens + 1 if is_band and atten_mask is not None else None,
+            "scale": scale,
+        }
+        return Reading(
+            "varlen_attention", [query, key, value, torch.tensor([0, *actual_seq_qlen], device="cpu")], options
+        )
     width = query.shape[-1] // head_num
     of_keys, of_values = _as_bnsd(layout, width), _as_bnsd(layout, width * value.shape[-1] // key.shape[-1])
     queries, keys = (x.shape[layout.index("S")] for x in (query, key))
@@ -154,6 +168,7 @@ def npu_fusion_attention(
 
 
 FUSED_READERS: dict[str, Reader] = {
+    **fused_inference.READERS,
     **{f"npu_{op}": partial(elementwise, op) for op in ("silu", "mish", "fast_gelu")},
     **{f.__name__: f for f in (npu_geglu, npu_rms_norm, npu_add_rms_norm, npu_rotary_mul, npu_dynamic_quant)},
     **{f.__name__: f for f in (npu_lstm_cell, npu_gru, npu_lstm, npu_fusion_attention)},

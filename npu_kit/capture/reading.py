@@ -10,6 +10,8 @@ from torch import Tensor
 from npu_kit.capture.recorded import Recorded
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
+from npu_kit.ops import CATALOGUE
+from npu_kit.ops.op import Plain
 
 Arrange = Callable[[Tensor], Tensor]
 _RECURRENT = ("lstm_cell", "gru", "lstm")
@@ -76,8 +78,12 @@ class Reading:
         first = self.operands[0].tensor
         assert first is not None
         self.first, self.used = first, {output.index for output in self.outputs}  # `used`: of the returned values
-        only_if(first.dtype in DTYPES.values() or not isinstance(self.op, str), dtype_name(first.dtype))
+        only_if(first.dtype in DTYPES.values() or self._checks_its_dtypes, dtype_name(first.dtype))
         only_if(first.numel(), "empty")
+
+    @property
+    def _checks_its_dtypes(self) -> bool:
+        return not isinstance(self.op, str) or isinstance(CATALOGUE[self.op], Plain)
 
     def ensure_settles(self) -> None:
         """Raises `NotCovered` before the call if its values would afterwards."""
@@ -98,7 +104,9 @@ class Reading:
         inputs = [x.tensor if x.tensor is None else x.arrange(x.tensor) for x in self.operands]
         assert inputs[0] is not None
         differs = inputs[0].dtype != result and result.is_floating_point
-        if not ((autocast and self.op in _LOWERED) or (differs and (autocast or self.converts))):
+        if self._checks_its_dtypes or not (
+            (autocast and self.op in _LOWERED) or (differs and (autocast or self.converts))
+        ):
             return inputs
         only_if(result in DTYPES.values(), dtype_name(result))
         only_if(self.op not in _RECURRENT or result is not torch.float32, "autocast mixes precisions within it")

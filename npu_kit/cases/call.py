@@ -17,7 +17,7 @@ from npu_kit.cases.values import parse_values
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
 from npu_kit.ops import Op, find_op
-from npu_kit.ops.op import Formula, Input, Shape
+from npu_kit.ops.op import Formula, Input, Plain, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Call:
 
     @cached_property
     def output_dtypes(self) -> Sequence[torch.dtype | None]:
-        return self.op.dtypes_of_outputs(self.inputs)
+        return self.op.dtypes_of_outputs(self.inputs, self.options)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -59,9 +59,15 @@ class Call:
             0 < len(tensors) <= len(names), f"its inputs are {', '.join(names)}, but {len(tensors)} were given"
         )
         tensors += [None] * (len(names) - len(tensors))
-        found.expect(tensors[0] is not None and tensors[0].is_floating_point(), f"{names[0]} must be floating-point")
+        is_plain = isinstance(found, Plain)  # it checks its own dtypes
+        found.expect(
+            tensors[0] is not None and (is_plain or tensors[0].is_floating_point()),
+            f"{names[0]} must be floating-point",
+        )
         for name, x in zip(names, tensors, strict=True):
-            known = x is None or not x.is_floating_point() or x.dtype in DTYPES.values()
+            known = (
+                x is None or not x.is_floating_point() or x.dtype in DTYPES.values() or (is_plain and x.itemsize == 1)
+            )
             found.expect(known, f"{name} is {x is None or dtype_name(x.dtype)}; the dtypes are {', '.join(DTYPES)}")
         grads = None if grad_outputs is None else on_cpu("grad_outputs", grad_outputs)
         call = cls(found, tensors, {name: settings[name] for name in found.options}, grads)
@@ -91,6 +97,7 @@ class Call:
         outputs = zip(self.op.output_names, self.output_shapes, self.output_dtypes, strict=True)
         specs = [Input(f"grad {n}", s, dtype=d if d in DTYPES.values() else None) for n, s, d in outputs]
         grads = [_draw(case, spec, role="grad") for spec in specs if self.op.backward_grade]
+        grads = [g if not d or d.is_floating_point else None for g, d in zip(grads, self.output_dtypes, strict=False)]
         return replace(self, grad_outputs=grads or None)
 
     def laid_out(self, case: Case) -> Call:
@@ -121,7 +128,8 @@ class Call:
     def _with_unused(self, case: Case) -> Call:
         """Masked and padded places are those on which no output depends."""
         leaves = [
-            x if x is None or not x.is_floating_point() else x.float().clone().requires_grad_() for x in self.inputs
+            x if x is None or x.dtype not in DTYPES.values() else x.float().clone().requires_grad_()
+            for x in self.inputs
         ]
         wanted = [x for x in leaves if x is not None and x.requires_grad]
         returned = self.op.formula(*leaves, **self.options)
@@ -188,7 +196,7 @@ class Observed:
 
     def mismatch(self, call: Call, *, any_float: bool = False) -> str | None:
         """Why these tensors cannot be the results of that call, if they cannot."""
-        op, shapes = call.op, call.output_shapes
+        op, shapes, any_float = call.op, call.output_shapes, any_float or call.op.any_output_dtype
         if len(self.outputs) != len(shapes):
             return f"{op.name} has the outputs ({', '.join(op.output_names)}), but there are {len(self.outputs)}"
         floats = [x.dtype for x in call.inputs if x is not None and x.is_floating_point()]
@@ -222,7 +230,14 @@ def on_cpu(what: str, tensors: Any) -> list[Any]:
     return found
 
 
+def drawn_sources(case: Case) -> dict[str, Any]:
+    return {spec.derived[0].name: _draw(case, spec.derived[0]) for spec in case.inputs if spec.derived}
+
+
 def _draw(case: Case, spec: Input, role: str | None = None) -> Tensor | None:
+    if spec.derived:
+        source: Any = _draw(case, spec.derived[0])
+        return spec.derived[1](source).to(case.dtype_of(spec))
     random = np.random.Generator(np.random.SFC64([case.seed, zlib.crc32(spec.name.encode())]))
     dtype, values = case.dtype_of(spec), case.setting_for("values", spec.name, role or spec.role)
     if spec.make and (values is None or spec.dtype):

@@ -188,7 +188,7 @@ class Case(BaseModel):
         """The setting by the input's name, else by its role, else for `all`. None if there is none."""
         setting = getattr(self, key)
         if isinstance(setting, dict):
-            keys = (name.lower(), role) if role in ("given", "grad", "out") else (name.lower(), role, "all")
+            keys = (name.lower(), role) if role in ("given", "table", "grad", "out") else (name.lower(), role, "all")
             return next((setting[key] for key in keys if key in setting), None)
         return (
             setting if role in (("data", "state") if key == "values" else ("data", "state", "weight", "bias")) else None

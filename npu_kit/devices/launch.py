@@ -116,6 +116,8 @@ class Launch:
             return observed
         outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
         outputs = outputs if target is None else [target]
+        if call.op.written and not call.op.as_written:  # whatever it returns
+            outputs = [arguments[call.names.index(name)] for name in call.op.written]
         readable = (Tensor, np.ndarray, np.generic)
         observed = Observed([on_cpu("outputs", y)[0] if isinstance(y, readable) else y for y in outputs])
         if backward and not observed.mismatch(call, any_float=True):

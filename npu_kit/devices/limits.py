@@ -8,7 +8,7 @@ import torch
 from npu_kit.cases.call import Call
 from npu_kit.devices.chips import Chip
 from npu_kit.devices.formats import BASE_OF, FRACTAL_NZ
-from npu_kit.dtypes import dtype_name
+from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import Unsupported
 
 FUSED = {
@@ -16,8 +16,19 @@ FUSED = {
     **{op: f"npu_{op}" for op in ("rms_norm", "add_rms_norm", "dynamic_quant")},
     "rotary": "npu_rotary_mul",
     "attention": "npu_fusion_attention",
+    **{op: f"npu_{op}" for op in ("quant_matmul", "grouped_matmul", "dequant_swiglu_quant")},
+    "weight_quant_matmul": "npu_weight_quant_batchmatmul",
+    "mx_quant": "npu_dynamic_mx_quant",
+    "group_quant": "npu_dynamic_quant__groups",
+    "moe_gating": "npu_moe_gating_top_k",
+    "moe_permute": "npu_moe_init_routing_v2",
+    "moe_unpermute": "npu_moe_token_unpermute",
+    "paged_attention": "npu_fused_infer_attention_score",
+    "varlen_attention": "npu_fusion_attention__tnd",
+    "adamw": "npu_apply_adam_w",
 }
 _NO_BFLOAT16 = (torch.float16, torch.float32)
+_HALVES = (torch.float16, torch.bfloat16)
 _A2 = ("a2", "a3")  # an A3 is taken to run the A2's kernels
 
 
@@ -43,7 +54,7 @@ class Limits:
 
     def broken(self, call: Call, chip: Chip, jit_compile: bool) -> str | None:
         x = call.inputs[0]
-        if reason := self.missing(chip, x.dtype):
+        if reason := self.missing(chip, x.dtype if x.dtype in DTYPES.values() else call.dtype):
             return reason
         if x.dim() not in self.ranks:
             ranks = " to ".join(map(str, sorted({self.ranks[0], self.ranks[-1]})))
@@ -111,6 +122,71 @@ def _attention(call: Call, chip: Chip, jit_compile: bool) -> str | None:
     )
 
 
+def _quant_matmul(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    x, weight, x_scale, *_ = call.inputs
+    return _first(
+        (x.dtype is not torch.int8 or x_scale.shape[1] > 1, "is called here for int8 only, and without groups"),
+        (max(weight.shape) > 65535, "takes axes of at most 65,535"),
+    )
+
+
+def _weight_quant(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    x, weight, scale, *_ = call.inputs
+    return _first(
+        (weight.dtype is not torch.int8, "is called here for int8 only: its int4 has a packing of its own"),
+        (scale.shape[1] > 1 and call.options["group_size"] % 32, "takes groups that are a multiple of 32"),
+        (max(*x.shape, len(weight)) > 65535, "takes axes of at most 65,535"),
+    )
+
+
+def _grouped(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    weight = call.inputs[1]
+    return _first(
+        (len(weight) > 1024, "takes at most 1,024 groups"),
+        (max(weight.shape[1:]) > 65535, "takes axes of at most 65,535"),
+    )
+
+
+def _mx_quant(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    x, size = call.inputs[0], call.options["block_size"]
+    return _first(
+        (size % 32 or size > 1024, "takes blocks that are a multiple of 32, up to 1,024"),
+        (x.dtype is torch.float32 and (size > 32 or x.shape[-1] < 32), "takes float32 only in whole blocks of 32"),
+    )
+
+
+def _group_quant(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    is_whole = call.inputs[0].shape[-1] % call.options["group_size"] == 0
+    return _first((call.options["element"] != "int8" or not is_whole, "is called here for whole groups of int8 only"))
+
+
+def _gating(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    return _first(
+        (not 2 < call.inputs[0].shape[1] <= 2048, "takes 3 to 2,048 experts"),
+        (
+            call.options["renormalise"] != (call.options["scores"] == "sigmoid"),
+            "always renormalises a sigmoid, and never a softmax",
+        ),
+    )
+
+
+def _paged(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    (_, heads, width), (_, size, key_heads, _) = call.inputs[0].shape, call.inputs[1].shape
+    return _first(
+        (size % 16 or size > 512, "takes blocks that are a multiple of 16, up to 512"),
+        (heads > 256 or heads > 64 * key_heads, "takes at most 256 heads, and 64 for each key head"),
+        (width > 512, "takes a head width of at most 512"),
+    )
+
+
+def _packed(call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    q, *_, starts = call.inputs
+    return _first(
+        (q.shape[1] > 256 or q.shape[2] > 768, "takes at most 256 heads, of a width up to 768"),
+        (len(starts) > 1025, "takes at most 1,024 sequences"),
+    )
+
+
 LIMITS = {  # by the name of a fused kernel, or of the op for torch's
     "glu": Limits(ranks=range(1, 9)),
     "lstm_cell": Limits(_NO_BFLOAT16, aclop=True, rule=_lstm_cell),
@@ -124,9 +200,21 @@ LIMITS = {  # by the name of a fused kernel, or of the op for torch's
     "npu_linear": Limits(_NO_BFLOAT16, ranks=range(2, 3), one_dtype=True),
     "npu_rms_norm": Limits(ranks=range(2, 9), rule=_rms_norm),
     "npu_add_rms_norm": Limits(ranks=range(1, 9), takes_empty=False, one_dtype=True),
-    "npu_dynamic_quant": Limits((torch.float16, torch.bfloat16), ranks=range(2, 17), families=_A2),
+    "npu_dynamic_quant": Limits(_HALVES, ranks=range(2, 17), families=_A2),
     "npu_rotary_mul": Limits(ranks=range(3, 5), rule=_rotary),
     "npu_fusion_attention": Limits(families=(*_A2, "950"), one_dtype=True, rule=_attention),
+    "npu_quant_matmul": Limits(_HALVES, families=_A2, rule=_quant_matmul),
+    "npu_weight_quant_batchmatmul": Limits(_HALVES, families=_A2, takes_empty=False, rule=_weight_quant),
+    "npu_grouped_matmul": Limits(families=_A2, one_dtype=True, rule=_grouped),
+    "npu_dynamic_mx_quant": Limits(ranks=range(1, 8), families=("950",), rule=_mx_quant),
+    "npu_dynamic_quant__groups": Limits(_HALVES, families=_A2, rule=_group_quant),
+    "npu_dequant_swiglu_quant": Limits(families=_A2),
+    "npu_moe_gating_top_k": Limits(families=_A2, one_dtype=True, rule=_gating),
+    "npu_moe_init_routing_v2": Limits(families=_A2),
+    "npu_moe_token_unpermute": Limits((torch.bfloat16,), families=_A2, one_dtype=True),
+    "npu_fused_infer_attention_score": Limits(_HALVES, families=_A2, one_dtype=True, rule=_paged),
+    "npu_fusion_attention__tnd": Limits(families=(*_A2, "950"), one_dtype=True, rule=_packed),
+    "npu_apply_adam_w": Limits(one_dtype=True),
 }
 
 

@@ -102,8 +102,8 @@ class NpuBackend(Backend):
         name = limits.choose_kernel(call, variant, self._chip, jit_compile=not torch_npu.npu.is_jit_compile_false())
         if name == call.op.name:
             return super().kernel(call, "torch")
-        if not hasattr(torch_npu, name):
-            raise Unsupported(f"torch_npu {torch_npu.__version__} has no {name}.")
+        if not hasattr(torch_npu, own := name.partition("__")[0]):
+            raise Unsupported(f"torch_npu {torch_npu.__version__} has no {own}.")
         return NPU_KERNELS[name]
 
     def to_device(self, tensor: Tensor) -> Tensor:

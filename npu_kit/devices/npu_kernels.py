@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch_npu
 
+from npu_kit.devices import npu_inference_kernels
+
 
 def npu_gelu(x: torch.Tensor, approximate: str) -> torch.Tensor:
     return torch_npu.npu_gelu(x, approximate=approximate)
@@ -110,4 +112,4 @@ _KERNELS: tuple[Callable[..., Any], ...] = (
     *(npu_gelu, npu_fast_gelu, npu_silu, npu_mish, npu_swiglu, npu_geglu, npu_lstm_cell, npu_linear),
     *(npu_rms_norm, npu_add_rms_norm, npu_dynamic_quant, npu_rotary_mul, npu_fusion_attention),
 )
-NPU_KERNELS = {kernel.__name__: kernel for kernel in _KERNELS}
+NPU_KERNELS = {kernel.__name__: kernel for kernel in (*_KERNELS, *npu_inference_kernels.KERNELS)}

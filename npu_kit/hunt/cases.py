@@ -186,8 +186,13 @@ class Hunt:
         first, *others = inputs = [spec for spec in self.base.inputs[:7] if spec.name not in self.base.absent]
         shapes = {spec.name: spec.shape for spec in inputs if spec.shape != (1,) * 4}
         shapes |= {"grad": self.base.output_shapes[0]} if self.op.backward_grade and self.base.backward else {}
+        tables = [spec.name for spec in inputs if spec.role == "table"]
         for (name, shape), layout in itertools.product(shapes.items(), LAYOUTS[1:]):
-            yield None if is_plain(shape, layout) else self._with(layout={name: layout})
+            yield (
+                None
+                if is_plain(shape, layout) or (name in tables and layout == "expanded")
+                else self._with(layout={name: layout})
+            )
         alike = [spec.name for spec in others if (spec.shape, spec.dtype) == (first.shape, None)]
         yield from (self._with(layout=dict.fromkeys(names, "shared")) for names in [*zip(alike), alike] if names)
 

@@ -213,6 +213,8 @@ def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]
     yield f"outputs = kernel({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in keywords.items())])})"
     if target and not backward:
         yield f"outputs = [{target}]"
+    elif call.op.written and not call.op.as_written:
+        yield f"outputs = [{', '.join(names[call.names.index(name)] for name in call.op.written)}]"
     else:
         yield "outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]"
     if backward:

@@ -126,7 +126,8 @@ def assess(
 ) -> Assessment:
     """With `stop_early`, the figures end at the first failed element and only `passed` can be relied on."""
     problem = problem_of(call, standard, backward=observed.grads is not None)
-    problem = replace(problem, frozen=[at for at, grad in enumerate(observed.grads or ()) if grad is None])
+    frozen = [at for at, grad in enumerate(observed.grads or ()) if grad is None]
+    problem = replace(problem, frozen=frozen, returned=observed.outputs)
     results = [*observed.outputs, *(observed.grads or ())]
     tallies = _tallies(call, problem, standard, results)
     cut = plan(problem)

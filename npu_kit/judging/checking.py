@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_kit.cases.call import Call, Observed, on_cpu
+from npu_kit.cases.call import Call, Observed, drawn_sources, on_cpu
 from npu_kit.cases.case import Case
 from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
@@ -18,9 +18,10 @@ from npu_kit.errors import BadInput, NoRoom, Unfollowed, Unsupported
 from npu_kit.judging.assessment import Standard
 from npu_kit.judging.causes.explaining import explain
 from npu_kit.judging.known import Excuse, known_issues
+from npu_kit.judging.loss import Loss
 from npu_kit.judging.memory import ensure_fits
 from npu_kit.judging.requests import described_by, idle_beside_tensors, untried, withhold_pass
-from npu_kit.judging.result import Result, Verdict
+from npu_kit.judging.result import Evidence, Result, Verdict
 from npu_kit.judging.rules import OtherRules
 from npu_kit.judging.verdicts import decide, grades_reached
 from npu_kit.ops import Op
@@ -174,10 +175,19 @@ def run_case(
         own_hf32 = case.kernel is None and backend.hf32(call.op.name)
         _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known, rules)
         withhold_pass(result, case, launch)
+    if thorough and result.passed and result.evidence:
+        _measure_loss(result, result.evidence, {} if given or case.layout else drawn_sources(case))
     if thorough:
         _look_closer(result, grades=grades, given=given)
     result.seconds = time.perf_counter() - started
     return result
+
+
+def _measure_loss(result: Result, evidence: Evidence, drawn: dict[str, Any]) -> None:
+    """Only a kernel that passed shows the scheme's loss, and not its own."""
+    call = evidence.call
+    pair = call.op.unquantised(call.inputs, call.options, evidence.observed.outputs, drawn)
+    result.loss = pair and Loss.of(*pair)
 
 
 def _excuses_for(case: Case, result: Result) -> list[Excuse]:

@@ -7,7 +7,7 @@ from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import is_plain
 from npu_kit.devices.launch import Launch
-from npu_kit.dtypes import dtype_name
+from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Result, Verdict
 
@@ -19,7 +19,10 @@ _PLAIN_FORMATS = {0, 2}  # the same row-major memory
 def described_by(call: Call, asked: Case, given: Collection[str]) -> dict[str, Any]:
     """The keywords that given tensors settle. Raises `BadInput` if `asked` says otherwise."""
     first = call.inputs[0]
-    described = {"shape": tuple(first.shape), "dtype": dtype_name(first.dtype)}
+    described = {
+        "shape": tuple(first.shape),
+        "dtype": dtype_name(first.dtype if first.dtype in DTYPES.values() else call.dtype),
+    }
     for key, actual in described.items():
         if key in given and getattr(asked, key) != actual:
             raise BadInput(

@@ -13,7 +13,9 @@ from npu_kit import view
 from npu_kit.budget.tally import Figures, Points
 from npu_kit.cases.allowance import covering
 from npu_kit.cases.call import Call, Observed
+from npu_kit.errors import BadInput
 from npu_kit.judging.assessment import Assessment, Standard
+from npu_kit.judging.loss import Loss
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -123,6 +125,7 @@ class Result(Outcome):
     unjudged: list[str] = field(default_factory=list)  # the tensors for whose sake it is inconclusive
     without_them: tuple[Verdict, str | None] = (Verdict.PASS, None)  # the verdict and cause of the other tensors
     sampled: dict[str, float] = field(default_factory=dict)  # if only some rows were judged: their share, by tensor
+    loss: Loss | None = None  # of a quantisation scheme, whatever the kernel
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
     lacked_memory: bool = False  # so that a resumed run tries it again
@@ -220,6 +223,7 @@ class Result(Outcome):
             },
             "figures": {name: vars(figures) for name, figures in self.figures.items()},
             "worst": self.worst(3),
+            **({"loss": self.loss.relative} if self.loss else {}),
         }
         return _plain(record)
 
@@ -246,6 +250,7 @@ class Result(Outcome):
             inputs = "".join(f", {name} = {value:.9g}" for name, value in row["inputs"].items())
             values = f"got {row['got']:.9g}, want {row['want']:.9g} ± {row['allowed']:.2g}"
             lines.append(f"  {row['tensor']}{row['index']}: {values}{inputs}")
+        lines += [str(self.loss)] if self.loss else []
         if self.rules:
             lines.append("other rules: " + ", ".join(f"{rule} {word}" for rule, word in self.rules.items()))
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
@@ -253,6 +258,12 @@ class Result(Outcome):
     def plot(self, tensor: str | None = None) -> Figure:
         """The error against the budget, of one output or gradient: by default the worst."""
         return view("plot")(self, tensor)
+
+    def plot_loss(self) -> Figure:
+        """What the quantisation scheme loses against full precision."""
+        if not self.loss:
+            raise BadInput("There is no loss to plot: it needs a pass of a quantised op, or verify's unquantised=.")
+        return view("loss")(self.loss, self.title)
 
 
 def _plain(value: Any) -> Any:

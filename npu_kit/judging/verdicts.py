@@ -186,7 +186,7 @@ def notes_on(result: Result) -> list[str]:
             "elements differ but are not judged, since the formula itself overflows, meets Inf - Inf or 0 × Inf, or "
             "amplifies rounding beyond any budget there": f.excused,
             "subnormal results were flushed to zero": f.flushed,
-            "indices break a tie otherwise than torch does. require='exact' refuses that": f.other_choices,
+            "values break a tie otherwise than torch does. For indices, require='exact' refuses that": f.other_choices,
         }
         notes += [f"{f.name}: {count} {words}." for words, count in counted.items() if count]
         if f.resolution is not None and f.resolution > 1e-30:

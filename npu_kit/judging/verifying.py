@@ -11,13 +11,14 @@ from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.errors import Unfollowed, unknown
 from npu_kit.judging.checking import run_case
+from npu_kit.judging.loss import Loss
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops.importing import name_of
 from npu_kit.ops.own.example import Example
 from npu_kit.ops.own.program import module_of, state_of
 
 Function = Callable[..., Any]
-KEYWORDS = ("backward", "require", "allow", "hf32", "seed", "repeats", "reuses", "call_history")
+KEYWORDS = ("backward", "require", "allow", "hf32", "seed", "repeats", "reuses", "call_history", "unquantised")
 LISTENERS: list[Callable[[Result], None]] = []  # each is told of every result, as the pytest plugin is
 
 
@@ -29,6 +30,7 @@ def verify(
     It passes if it is as accurate as `reference` could be, run step by step in the dtypes that it is written in. Two
     modules are both given the reference's parameters, by name. Gradients are judged for whatever requires them, unless
     `backward=False`. The other keywords are `check`'s: require, allow, hf32, seed, repeats, reuses and call_history.
+    `unquantised` is the first result at full precision, for `loss`.
     """
     return _verified(kernel, reference, args, kwargs, lower_keys(keywords), rules=True)
 
@@ -36,6 +38,7 @@ def verify(
 def _verified(
     kernel: Function, reference: Function, args: Any, kwargs: Any, keywords: dict[str, Any], *, rules: bool
 ) -> Result:
+    full = keywords.pop("unquantised", None)
     for key in keywords.keys() - KEYWORDS:
         raise unknown("keyword of verify (the kernel's own go into a dict, after its arguments)", key, KEYWORDS)
     try:
@@ -47,6 +50,8 @@ def _verified(
         call = Call(case.operator, [x.detach().cpu() for x in case.op.arguments.tensors], {})
         result = run_case(case, call.with_gradients(case) if case.backward else call, grades=False, rules=rules)
         result.notes += _notes(case.op, kernel)
+        if full is not None and result.figures:
+            result.loss = Loss.of(call.run_plainly(call.op.formula, None).outputs[0], full)
     for listener in LISTENERS:
         listener(result)
     return result

@@ -1,8 +1,24 @@
 """The catalogue of ops."""
 
-from npu_kit.ops import activations, attention, gated, norms, products, recurrent, reductions
+from typing import Any
+
+from npu_kit.ops import (
+    activations,
+    attention,
+    experts,
+    gated,
+    norms,
+    optimizers,
+    products,
+    quantised_products,
+    quantisers,
+    recurrent,
+    reductions,
+    serving,
+)
 from npu_kit.ops.op import Op
 
-_FAMILIES = (activations, gated, recurrent, reductions, norms, products, attention)
+_FAMILIES: tuple[Any, ...] = (activations, gated, recurrent, reductions, norms, products, attention)
+_FAMILIES += (quantised_products, quantisers, experts, serving, optimizers)
 CATALOGUE: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 OWN_OPS: dict[str, Op] = {}  # filled by `define_op`

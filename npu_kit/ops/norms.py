@@ -1,8 +1,8 @@
 """Ops over the last axis that scale a row by one of its statistics: the three norms, and dynamic_quant."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -137,6 +137,9 @@ class RowWise(Op):
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return leading_axes(inputs, coupled=1, outputs=len(self.output_names))
+
+    def unquantised(self, inputs: Inputs, options: Options, outputs: Inputs, drawn: Mapping[str, Tensor]) -> Any:
+        return (outputs[0] * outputs[1][..., None], inputs[0]) if "scale" in self.output_names else None
 
 
 def _eps(default: float) -> dict[str, Option]:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from npu_kit.budget.reference import Axis
+from npu_kit.dtypes import dtype_name
 from npu_kit.errors import BadInput, unknown
 
 Shape = tuple[int, ...]
@@ -23,16 +24,21 @@ Formula = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Input:
-    """One input of a case. A plain `values` string replaces the default of the roles `data` and `state`."""
+    """One input of a case. A plain `values` string replaces the default of the roles `data` and `state`.
+
+    A `table` holds lengths or indices that must fit each other, so it takes no layout that would change its values.
+    """
 
     name: str
     shape: Shape
-    role: Literal["data", "state", "weight", "bias", "given"] = "data"
+    role: Literal["data", "state", "weight", "bias", "given", "table"] = "data"
     values: str = "normal(0, 1)"
     optional: bool = False
     # For an input that is no plain draw, such as a mask. It is called with a generator, and may return None.
     make: Callable[[np.random.Generator], Tensor | None] | None = None
-    dtype: torch.dtype | None = None  # of an input that is not floating-point
+    dtype: torch.dtype | None = None  # where it is not the case's
+    # For quantised values and their scales: the input that is drawn in their place, and how they are made from it.
+    derived: "tuple[Input, Callable[[Tensor], Tensor]] | None" = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ class Op:
     input_names: tuple[str, ...] = ("x",)
     output_names: tuple[str, ...] = ("y",)
     output_dtypes: tuple[torch.dtype | None, ...] = ()  # None, or none at all, means the inputs'
+    any_output_dtype: bool = False  # float32, float16 or bfloat16, whatever the inputs' are
     options: Mapping[str, Option] = field(default_factory=dict)  # passed to the formula and the kernel
     sizes: Mapping[str, Option] = field(default_factory=dict)  # shape the other inputs, and are not passed on
     grade: Grade = "fused"
@@ -123,7 +130,7 @@ class Op:
         """Raises `BadInput` unless the inputs fit together. It reads only their shapes and dtypes."""
         return [tuple(inputs[0].shape)]
 
-    def dtypes_of_outputs(self, inputs: Inputs) -> Sequence[torch.dtype | None]:
+    def dtypes_of_outputs(self, inputs: Inputs, options: Options) -> Sequence[torch.dtype | None]:
         return self.output_dtypes or [None] * len(self.output_names)
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
@@ -144,6 +151,13 @@ class Op:
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
         """The same call, in a form that stays the same when it is cut along `axes`."""
         return inputs, options
+
+    def unquantised(self, inputs: Inputs, options: Options, outputs: Inputs, drawn: Mapping[str, Tensor]) -> Any:
+        """For a quantised op: the numbers that its outputs stand for, and the same at full precision.
+
+        `drawn` holds the tensors from which inputs were derived, unless the inputs were given.
+        """
+        return None
 
     def for_budget(self, formula: Formula) -> Formula:
         """The op's formula, or a rival, as the budget runs it."""
@@ -186,6 +200,10 @@ class Op:
         else:
             self.expect(tuple(x.shape) == tuple(shape), f"{name} must have shape {tuple(shape)}, not {tuple(x.shape)}")
 
+    def expect_dtype(self, name: str, x: Tensor | None, *dtypes: torch.dtype) -> None:
+        wanted = " or ".join(map(dtype_name, dtypes))
+        self.expect(x is None or x.dtype in dtypes, f"{name} must be {wanted}, not {x is None or dtype_name(x.dtype)}")
+
     def broadcast(self, what: str, *shapes: Sequence[int]) -> Shape:
         try:
             return np.broadcast_shapes(*map(tuple, shapes))
@@ -195,6 +213,26 @@ class Op:
     def axis_of(self, x: Tensor, dim: int) -> int:
         self.expect(-x.dim() <= dim < x.dim(), f"dim={dim} is out of range for shape {tuple(x.shape)}")
         return dim % x.dim()
+
+
+class Plain(Op):
+    """Its formula is plain torch in the case's dtypes, as a user's is. It serves as torch's kernel too."""
+
+    is_users = True
+
+    def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        return []
+
+    def work(self, inputs: Inputs, options: Options) -> int:
+        return max(*(x.numel() for x in inputs if x is not None), *map(math.prod, self.output_shapes(inputs, options)))
+
+    def expect_table(self, name: str, x: Tensor | None, shape: Sequence[int | None]) -> list[Any] | None:
+        """Its values, unless it is a placeholder. A None in `shape` is any length."""
+        self.expect(x is not None and x.dim() == len(shape), f"{name} must be a tensor of rank {len(shape)}")
+        assert x is not None
+        self.expect_dtype(name, x, torch.int32, torch.int64)
+        self.expect_shape(name, x, [own if n is None else n for n, own in zip(shape, x.shape, strict=True)])
+        return None if x.is_meta else x.tolist()
 
 
 def leading_axes(inputs: Inputs, *, coupled: int, outputs: int = 1) -> list[Axis]:

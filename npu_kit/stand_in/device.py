@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_map_only
 
-from npu_kit.stand_in import fused, fused_attention, fused_attention_v3, fused_recurrent, state
+from npu_kit.stand_in import fused, fused_attention, fused_attention_v3, fused_inference, fused_recurrent, state
 from npu_kit.stand_in.aten_kernels import KERNELS, WHOLE
 from npu_kit.stand_in.dispatch import register_whole, run
 from npu_kit.stand_in.tensors import CPU_KERNEL, NPU, device_storage, host_alias, host_storage, is_npu
@@ -45,7 +45,7 @@ def create(module: ModuleType) -> list[str]:
     _register_autocast()
     _do_without_allocator()
     _torch.accelerator.synchronize = module.synchronize
-    functions = (*fused.OPS, *fused_attention.OPS, *fused_attention_v3.OPS, *fused_recurrent.OPS)
+    functions = (*fused.OPS, *fused_attention.OPS, *fused_attention_v3.OPS, *fused_recurrent.OPS, *fused_inference.OPS)
     ops = {function.__name__: function for function in functions}
     for name, function in ops.items():
         _npu.define(name + torch.library.infer_schema(function, mutates_args=()))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.devices.emu import cube, elementwise, rows
+from npu_kit.devices.emu import cube, elementwise, inference, rows
 from npu_kit.devices.emu.attention import Attention
 from npu_kit.devices.emu.core import Core
 from npu_kit.devices.emu.elementwise import GLU, SWIGLU, Gated, activation
@@ -151,6 +151,7 @@ _ALL_FORMS = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp", "log", "softplus
 KERNELS: dict[str, Callable[..., Any]] = {  # named as in `limits.choose_kernel`; each takes a Core first
     **{name: partial(_activate_any_form, name) for name in _ALL_FORMS},
     **{f"npu_{name}": partial(_activate, name) for name in ("fast_gelu", "silu", "mish")},
+    **inference.KERNELS,
     "fast_gelu": partial(_activate, "fast_gelu"),
     "npu_gelu": partial(_activate, "npu_gelu"),
     "glu": _glu,

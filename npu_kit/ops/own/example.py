@@ -221,7 +221,7 @@ class Example(Op):
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
         return [tuple(y.shape) for y in self._outline(inputs).results.values()]
 
-    def dtypes_of_outputs(self, inputs: Inputs) -> Sequence[torch.dtype | None]:
+    def dtypes_of_outputs(self, inputs: Inputs, options: Options) -> Sequence[torch.dtype | None]:
         return [None if y.dtype is torch.float64 else y.dtype for y in self._outline(inputs).results.values()]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:

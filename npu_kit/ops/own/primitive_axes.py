@@ -46,7 +46,7 @@ def _candidates(
 
     if torch.Tag.pointwise in overload.tags or _BY_ELEMENT.fullmatch(name):
         yield from ((broadcast(axis), axis) for axis in range(rank))
-    elif name in ("mm", "addmm", "bmm", "baddbmm"):
+    elif name in ("mm", "addmm", "bmm", "baddbmm", "_int_mm"):
         left, right = list(tensors)[-2:]
         yield from ((broadcast(axis), axis) for axis in range(rank - 2))
         yield from ((broadcast(rank - 2, right), rank - 2), (broadcast(rank - 1, left), rank - 1))

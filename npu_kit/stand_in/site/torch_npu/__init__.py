@@ -24,5 +24,13 @@ def npu_silu_(x: torch.Tensor) -> torch.Tensor:
     return x.copy_(torch.ops.npu.npu_silu(x))
 
 
+def npu_apply_adam_w(*arguments: Any, out: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    *scalars, grad, _, amsgrad, maximize = arguments
+    if amsgrad:
+        raise RuntimeError("npu_apply_adam_w supports only amsgrad=False (emulated).")
+    updated = torch.ops.npu._apply_adam_w(out, -grad if maximize else grad, scalars)
+    return tuple(old.copy_(new) for old, new in zip(out, updated, strict=True))
+
+
 def __getattr__(name: str) -> Any:
     raise AttributeError(f"npu_kit's stand-in for torch_npu has no {name!r}. Its ops are: {', '.join(sorted(_OPS))}.")

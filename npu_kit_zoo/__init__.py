@@ -5,16 +5,20 @@ They share no code with the ops' formulas. A grid names one as `npu_kit.zoo.gelu
 
 from npu_kit_zoo import (  # noqa: F401  importing a module registers its kernels
     activations,
+    adamw,
     attention,
     conv,
+    experts,
     gated,
     gelu,
     lstm_cell,
     matmul,
     norms,
+    quantised,
     recurrent,
     relu,
     rotary,
+    serving,
     softmax,
     sums,
 )

@@ -48,7 +48,7 @@ def test_a_sound_kernel_passes_its_default_case_and_no_kernel_raises(specimen):
     for dtype in specimen.dtypes if specimen.sound else specimen.dtypes[:1]:
         result = nk.check(specimen.op, kernel=specimen.path, dtype=dtype, device="cpu")
         assert result.verdict in (["pass"] if specimen.sound else ["pass", "fail"]), result
-        assert "backward" in result.required or specimen.op == "dynamic_quant", result
+        assert "backward" in result.required or not CATALOGUE[specimen.op].backward_grade, result
 
 
 @pytest.mark.parametrize("specimen", SAMPLE, ids=name_of)

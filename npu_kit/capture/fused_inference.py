@@ -8,6 +8,8 @@ from torch import Tensor
 from npu_kit.capture.reading import Operand, Output, Reading, only_if
 from npu_kit.capture.spellings import Reader
 
+_HALVES = (torch.float16, torch.bfloat16, 5, 15)  # the schema takes a dtype by its number
+
 
 def _at_defaults(given: dict[str, Any], **defaults: Any) -> None:
     """An argument that the catalogue's op lacks must be absent, zero, or at the default that is named here."""
@@ -30,7 +32,7 @@ def npu_quant_matmul(
     **others: Any,
 ) -> Reading:
     _at_defaults(others)
-    only_if(pertoken_scale is not None and output_dtype in (torch.float16, torch.bfloat16), "a packed scale or output")
+    only_if(pertoken_scale is not None and output_dtype in _HALVES, "a packed scale or output")
     only_if(
         x2.dim() == 2 and x1.dtype is torch.int8 and (bias is None or bias.is_floating_point()),
         "int4, batches or an int32 bias",

@@ -194,6 +194,7 @@ class Hunt:
                 else self._with(layout={name: layout})
             )
         alike = [spec.name for spec in others if (spec.shape, spec.dtype) == (first.shape, None)]
+        alike = [] if self.op.written else alike  # a kernel may take it that what it updates is no other input
         yield from (self._with(layout=dict.fromkeys(names, "shared")) for names in [*zip(alike), alike] if names)
 
     def _forms(self) -> Cases:

@@ -105,7 +105,9 @@ def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
         op.separable(call.inputs, call.options) if standard.formula is None else (call.inputs, call.options)
     )
     if standard.on_input:
-        inputs = [standard.on_input(x) if x is not None and x.is_floating_point() else x for x in inputs]
+        inputs = [
+            standard.on_input(x) if x is not None and x.is_floating_point() and x.itemsize > 1 else x for x in inputs
+        ]
     axes = op.axes(inputs, options)
     rows = math.inf if op.is_pointwise else math.prod(_length(axis, inputs) for axis in axes)
     return Problem(

@@ -46,7 +46,7 @@ def liger() -> Trials:
     from liger_kernel.ops import cross_entropy, kl_div, layer_norm, softmax
     from liger_kernel.ops import rms_norm as norms
 
-    norms.rsqrt = layer_norm.rsqrt = tl.rsqrt  # the interpreter has no libdevice
+    norms.rsqrt = layer_norm.rsqrt = lambda x: tl.rsqrt(x)  # the interpreter has no libdevice
     target = torch.randint(4096, (8,))
     for dtype in BOTH:
         x, other, weight, bias = drawn(dtype, (8, 4096), (8, 4096), (4096,), (4096,))
@@ -58,7 +58,7 @@ def liger() -> Trials:
                 (x, weight, bias),
             ),
             "kl_div": (
-                lambda x, p: kl_div.LigerKLDivLossFunction.apply(x, p, "batchmean"),
+                lambda x, p: kl_div.LigerKLDivLossFunction.apply(x, p, "batchmean").to(x.dtype),
                 lambda x, p: F.kl_div(x, p, reduction="batchmean"),
                 (x.detach().log_softmax(-1).requires_grad_(), other.detach().softmax(-1)),
             ),
@@ -74,6 +74,9 @@ def liger() -> Trials:
 
 
 def fla() -> Trials:
+    from triton.runtime.autotuner import Autotuner
+
+    Autotuner._bench = lambda *_, **__: [0.0] * 3  # timing needs a GPU, so the first configuration is taken
     from fla.modules.activations import ops as activations
     from fla.modules.norm import l2norm, layernorm
     from fla.ops.gla import fused_recurrent_gla

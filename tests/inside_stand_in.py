@@ -1,6 +1,7 @@
 """Tests of the stand-in from within. test_emulate.py runs them, since the stand-in cannot be taken out of a process."""
 
 import copy
+import inspect
 import io
 import math
 import pickle
@@ -14,6 +15,10 @@ from torch.nn import functional
 from torch_npu.testing import common_utils, decorator, testcase
 
 import npu_kit as nk
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
+from npu_kit.devices.limits import FUSED
+from npu_kit.devices.npu_kernels import NPU_KERNELS
 from npu_kit.stand_in.state import PLAIN_CALLS, SWITCHES
 
 ASSERTS = testcase.TestCase()
@@ -375,3 +380,26 @@ def test_decorators_multiply_and_skip_tests():
     outcome = unittest.defaultTestLoader.loadTestsFromTestCase(Tests).run(unittest.TestResult())
     assert seen == ["a2", ("test_x_float16_2", "npu", torch.half), ("test_x_int64_2", "npu", torch.int32)]
     assert (len(outcome.skipped), outcome.wasSuccessful()) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        *((op, {}) for op in ("dequant_swiglu_quant", "moe_permute", "moe_unpermute", "quant_matmul")),
+        ("weight_quant_matmul", {"group_size": 32, "offsets": "drawn"}),
+        *(("grouped_matmul", {"groups_are": kind}) for kind in ("counts", "ends")),
+        *(("moe_gating", {"scores": kind, "renormalise": kind == "sigmoid"}) for kind in ("softmax", "sigmoid")),
+        ("paged_attention", {"kv_heads": 2}),
+        *(("varlen_attention", {"is_causal": causal, "window": n}) for causal in (True, False) for n in (None, 8)),
+    ],
+)
+def test_watch_reads_an_inference_call_as_the_case_that_made_it(op, options):
+    program = {"torch": torch, "torch_npu": torch_npu, "Any": object}
+    exec(inspect.getsource(NPU_KERNELS[FUSED[op]]), program)  # watch passes over calls that npu_kit's own files make
+    call = Call.draw(Case.parse(op, dtype="bfloat16", **options))
+    inputs = [x.npu() for x in call.inputs]
+    with nk.watch(quiet=True) as found:
+        program[FUSED[op]](*inputs, **call.options)
+    (result,) = (result for result in found.results if result.op == op)
+    assert found.verdict == "pass" and result.emulated, found
+    assert all(result.case.get(key, call.options[key]) == call.options[key] for key in call.options.keys() - {"scale"})

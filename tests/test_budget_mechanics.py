@@ -23,6 +23,11 @@ SMALL = {
     "lstm_cell": {"shape": (30, 2), "hidden_size": 2},
     "gru": {"shape": (3, 30, 2), "hidden_size": 2},
     "lstm": {"shape": (3, 30, 2), "hidden_size": 2},
+    "paged_attention": {"shape": (2, 6, 4), "max_len": 9, "block_size": 4},
+    "varlen_attention": {"shape": (9, 4, 4)},
+    "grouped_matmul": {"shape": (9, 4), "num_experts": 3, "out_features": 20},
+    "moe_unpermute": {"shape": (12, 14)},
+    **dict.fromkeys(("quant_matmul", "weight_quant_matmul"), {"shape": (20, 8), "out_features": 30}),
 }
 
 
@@ -35,12 +40,13 @@ def small(op, **keywords):
 @given(piece=st.integers(30, 100), seed=st.integers(0, 1000), dtype=st.sampled_from(DTYPES))
 def test_cutting_into_pieces_changes_no_truth_and_hardly_a_budget(op, piece, seed, dtype):
     call = small(op, seed=seed, dtype=dtype)
-    assert is_cut(call, piece)
+    assert is_cut(call, piece) or op == "moe_permute"  # its counts need every row
     for whole, of_whole, cut, of_cut in zip(*truth_of(call), *truth_of(call, piece=piece), strict=True):
         if whole is not None:
             torch.testing.assert_close(cut, whole, rtol=1e-11, atol=1e-13)
             floor = (ulp_of(whole, call.dtype) / 64) ** 2
-            assert 1 / 3 < ((of_cut + floor) / (of_whole + floor)).sqrt().nanmedian() < 3
+            ratio = ((of_cut + floor) / (of_whole + floor)).sqrt().nanmedian()
+            assert 1 / 3 < ratio < 3 or not whole.any()  # a frozen input's gradient is zero in every piece
 
 
 @settings(max_examples=4)
@@ -63,7 +69,7 @@ def test_one_wrong_element_is_found_in_whichever_piece_it_lies(row, column):
 def test_a_correctly_rounded_result_never_fails(op, seed, dtype, scale, grade):
     call = small(op, seed=seed, dtype=dtype, values=f"normal(0, {scale})")
     values, count = truth_of(call)[0], len(call.output_shapes)
-    types = call.op.output_dtypes or [call.dtype] * count
+    types = [own or call.dtype for own in call.output_dtypes]
     outputs = [y.to(dtype) for y, dtype in zip(values, types, strict=False)]
     grads = call.grad_outputs and [dx if dx is None else dx.to(call.dtype) for dx in values[count:]]
     result = nk.judge(op, call.inputs, outputs, call.grad_outputs, grads, require=grade, grades=False, **call.options)

@@ -14,7 +14,7 @@ from npu_kit.devices.chips import CHIPS, chip_of
 from npu_kit.devices.emu import attention, core
 from npu_kit.devices.emu.kernels import KERNELS
 from npu_kit.devices.limits import variants_of
-from npu_kit.ops import CATALOGUE
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
 
 A2 = core.Core.default(CHIPS["a2"])
 no_accelerator = pytest.mark.skipif(available_devices()[0] != "cpu", reason="this machine has an accelerator")
@@ -52,7 +52,7 @@ def test_chips_are_told_by_their_code():
     assert families == ["910a", "310p", "a2", "a2", "310b", "a3", "950", "unknown"]
 
 
-@pytest.mark.parametrize("op", CATALOGUE)
+@pytest.mark.parametrize("op", TORCH_KERNELS)
 def test_every_kernel_is_sound_on_every_chip(op):
     """Forward and backward. The a2's float32 and bfloat16 are also run through the stand-in."""
     cases = [("a2", "float16"), ("910a", "float32"), ("910a", "float16"), ("950", "float32"), ("950", "bfloat16")]

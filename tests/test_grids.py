@@ -222,6 +222,6 @@ def test_the_founding_grid_holds_the_37_cases(founding):
 
 
 def test_the_other_bundled_grids_cover_the_catalogue(founding):
-    ops = {name: {case.op for case in read_grid(find_grid(name))} for name in ("precision", "llm")}
+    ops = {name: {case.op for case in read_grid(find_grid(name))} for name in ("precision", "llm", "inference")}
     assert ops["precision"] == {job.keywords["op"] for job in founding}
-    assert ops["precision"] | ops["llm"] == set(CATALOGUE)
+    assert ops["precision"] | ops["llm"] | ops["inference"] == set(CATALOGUE)

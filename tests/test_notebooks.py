@@ -131,8 +131,9 @@ def test_any_op_runs_an_own_op(tmp_path, monkeypatch, parameters):
 
 
 def test_a_notebook_reopens_a_saved_call(tmp_path):
+    x = torch.linspace(-3, 3, 35).view(5, 7)
     with nk.watch(tmp_path, require="exact", quiet=True):  # so that it fails, and is saved
-        torch.nn.functional.gelu(torch.linspace(-3, 3, 35).view(5, 7))
+        torch.nn.functional.gelu(x)
     with pytest.raises(AssertionError, match="FAIL: gelu float32 5x7"):
         run_cells(FOLDER / "gelu.ipynb", saved=str(next(tmp_path.rglob("*.safetensors"))))
 

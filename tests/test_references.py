@@ -189,7 +189,7 @@ def settings_of(op):
 SMALL = {"conv2d": (2, 6, 7, 8), "attention": (2, 4, 5, 8), "rotary": (2, 2, 5, 8), "gru": (2, 3, 4), "lstm": (2, 3, 4)}
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", TORCH_KERNELS)  # torch has none of the others. The zoo's sound kernels vouch for them
 def test_ordinary_points_agree_with_torch_in_float64(name):
     op, compared = CATALOGUE[name], 0
     for settings in settings_of(op):

@@ -161,7 +161,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     **OF_TRAINING,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": lambda *given: _batch_norm(*given[:3], *[None] * (8 - len(given)), *given[3:]),
-    "_batch_norm_with_update": lambda *given: (*_batch_norm(*given[:5], True, *given[5:]), torch.empty(0).byte()),
+    "_batch_norm_with_update": lambda *given: (*_batch_norm(*given[:5] + (True,) + given[5:]), torch.empty(0).byte()),
     "scatter_reduce": _scatter_reduce,
     "index_reduce": lambda x, dim, index, source, *rest, **named: x.scatter_reduce(
         dim,

@@ -4,6 +4,7 @@ Every format saturates: a value beyond its range, Inf included, becomes its larg
 in the others. A packed format holds two values in a byte, the first in the low nibble.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -14,7 +15,7 @@ from torch import Tensor
 from npu_kit.budget.marks import encoded
 
 Mode = Literal["even", "away", "floor", "trunc"]  # the first two are to nearest, and say where ties go
-_TO_WHOLE = {
+_TO_WHOLE: dict[str, Callable[[Tensor], Tensor]] = {
     "even": torch.round,
     "away": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "floor": torch.floor,

@@ -114,7 +114,7 @@ class AfterSwiglu(Plain):
         return [Axis((0, None, 0), (0, 0))]
 
     def unquantised(self, inputs: Inputs, options: Options, outputs: Inputs, drawn: Mapping[str, Tensor]) -> Any:
-        return outputs[0] * outputs[1][:, None], _swiglu(*inputs, **options)  # type: ignore[call-arg]
+        return outputs[0] * outputs[1][:, None], _swiglu(*inputs, **options)
 
 
 _MODES: dict[str, Mode] = {"truncates toward zero instead of rounding": "trunc", "rounds down, not to nearest": "floor"}

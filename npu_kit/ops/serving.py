@@ -19,7 +19,8 @@ from npu_kit.ops.op import Input, Inputs, Option, Options, Plain, Shape, Term, t
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float | None) -> Tensor:
     """For one sequence, as (tokens, heads, width)."""
-    y = attention(*(x.float().transpose(0, 1)[None] for x in (q, k, v)), visible, scale=scale)  # type: ignore[misc]
+    queries, keys, values = (x.float().transpose(0, 1)[None] for x in (q, k, v))
+    y = attention(queries, keys, values, visible, scale=scale)
     return y[0].transpose(0, 1).to(q.dtype)
 
 

@@ -8,13 +8,16 @@ FIND_TORCH := from importlib.metadata import distribution; torch = distribution(
 	assert [*map(int, torch.version.split(".")[:2])] >= [2, 7]; \
 	print("import site; site.addsitedir(%r)" % str(torch.locate_file("")))
 
-.PHONY: run test lab lint notebooks
+.PHONY: run test contract lab lint notebooks
 
 run: $(VENV)/.run  ## the founding cases; ARGS="--device npu" adds options
 	$(BIN)/npu-kit run params/founding.yml --out runs/founding $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+contract: $(VENV)/.dev  ## the real torch_npu on a mock of CANN, for `make test` to use from then on
+	$(BIN)/python tests/contract/build.py .contract
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/explore.ipynb $(ARGS)

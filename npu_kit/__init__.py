@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from npu_kit.errors import import_torch
+
 _PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelated test run nothing
     "errors": ("BadInput",),
     "cases.defining": ("define_op",),
@@ -43,6 +45,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"npu_kit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'npu_kit' has no attribute {name!r}")
+    import_torch()
     return getattr(import_module(f"npu_kit.{_HOMES[name]}"), name)
 
 

@@ -1,7 +1,10 @@
 """The errors that npu_kit raises on purpose."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
 
 
 class BadInput(ValueError):
@@ -25,6 +28,44 @@ class Unsupported(NotImplementedError):
 
 class NoRoom(Unsupported):
     """It does not fit in the memory that is free just now."""
+
+
+class DeviceLost(RuntimeError):
+    """The device has stopped running kernels, and only a new process gets it back."""
+
+
+def why_torch_npu_fails(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return (
+        f"torch_npu is installed but does not load ({error}). It needs the CANN toolkit: install the release that "
+        "matches torch_npu, and in each new shell source its set_env.sh, as in "
+        "`source /usr/local/Ascend/ascend-toolkit/set_env.sh`"
+    )
+
+
+def import_torch() -> None:
+    """torch loads torch_npu as it is imported, and fails if that does."""
+    try:
+        import torch  # noqa: F401
+    except RuntimeError as error:
+        if "torch_npu" not in str(error):
+            raise
+        remedy = "To go on without the NPU, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        raise BadInput(f"{why_torch_npu_fails(error)}. {remedy}") from None
+
+
+def first_complaint(error: Any) -> str:
+    """Of a pydantic ValidationError."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
+
+
+def path_of(typed: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(typed).expanduser()
+    except RuntimeError:
+        raise BadInput(f"There is no home folder for the ~ in {typed}.") from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:

@@ -68,7 +68,9 @@ def test_the_backend_reads_the_precision_switches():
     assert nk.check("matmul", device="npu").verdict == "pass"
     assert nk.check("matmul", device="npu", hf32=False).verdict == "fail"
     torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.KEEP_DTYPE
-    assert nk.check("conv2d", device="npu", hf32=False).verdict == "pass"
+    assert nk.check("matmul", device="npu", hf32=False).verdict == "pass"
+    assert nk.check("conv2d", device="npu", hf32=False).verdict == "fail"  # it does not read that switch
+    assert nk.check("conv2d", device="npu").verdict == "pass"
     torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_FP16
     assert nk.check("matmul", device="npu").known == ["ascend-float16-operands"]
 

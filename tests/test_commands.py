@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from runs import verdicts
 
 import npu_kit as nk
-from npu_kit.cli.summary import conclude
+from npu_kit.cli.summary import Summary
 from npu_kit.grids.bundled import bundled_files
 from npu_kit.runs.diff import diff_runs
-from npu_kit.runs.records import record_of
+from npu_kit.runs.records import read_records, record_of
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -98,7 +98,8 @@ def test_report_is_rebuilt_from_the_results_alone(cli, tmp_path):
 
 def test_the_summary_names_known_issues_that_no_case_shows(tmp_path, capsys):
     known = nk.check("gelu", device="emu", shape=64)
-    assert conclude(write_run(tmp_path, known, glu(), known_absent=[*known.known, "mended"])) == 0
+    records = read_records(write_run(tmp_path, known, glu(), known_absent=[*known.known, "mended"]))
+    assert Summary(records).show(tmp_path) == 0
     assert "that no case shows: mended." in capsys.readouterr().out
 
 

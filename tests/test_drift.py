@@ -150,4 +150,4 @@ def test_command_runs_on_a_device_without_float64_and_writes_the_tree(tmp_path):
     assert "npu_rms_norm in 0: rounding" in done.stdout and "emulated" in done.stdout and "note:" not in done.stdout
     modules = json.loads((tmp_path / "out" / "run.json").read_text())["modules"]
     assert f"drift {modules['0.up']['drift']:+.2e}" in (tmp_path / "out" / "report.html").read_text()
-    assert (tmp_path / "out" / "drift.png").read_bytes().startswith(b"\x89PNG")
+    assert "data:image/png;base64,iVBOR" in (tmp_path / "out" / "report.html").read_text()

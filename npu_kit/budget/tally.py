@@ -52,7 +52,7 @@ class Points:
 
 @dataclass
 class Figures:
-    """How one output or gradient compares with the truth. Errors are over the finite elements."""
+    """How one output or gradient compares with the truth. A wrong NaN or Inf is an infinite error."""
 
     name: str
     is_gradient: bool
@@ -168,6 +168,8 @@ class Tally:
         figures.finite += size.numel() if scores.ordinary else int((size < self._beyond).sum())
         if not scores.ordinary:
             skipped = ~(scores.got + scores.want + scores.sigma).isfinite()
+            if scores.spoilt or ((scores.z > Z_LIMIT) & ~(scores.got + scores.want).isfinite()).any():
+                figures.max_abs = figures.max_rel = figures.max_ulp = self._error_squares = self._ulps = math.inf
             error, ulps, size = (values.masked_fill(skipped, 0) for values in (error, ulps, size))
         if self._block > 1 and size[at := int(size.numpy().argmax())] > self._largest[0]:
             self._largest = size[at].item(), scores.ulp[at].item(), scores.sigma[at].item()

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import json
+import base64
 import os
-import re
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from npu_kit import view
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
 from npu_kit.devices import find_backend
+from npu_kit.errors import path_of
+from npu_kit.hunt.script import reproducer
 from npu_kit.judging.known import known_issues
 from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, percent, summarised
-from npu_kit.runs.folder import ensure_kind, locked, replacing, write_about
-from npu_kit.runs.junit import write_junit
-from npu_kit.runs.records import record_of
+from npu_kit.runs.folder import append_result, ensure_usable, free_path, locked, read_about, write_results
+from npu_kit.runs.records import Record, read_records, record_of
+from npu_kit.runs.reporting import reporting
 
 CALLS = "calls"  # the folder of saved calls
 MAX_SAVED_BYTES = 4 * 2**30
 MAX_SAVED_CALLS = 1000
 _KIND = "judged_calls"  # in run.json
 _KEPT_POINTS = 500_000  # for plots: so many of passing results, and as many of the others
-_PICTURE = "drift.png"
 _SHOWN = 10
 
 
@@ -102,7 +102,7 @@ class Findings(Outcome):
         strict: bool = False,
         whole: bool = True,
     ) -> None:
-        self.out = None if out is None else Path(out).expanduser().absolute()  # the program may change directory
+        self.out = None if out is None else path_of(out).absolute()  # the program may change directory
         self.title, self.device, self._strict = title, device, strict
         self.not_covered: Counter[str] = Counter()
         self.modules: dict[str, dict[str, Any]] = {}  # for a program: the calls that each covered and left out
@@ -110,7 +110,7 @@ class Findings(Outcome):
         self.deliberate_non_finite: list[NonFinite] = []
         self.non_finite_inputs: list[str] = []
         self._hidden: set[str] = set()  # what ran kernels that no one can count
-        self._whole, self._drift = whole, list[str]()
+        self._whole, self.is_unfinished = whole, False
         self.mishaps: list[str] = []  # of watching itself
         self._found: list[Finding] = []
         self._points: Counter[bool] = Counter()
@@ -118,7 +118,7 @@ class Findings(Outcome):
 
     @property
     def calls(self) -> list[Finding]:
-        return sorted(self._found, key=lambda finding: _rank(finding.result))
+        return sorted(self._found, key=lambda finding: (finding.result.verdict.place, -finding.result.max_z))
 
     @property
     def results(self) -> list[Result]:
@@ -224,23 +224,19 @@ class Findings(Outcome):
             finding.judged += 1
             return
         is_news = not finding.judged or result.verdict is not finding.result.verdict
-        record = record_of(result)
-        if "nk.check(" in record.get("reproducer", "") or not result.launch:  # that would draw other inputs
-            record.pop("reproducer", None)
         if not finding.judged:
             self._found.append(finding)
             finding.number = len(self._found)
-        finding.result, finding.record, finding.judged = result, record, finding.judged + 1
+        finding.result, finding.judged = result, finding.judged + 1
         if recorded and result.verdict.fails_run():
             self._save(finding, recorded)
-            record["notes"] = result.notes
+        finding.record = record_of(result, partial(_reproducer, finding))
         self._points[result.passed] += sum(len(points.z) for points in result.points.values())
         if self._points[result.passed] > _KEPT_POINTS:
             result.points = {}
         result.evidence = result.launch = None
         if self.out and is_news:  # the program may yet crash
-            with (self.out / "results.jsonl").open("a", encoding="utf-8") as file:
-                file.write(self._line(finding))
+            append_result(self.out, self._record(finding))
 
     def _save(self, finding: Finding, recorded: Recorded) -> None:
         if not self.out:
@@ -248,7 +244,7 @@ class Findings(Outcome):
         if not finding.saved and (self._saved_calls >= MAX_SAVED_CALLS or self._saved_bytes >= MAX_SAVED_BYTES):
             finding.result.notes.append("Not saved: the run has reached its limit for saved calls.")
             return
-        path = finding.saved or self._free_path(f"{finding.number:04}", recorded.name)
+        path = finding.saved or free_path(self.out / CALLS / f"{finding.number:04}-{recorded.name}{SUFFIX}")
         try:
             save(path, recorded, finding.place)
         except Exception as error:  # a full disk must not stop the program
@@ -262,16 +258,10 @@ class Findings(Outcome):
         """The call that first made NaN or Inf."""
         if not self.out:
             return None
-        save(path := self.out / CALLS / f"0000-first_non_finite{SUFFIX}", recorded, place)
+        save(path := free_path(self.out / CALLS / f"0000-first_non_finite{SUFFIX}"), recorded, place)
         return path
 
-    def _free_path(self, number: str, op: str) -> Path:
-        assert self.out
-        while (path := self.out / CALLS / f"{number}-{op}{SUFFIX}").exists():  # one that is being judged again
-            op += "_"
-        return path
-
-    def _line(self, finding: Finding) -> str:
+    def _record(self, finding: Finding) -> Record:
         assert self.out
         extras = {
             "id": f"{finding.number:04}-{finding.result.op}",
@@ -281,57 +271,59 @@ class Findings(Outcome):
             "kernels": list(finding.kernels),
             "saved": finding.saved and finding.saved.relative_to(self.out).as_posix(),
         }
-        return json.dumps(finding.record | extras) + "\n"
-
-    def _write(self, out: Path) -> None:
-        with replacing(out / "results.jsonl") as file:
-            file.writelines(self._line(finding).encode() for finding in self.calls)
-        about = {"title": self.title, "kind": _KIND, "strict": self._strict, "coverage": self.coverage}
-        about |= {"not_covered": dict(self.not_covered.most_common()), "doubts": self.doubts, "modules": self.modules}
-        write_about(out, **about, drift=self._drift)
+        return finding.record | extras
 
     @contextmanager
-    def gathering(self, kept: Container[Path] = ()) -> Iterator[None]:
-        """Holds the folder. It replaces earlier findings, but not the saved calls in `kept`, and ends with a report."""
+    def _reporting(self, out: Path) -> Iterator[dict[str, Any]]:
+        with reporting(out, title=self.title, kind=_KIND, strict=self._strict, by=self._command) as about:
+            try:
+                yield about
+            finally:
+                first = self.first_non_finite and self.first_non_finite.saved
+                about |= {"coverage": self.coverage, "not_covered": dict(self.not_covered.most_common())}
+                about |= {"doubts": self.doubts, "modules": self.modules, "unfinished": self.is_unfinished}
+                about |= {"first_non_finite": first and first.relative_to(out).as_posix()}
+                if self._process == os.getpid():  # not in a child that the program forked
+                    write_results(out, map(self._record, self.calls))
+
+    @contextmanager
+    def gathering(self, sources: Collection[Path] = ()) -> Iterator[None]:
+        """Holds the folder, and ends with a report. `sources` are the files that are judged, unless a program is."""
         if self.device:
             find_backend(self.device)
         list(known_issues())  # a bad file is reported now, and not once for every call
         if not (out := self.out):
             yield
             return
+        is_in_place = any(source.parent == (out / CALLS).resolve() for source in sources)
+        self._command, self._process = None if is_in_place else "judge" if sources else "watch", os.getpid()
+        ensure_usable(out, _KIND)
         with locked(out):
-            _clear(out, kept)
-            self._write(out)
-            process = os.getpid()
-            try:
+            _remove_calls_saved_by(self._command, out)
+            with self._reporting(out):
+                write_results(out, ())
                 yield
-            finally:
-                if process == os.getpid():  # not in a child that the program forked
-                    self._finish(out)
 
     def add_drift(self, shares: Mapping[str | None, float], story: list[str], picture: bytes) -> None:
         assert self.out
         for module, share in shares.items():
             self.count(module, 0, 0, "")
             self.modules[module or ""]["drift"] = share
-        self._drift = story
-        with locked(self.out):
-            with replacing(self.out / _PICTURE) as file:
-                file.write(picture)
-            self._finish(self.out)
-
-    def _finish(self, out: Path) -> None:
-        self._write(out)
-        write_junit(out, self._strict, self.doubts)
-        view("report")(out)
+        with locked(self.out), self._reporting(self.out) as about:
+            about |= {"drift": story, "drift_png": base64.b64encode(picture).decode()}
 
 
-def _clear(out: Path, kept: Container[Path]) -> None:
-    ensure_kind(out, _KIND)
-    saved = (path for path in (out / CALLS).glob(f"*{SUFFIX}") if re.fullmatch(r"\d{4,}-\w+", path.stem))
-    for path in (*saved, out / "report.html", out / "junit.xml"):
-        if path.resolve() not in kept:
-            path.unlink(missing_ok=True)
+def _reproducer(finding: Finding, result: Result) -> str | None:
+    """Without a launch there is none: the case's keywords would draw other inputs."""
+    return reproducer(result, saved=finding.saved) if result.launch else None
+
+
+def _remove_calls_saved_by(command: str | None, out: Path) -> None:
+    """A command replaces its own earlier findings. Any other saved call may be the only copy."""
+    about = read_about(out)
+    if command and about.get("by") == command and (out / "results.jsonl").exists():
+        for name in filter(None, [about.get("first_non_finite"), *(r.get("saved") for r in read_records(out))]):
+            (out / CALLS / Path(name).name).unlink(missing_ok=True)
 
 
 def _order_of_repeats(result: Result) -> tuple[int, bool, float]:

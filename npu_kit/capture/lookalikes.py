@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,6 +76,6 @@ def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, 
         raise NotCovered(str(error).removeprefix(f"{op.name}: ").rstrip(".")) from None
 
 
-def write_grid(path: Path, cases: list[Case]) -> None:
+def grid_of(cases: list[Case]) -> str:
     grid = {"grids": [case.keywords(brief=True) for case in cases]}
-    path.write_text(yaml.safe_dump(grid, default_flow_style=None, sort_keys=False), encoding="utf-8")
+    return yaml.safe_dump(grid, default_flow_style=None, sort_keys=False)

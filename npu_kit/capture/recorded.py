@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +24,6 @@ UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "ve
 
 _IN_FULL = 2**14  # elements. A larger call that passes is spared the search for its best grade, and other rules
 _SPLIT = "Unless x is contiguous, torch rounds the product before it adds the bias."
-_ON_A_MATRIX_UNIT = re.compile("mm|mv|dot|conv|attention|rnn")
 
 
 @dataclass
@@ -62,11 +60,9 @@ class Recorded:
         except BadInput:
             self.environment = UNKNOWN_DEVICE | {"device": str(device)}
             return self
+        backend.ensure_running()
         self.environment = backend.environment()
-        if not isinstance(self.op, Op):
-            self.hf32 = backend.hf32(self.op)
-        elif _ON_A_MATRIX_UNIT.search(self.name):
-            self.hf32 = backend.hf32("conv2d" if "conv" in self.name else "matmul")
+        self.hf32 = backend.hf32(self.name)
         return self
 
     def result(self, verdict: Verdict, cause: str) -> Result:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.dtypes import bits_of
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, first_complaint, path_of
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Grade
@@ -78,7 +78,7 @@ def save(path: Path, recorded: Recorded, place: Place) -> None:
         if x is not None
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".part")
+    unfinished = path.with_name(".npu-kit.partial")
     save_file(tensors, unfinished, {_KEY: json.dumps(header.model_dump(mode="json"))})
     unfinished.replace(path)
 
@@ -116,8 +116,7 @@ def _header_of(metadata: dict[str, str]) -> _Header:
     try:
         header = _Header(**fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise BadInput(first_complaint(error)) from None
     if version == 1 and header.op not in CATALOGUE:  # never `module:name`, which would run code
         raise BadInput(f"The catalogue has no op {header.op!r}.")
     return header
@@ -125,5 +124,5 @@ def _header_of(metadata: dict[str, str]) -> _Header:
 
 def reopen(path: str | os.PathLike[str], device: str | None = None) -> Result:
     """Judge a saved call again, which needs no device. With `device`, its inputs run there and that is judged."""
-    recorded, _ = load(Path(path).expanduser())
+    recorded, _ = load(path_of(path))
     return recorded.replay(device)[0] if device else recorded.judge()

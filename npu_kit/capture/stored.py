@@ -1,12 +1,15 @@
 """`npu-kit judge`: find the saved calls and msprobe dumps at a path, and judge them."""
 
+import zipfile
+import zlib
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from npu_kit.capture.dumps import Dump
-from npu_kit.capture.findings import CALLS, Finding, Findings
-from npu_kit.capture.lookalikes import write_grid
+from npu_kit.capture.findings import CALLS, MAX_SAVED_BYTES, Finding, Findings
+from npu_kit.capture.lookalikes import grid_of
 from npu_kit.capture.msprobe import DumpJudge
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import UNKNOWN_DEVICE, Recorded
@@ -16,6 +19,7 @@ from npu_kit.devices.chips import CHIPS
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import run_case
 from npu_kit.judging.result import Result, Verdict
+from npu_kit.runs.folder import write_beside
 
 GRID = "grid.yml"
 _OTHER_DEVICES = ("cpu", "cuda")
@@ -25,6 +29,9 @@ def judge_stored(
     findings: Findings, path: Path, *, made_on: str | None, hf32: bool, require: str | None
 ) -> Path | None:
     """Returns the grid, if there were entries without tensors. With a device to replay on, its cases are run too."""
+    if path.suffix == ".zip" and path.is_file():
+        with TemporaryDirectory() as folder:
+            return judge_stored(findings, _unpacked(path, Path(folder)), made_on=made_on, hf32=hf32, require=require)
     out, device, require = findings.out, findings.device, parse_grade(require)
     assert out
     if not path.exists():
@@ -36,7 +43,7 @@ def judge_stored(
     dumps = DumpJudge(findings, environment=_environment(made_on), hf32=hf32, require=require)
     # A lone file is read before the folder is touched: if it is bad, that is bad input and nothing is replaced.
     opened = {files[0]: _open(files[0], root)} if len(files) == 1 else {}
-    with findings.gathering(kept={file.resolve() for file in files}):
+    with findings.gathering([file.resolve() for file in files]):
         for file in files:
             try:
                 content = opened.get(file) or _open(file, root)
@@ -56,10 +63,25 @@ def judge_stored(
                     Finding(place, calls=1, saved=out / CALLS / file.name if is_in_place else None), recorded
                 )
         if cases := list(dumps.cases.values()):
-            write_grid(out / GRID, cases)
+            grid = write_beside(out / GRID, grid_of(cases))
         for case in cases if device else ():
-            findings.add(Finding(Place(entry=GRID), calls=1), run_case(case.changed(device=device, require=require)))
-    return out / GRID if cases else None
+            findings.add(
+                Finding(Place(entry=grid.name), calls=1), run_case(case.changed(device=device, require=require))
+            )
+    return grid if cases else None
+
+
+def _unpacked(archive: Path, folder: Path) -> Path:
+    """The saved calls of a survey."""
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            calls = [member for member in packed.infolist() if member.filename.endswith(SUFFIX)]
+            if not 0 < sum(member.file_size for member in calls) <= MAX_SAVED_BYTES:
+                raise BadInput(f"{archive} holds no saved call, or more than {MAX_SAVED_BYTES // 2**30} GiB of them.")
+            packed.extractall(folder, calls)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise BadInput(f"Cannot read {archive}: {error}.") from None
+    return folder
 
 
 def _files_under(folder: Path, out: Path) -> list[Path]:

@@ -10,9 +10,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from npu_kit.cases.allowance import Allowance
 from npu_kit.cases.interface import interface_of
+from npu_kit.cases.layouts import is_plain
 from npu_kit.cases.spellings import (
     HISTORIES,
     LAYOUTS,
+    PLAIN_FORMATS,
     Number,
     Word,
     as_word,
@@ -176,6 +178,17 @@ class Case(BaseModel):
     @cached_property
     def output_shapes(self) -> list[Shape]:
         return self.operator.output_shapes(self.placeholders, self.options)
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether the first input has gaps, repeats or swapped axes."""
+        layout = self.layout and self.setting_for("layout", self.inputs[0].name, "data")
+        return layout not in (None, "shared", "offset") and not is_plain(self.inputs[0].shape, layout)
+
+    @property
+    def is_blocked(self) -> bool:
+        formats = self.format.values() if isinstance(self.format, dict) else [self.format]
+        return any(number not in (None, *PLAIN_FORMATS) for number in formats)
 
     def setting(self, key: str) -> Any:
         return self.settings[key] if key in self.settings else getattr(self, key)

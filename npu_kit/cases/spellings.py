@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationError
 
+from npu_kit.cases.letters import plain
 from npu_kit.cases.values import parse_values
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops.importing import import_named
 from npu_kit.ops.op import Shape
 
 FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
+PLAIN_FORMATS = (0, 2)  # the same row-major memory
 LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
 HISTORIES = ("other_inputs", "same_memory", "interleaved")
 FORMS = ("plain", "inplace", "out", "aliased")
@@ -26,7 +27,7 @@ def as_word(value: Any) -> Any:
     """Lower case, with None for the ways to type it."""
     if not isinstance(value, str):
         return value
-    word = unicodedata.normalize("NFKC", value).strip().lower()
+    word = plain(value).strip().lower()
     return None if word in ("", "none", "null") else word
 
 

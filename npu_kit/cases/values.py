@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from npu_kit.budget.threads import map_ahead, torch_threads
+from npu_kit.cases.letters import plain
 from npu_kit.errors import BadInput, unknown
 
 _STRETCH = 2**24  # each has a random stream of its own, so that threads can share the work
@@ -95,7 +95,7 @@ class Values:
 
 @lru_cache(maxsize=1024)
 def parse_values(text: str) -> Values:
-    match = _GRAMMAR.fullmatch(unicodedata.normalize("NFKC", text).replace("−", "-").strip().lower())
+    match = _GRAMMAR.fullmatch(plain(text).replace("−", "-").strip().lower())
     if not match:
         raise BadInput(f"Cannot read the values {text!r}. Write them as uniform(-1, 1) or normal(0, 3).")
     kind = match[1]

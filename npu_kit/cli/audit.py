@@ -1,38 +1,120 @@
 """`npu-kit audit` and `npu-kit sweep`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
+from rich.console import Console
 from typer import Option
 
-import npu_kit as nk
 from npu_kit.cases.case import Case
+from npu_kit.cli.options import Device, Timeout, Workers, stoppable
 from npu_kit.dtypes import DTYPES
-from npu_kit.errors import BadInput
-from npu_kit.judging.result import Outcome
+from npu_kit.errors import BadInput, path_of
+from npu_kit.grids.errands import audited, swept
+from npu_kit.grids.jobs import Job
+from npu_kit.grids.pool import ThisMachine, run_jobs
+from npu_kit.grids.state import leaving_no_process, undone
+from npu_kit.grids.workers import Done, Refused, Rules
+from npu_kit.hunt.sweeping import subject_of
+from npu_kit.judging.known import known_issues
+from npu_kit.judging.result import Verdict
 from npu_kit.ops import CATALOGUE
+from npu_kit.runs.folder import append_result, ensure_usable, locked, write_beside, write_results
+from npu_kit.runs.records import Record, read_records, stub_of
+from npu_kit.runs.reporting import reporting
 
-Device = Annotated[str, Option(help="auto, npu[:N], cuda[:N], mps, xpu, cpu or emu[:a2|910a|950].")]
 Kernel = Annotated[str | None, Option(help="Your kernel, as module:function. By default the device's own.")]
 Settings = Annotated[list[str] | None, Option("--set", help="A key of a grid, as approximate=tanh. May be repeated.")]
 Strict = Annotated[bool, Option("--strict", help="Fail on a known issue too.")]
+Out = Annotated[Path | None, Option(help="A folder for the report, and for the scripts that reproduce failures.")]
+_KIND = "hunt"  # in run.json
+_PRINTED = 8000  # characters of a script
 
 
 def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
     for setting in settings or ():
         if "=" not in setting:
             raise BadInput(f"Write --set as key=value, not {setting!r}.")
-    return others | {key.strip().lower(): value for key, _, value in (s.partition("=") for s in settings or ())}
+    keywords = others | {key.strip().lower(): value for key, _, value in (s.partition("=") for s in settings or ())}
+    if "op" in keywords:
+        raise BadInput("The op is the command's argument, so --set cannot name it.")
+    return keywords
 
 
-def _exit(outcomes: list[Outcome], strict: bool) -> None:
-    if any(outcome.verdict.fails_run(strict) for outcome in outcomes) or not any(
-        outcome.passed for outcome in outcomes
-    ):
-        raise typer.Exit(1)
+def _job(op: str, keywords: dict[str, Any], errand: Callable[[Case], Record]) -> Job:
+    with undone():  # workers inherit this process's environment
+        return replace(Job.of(Case.parse(op, **keywords)), errand=errand)
 
 
+def _whole(done: Done, hunt: str) -> Record:
+    """If the worker died, its record is that of the case that it was at."""
+    record, case = done.record, done.job.case().keywords(brief=True)
+    whole: Record = {
+        "id": done.job.id,
+        "hunt": hunt,
+        "title": f"{hunt} of {subject_of(stub_of(record | {'case': case}))}",
+    }
+    if "story" not in record:
+        whole["line"] = stub_of(record).as_python()
+        whole["notes"] = [f"It ended at {whole['line']}. Later cases were not tried."]
+        whole["story"] = "\n".join([f"ERROR: {whole['title']}", record["cause"], *whole["notes"]])
+    return record | whole | {"case": case}
+
+
+@contextmanager
+def _folder(out: Path, **about: Any) -> Iterator[Path]:
+    """Beside another run or someone's own report.html, the report goes into a folder of its own."""
+    folder = out
+    try:
+        ensure_usable(folder, _KIND)
+    except BadInput:
+        ensure_usable(folder := out / "audit", _KIND)
+    with locked(folder):
+        with suppress(BadInput):  # there may be no earlier results
+            for record in filter(lambda record: "script" in record, read_records(folder)):
+                script = out / Path(record["script"]).name
+                if script.is_file() and script.read_bytes() == record["reproducer"].encode():  # and not edited since
+                    script.unlink()
+        with reporting(folder, kind=_KIND, **about):
+            write_results(folder, ())
+            yield folder
+    typer.echo(f"Report: {folder / 'report.html'}")
+
+
+def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, rules: Rules) -> None:
+    list(known_issues())
+    slots, verdicts, out = ThisMachine().slots(jobs[0].device, jobs, workers, rules), [], out and path_of(out)
+
+    def keep(done: Done) -> None:
+        record = _whole(done, hunt)
+        verdicts.append(Verdict(record["verdict"]))
+        typer.echo(f"{record.pop('story')}\n")
+        if (script := record.get("reproducer")) and out:
+            name = f"reproduce_{done.job.case().operator.name}_{record['case']['dtype']}.py"
+            record["script"] = (written := write_beside(out / name, script)).name
+            typer.echo(f"Wrote {written}\n")
+        elif script:
+            typer.echo(script if len(script) < _PRINTED else "Pass --out to get a reproducer.\n")
+        if folder:
+            append_result(folder, record)
+
+    with stoppable("The rest was not tried."), ExitStack() as stack:
+        folder = out and stack.enter_context(_folder(out, title=hunt, cases=len(jobs), strict=rules.strict))
+        stack.enter_context(Console(stderr=True).status(hunt))
+        try:
+            run_jobs(jobs, slots, keep)
+        except Refused as error:
+            raise BadInput(error) from None
+    raise typer.Exit(any(v.fails_run(rules.strict) for v in verdicts) or not any(v.passed for v in verdicts))
+
+
+@leaving_no_process()
 def audit(
     ops: Annotated[list[str] | None, typer.Argument(help="By default every op.", metavar="[OP]...")] = None,
     device: Device = "auto",
@@ -42,29 +124,24 @@ def audit(
     deep: Annotated[bool, Option("--deep", help="Many more sizes and mixtures, and longer sequences.")] = False,
     seed: int = 0,
     settings: Settings = None,
-    out: Annotated[Path | None, Option(help="A folder for the scripts that reproduce failures.")] = None,
+    out: Out = None,
     strict: Strict = False,
+    workers: Workers = None,
+    timeout: Timeout = None,
 ) -> None:
     """Hunt for faults in kernels, name their causes and shrink them."""
     if kernel and len(ops or ()) != 1:
         raise BadInput("--kernel needs exactly one op, the one that it computes.")
-    shared = _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed)
+    shared, tier = (
+        _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed),
+        ("quick", "deep")[deep],
+    )
     planned = [(op, {"dtype": name, **shared}) for op in ops or CATALOGUE for name in dtype or DTYPES]
-    cases = [Case.parse(op, **keywords) for op, keywords in planned]  # refuse bad input before anything runs
-    outcomes: list[Outcome] = []
-    for case, (op, keywords) in zip(cases, planned, strict=True):
-        outcomes.append(found := nk.audit(op, tier="deep" if deep else "quick", **keywords))
-        typer.echo(f"{found}\n")
-        if found.reproducer and out:
-            out.mkdir(parents=True, exist_ok=True)
-            script = out / f"reproduce_{case.operator.name}_{case.dtype}.py"
-            script.write_text(found.reproducer, encoding="utf-8")
-            typer.echo(f"Wrote {script}\n")
-        elif found.reproducer:
-            typer.echo(found.reproducer if len(found.reproducer) < 8000 else "Pass --out to get a reproducer.\n")
-    _exit(outcomes, strict)
+    jobs = [_job(op, keywords, partial(audited, keywords | {"tier": tier})) for op, keywords in planned]
+    _hunt(f"{tier} audit", jobs, out, workers, Rules(timeout, strict))
 
 
+@leaving_no_process()
 def sweep(
     op: str,
     device: Device = "auto",
@@ -73,8 +150,10 @@ def sweep(
     limit: Annotated[int | None, Option(help="Stop after about this many inputs, spread over the range.")] = None,
     settings: Settings = None,
     strict: Strict = False,
+    out: Out = None,
+    timeout: Timeout = None,
 ) -> None:
     """Judge a unary op on every bit pattern, or a gated op on every pair."""
-    found = nk.sweep(op, limit=limit, **_keywords(settings, device=device, dtype=dtype, kernel=kernel))
-    typer.echo(found)
-    _exit([found], strict)
+    keywords = _keywords(settings, device=device, dtype=dtype, kernel=kernel)
+    job = _job(op, keywords, partial(swept, keywords | {"limit": limit}, torch.get_num_threads()))
+    _hunt("sweep", [job], out, 1, Rules(timeout, strict))

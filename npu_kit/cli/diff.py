@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from npu_kit.cli.summary import console
-from npu_kit.errors import BadInput
 from npu_kit.runs.diff import KINDS, diff_runs
 from npu_kit.views.page import write_diff_report
 
@@ -20,7 +19,7 @@ def diff(
     after: Annotated[Path, typer.Argument(help="The later run's folder.")],
     html: Annotated[Path | None, typer.Option(help="Also write every change to this page.")] = None,
 ) -> None:
-    """Show what changed between two runs. Exits 1 on a regression."""
+    """Show what changed between two runs. Exits 1 on a regression, or if either run is unfinished."""
     found, out = diff_runs(before, after), console()
     for fact in found["environment"]:
         out.print(f"environment: {fact['name']}: {fact['before'] or 'absent'} -> {fact['after'] or 'absent'}")
@@ -34,10 +33,9 @@ def diff(
         elif counts[change["kind"]] == _LISTED + 1:
             out.print(f"... and more of the kind {change['kind']}. --html shows them all.")
     if html:
-        try:
-            out.print(f"Report: {write_diff_report(found, html)}")
-        except OSError as error:
-            raise BadInput(f"Cannot write {html}: {error.strerror}.") from None
+        out.print(f"Report: {write_diff_report(found, html)}")
+    for doubt in found["doubts"]:
+        out.print(doubt, style="red")
     tally = ", ".join(f"{kind}: {counts[kind]}" for kind in KINDS if counts[kind]) or "no result changed"
     out.print(f"{found['compared']} cases compared; {tally}." if found["compared"] else "The runs share no case.")
-    raise typer.Exit(int(bool(counts["regression"]) or not found["compared"]))
+    raise typer.Exit(int(bool(counts["regression"] or found["doubts"]) or not found["compared"]))

@@ -10,7 +10,7 @@ def drift(
     function: Annotated[
         str, typer.Argument(metavar="MODULE:FUNCTION", help="It runs the model, and returns a scalar.")
     ],
-    out: Annotated[Path, typer.Option(help="The folder for report.html, drift.png and the failing calls.")],
+    out: Annotated[Path, typer.Option(help="The folder for report.html and the failing calls.")],
     advice: Annotated[bool, typer.Option(help="Find what to keep in float32, and try it.")] = True,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from npu_kit.cli.summary import console
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, path_of
 from npu_kit.grids.bundled import BUNDLED, bundled_files
 
 
@@ -14,7 +14,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if 
     """Copy the notebooks and grids out of the package. No file is ever overwritten."""
     out, copied = console(), 0
     for name in bundled_files():
-        target, content = folder.expanduser() / name, (BUNDLED / name).read_bytes()
+        target, content = path_of(folder) / name, (BUNDLED / name).read_bytes()
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if not target.exists() and not target.is_symlink():

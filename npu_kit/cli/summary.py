@@ -1,17 +1,17 @@
-"""What a command prints and returns when a folder of results is complete."""
+"""What a command prints as results arrive, and prints and returns once they are complete."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 
 from npu_kit.judging.result import Verdict
-from npu_kit.runs.junit import write_junit
-from npu_kit.runs.records import Record, read_records, stub_of
-from npu_kit.views.page import write_report
+from npu_kit.runs.records import Record, title_of
 
 STYLES = {"pass": "green", "known": "cyan", "unsupported": "dim"}  # the others are red
 _LISTED = 20  # cases, of those that fail and of those that are unsupported
@@ -23,19 +23,21 @@ def console() -> Console:
 
 
 def describe(record: Record) -> str:
-    return f"{record['verdict'].upper()}: {stub_of(record).title}"
+    return f"{record['verdict'].upper()}: {title_of(record)}"
 
 
-class _Summary:
-    def __init__(self, strict: bool) -> None:
+class Summary:
+    def __init__(self, records: Iterable[Record], strict: bool = False) -> None:
         self.strict = strict
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.total: Counter[str] = Counter()
-        self.failures: list[str] = []
+        self.failures: list[tuple[int, str]] = []
         self.causes: Counter[tuple[str, str]] = Counter()  # of the verdicts that do not fail the run
         self.known: set[str] = set()
         self.absent: set[str] = set()
         self.emulated = False
+        for record in records:
+            self.add(record)
 
     def add(self, record: Record) -> None:
         verdict = record["verdict"]
@@ -46,10 +48,9 @@ class _Summary:
         self.emulated |= bool(record.get("emulated"))
         if not Verdict(verdict).fails_run(self.strict):
             self.causes.update([(verdict, record.get("cause") or "")] if verdict != "pass" else [])
-        elif len(self.failures) < _LISTED:
-            self.failures.append(
-                "\n    ".join(filter(None, [describe(record), record.get("cause"), record.get("notebook")]))
-            )
+        elif self.total[verdict] <= _LISTED:
+            story = "\n    ".join(filter(None, [describe(record), record.get("cause"), record.get("notebook")]))
+            self.failures.append((Verdict(verdict).place, story))
 
     @property
     def failed(self) -> int:
@@ -67,32 +68,55 @@ class _Summary:
 
     def lines(self) -> list[str]:
         lines = [f"{count} {verdict}: {cause}" for (verdict, cause), count in self.causes.most_common(_LISTED)]
-        lines += self.failures + ([f"... and {self.failed - _LISTED} more."] if self.failed > _LISTED else [])
+        lines += [story for _, story in sorted(self.failures, key=lambda failure: failure[0])[:_LISTED]]
+        lines += [f"... and {self.failed - _LISTED} more."] if self.failed > _LISTED else []
         if gone := sorted(self.absent - self.known):
             lines.append(f"Known issues that apply to this run, but that no case shows: {', '.join(gone)}.")
         if self.emulated:
             lines.append("Results on an emulated device are no evidence about hardware.")
         return lines
 
+    @property
+    def _judged(self) -> int:
+        return self.total["pass"] + self.total["known"]
 
-def conclude(folder: Path, strict: bool = False, only: Container[str] | None = None) -> int:
-    """Write junit.xml and report.html, and print a summary. Returns the exit status, of the ids in `only` if given."""
-    summary, out = _Summary(strict), console()
-    for record in read_records(folder):
-        if only is None or record.get("id") in only:
-            summary.add(record)
-    write_junit(folder, strict)
-    report = write_report(folder)
-    if summary.total:
-        out.print(summary.table(), soft_wrap=False)
-    for line in summary.lines():
-        out.print(line)
-    cases, judged = summary.total.total(), summary.total["pass"] + summary.total["known"]
-    if summary.failed:
-        out.print(f"{summary.failed} of {cases} cases did not pass. Report: {report}", style="bold red")
-    elif 2 * judged < cases or not judged:
-        few = f"Only {judged} of {cases} cases were" if judged else "Nothing was"
-        out.print(f"{few} judged. Report: {report}", style="bold red")
-    else:
-        out.print(f"{judged} of {cases} cases passed, and none failed. Report: {report}", style="bold green")
-    return int(bool(summary.failed) or 2 * judged < cases or not judged)
+    @property
+    def doubts(self) -> list[str]:
+        """Why it is no pass, though nothing failed."""
+        if self.failed or (self._judged and 2 * self._judged >= self.total.total()):
+            return []
+        return [
+            f"Only {self._judged} of {self.total.total()} cases were judged." if self._judged else "Nothing was judged."
+        ]
+
+    def show(self, written: Path) -> int:
+        """Returns the exit status."""
+        out, cases = console(), self.total.total()
+        if cases:
+            out.print(self.table(), soft_wrap=False)
+        for line in self.lines():
+            out.print(line)
+        bad = [f"{self.failed} of {cases} cases did not pass."] if self.failed else self.doubts
+        end = bad[0] if bad else f"{self._judged} of {cases} cases passed, and none failed."
+        out.print(f"{end} Report: {written}", style="bold red" if bad else "bold green")
+        return int(bool(bad))
+
+
+@contextmanager
+def progress(total: int, done: int, strict: bool) -> Iterator[Callable[[Record], None]]:
+    """A bar on a terminal. A log gets a line for every tenth instead."""
+    out = console()
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=out, refresh_per_second=2, disable=not out.is_terminal) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def on_record(record: Record) -> None:
+            nonlocal done
+            done += 1
+            bar.advance(task)
+            if Verdict(record["verdict"]).fails_run(strict):
+                out.print(describe(record), style="red")
+            if not out.is_terminal and done * 10 // total > (done - 1) * 10 // total:
+                out.print(f"{done}/{total} done")
+
+        yield on_record

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from npu_kit.errors import path_of
+
 Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
 Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
 Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused or stepwise.")]
@@ -36,12 +38,13 @@ def watch(
     findings = Findings(out, shlex.join(command), device, strict=strict, whole=whole)
     with watching_into(findings, every, require):
         status = run_script(command)
+        findings.is_unfinished = bool(status)
     print(findings.summary(), file=sys.stderr)  # stdout is the script's
     raise typer.Exit(status or findings.exit_status)
 
 
 def judge(
-    path: Annotated[Path, typer.Argument(help="A saved call, an msprobe dump, or a folder that holds some.")],
+    path: Annotated[Path, typer.Argument(help="A saved call, an msprobe dump, a folder of some, or a survey.")],
     out: Out,
     device: Device = None,
     made_on: Annotated[
@@ -56,7 +59,7 @@ def judge(
     from npu_kit.capture.stored import judge_stored
 
     findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict)
-    grid = judge_stored(findings, path, made_on=made_on, hf32=hf32, require=require)
+    grid = judge_stored(findings, path_of(path), made_on=made_on, hf32=hf32, require=require)
     print(findings.summary())
     if grid:
         run = shlex.join(["npu-kit", "run", str(grid), "--out", str(grid.with_suffix(""))])

@@ -12,7 +12,7 @@ import torch
 from npu_kit.devices.base import Backend
 from npu_kit.devices.chips import CHIPS, EMULATED
 from npu_kit.devices.emu.backend import EmuBackend
-from npu_kit.errors import BadInput, unknown
+from npu_kit.errors import BadInput, unknown, why_torch_npu_fails
 
 ACCELERATORS = ("npu", "cuda", "xpu", "mps")  # in the order that `auto` tries them
 DEVICE_KINDS = (*ACCELERATORS, "cpu", "emu", "given tensors", "unknown")
@@ -21,7 +21,8 @@ FACTS = (  # all that a device's environment may hold
     *("device", "emulated", "chip", "family", "matmul.allow_hf32", "conv.allow_hf32", "matmul.cube_math_type"),
     *("float16_operands", "inf_nan_mode", "jit_compile", "compatible_impl", "deterministic", "fallback_notices"),
     *("matmul.allow_tf32", "cudnn.allow_tf32", "matmul.allow_fp16_reduced_precision_reduction"),
-    "matmul.allow_bf16_reduced_precision_reduction",
+    *("matmul.allow_bf16_reduced_precision_reduction", "cudnn.rnn.allow_tf32", "conv.float16_operands"),
+    "compatible_impl_from_start",
 )
 _EMULATORS = [f"emu:{family}" for family in EMULATED]
 
@@ -32,8 +33,8 @@ def _why_no_torch_npu() -> str | None:
         return "torch_npu is not installed"
     try:
         importlib.import_module("torch_npu")
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"torch_npu is installed but does not load ({error})"
+    except Exception as error:  # it raises a plain one for a toolkit that it cannot find
+        return why_torch_npu_fails(error)
     return None
 
 

@@ -1,6 +1,7 @@
 """What `check` needs from a device."""
 
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +11,28 @@ import torch
 from torch import Tensor
 
 from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
+from npu_kit.cases.spellings import PLAIN_FORMATS
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import Unsupported
 
 Kernel = Callable[..., Any]
+_UNITS = {  # by the names of catalogue ops and of ATen's
+    "conv": re.compile(r"conv(?!ert)"),
+    "rnn": re.compile(r"^(gru|lstm)$|_rnn"),
+    "matmul": re.compile(r"(mm|mv|dot)(\b|_)|matmul|^(npu_)?linear|attention|lstm_cell"),
+}
+
+
+def unit_of(op: str) -> str | None:
+    """Which precision switch governs the op's products, if it has any."""
+    return next((unit for unit, names in _UNITS.items() if names.search(op)), None)
+
+
+def _allows_tf32(owner: Any, part: str | None = None) -> bool:
+    """Once `fp32_precision` has been set, reading the older `allow_tf32` may raise."""
+    newer = getattr(getattr(owner, part, None) if part else owner, "fp32_precision", None)
+    return owner.allow_tf32 if newer is None else newer == "tf32"
 
 
 class Backend:
@@ -50,26 +69,26 @@ class Backend:
             return {}
         matmul = torch.backends.cuda.matmul
         return {
-            "matmul.allow_tf32": matmul.allow_tf32,
-            "cudnn.allow_tf32": torch.backends.cudnn.allow_tf32,
+            "matmul.allow_tf32": _allows_tf32(matmul),
+            "cudnn.allow_tf32": _allows_tf32(torch.backends.cudnn, "conv"),
+            "cudnn.rnn.allow_tf32": _allows_tf32(torch.backends.cudnn, "rnn"),
             "matmul.allow_fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
             "matmul.allow_bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
         }
 
     def hf32(self, op: str) -> bool:
         """Whether the device's own kernel for `op` multiplies float32 operands with fewer bits."""
-        return self.switches().get(
-            "cudnn.allow_tf32" if op in ("conv2d", "gru", "lstm") else "matmul.allow_tf32", False
-        )
+        switch = {"conv": "cudnn", "rnn": "cudnn.rnn", "matmul": "matmul", None: None}[unit_of(op)]
+        return self.switches().get(f"{switch}.allow_tf32", False)
 
     def variants(self, op: str) -> list[str]:
         """The names of the device's kernels for `op`. The first is the default."""
         return ["torch"]
 
-    def kernel(self, call: Call, variant: str | None) -> Kernel:
+    def kernel(self, case: Case, call: Call) -> Kernel:
         """The device's own kernel, in torch's conventions. Raises `Unsupported` for a call outside its limits."""
-        if variant not in (None, "torch"):
-            raise Unsupported(f"{self.name} has no variant {variant!r} of {call.op.name}.")
+        if case.variant not in (None, *self.variants(call.op.name)):
+            raise Unsupported(f"{self.name} has no variant {case.variant!r} of {call.op.name}.")
         return TORCH_KERNELS.get(call.op.name, call.op.formula)
 
     def to_device(self, tensor: Tensor) -> Tensor:
@@ -78,7 +97,7 @@ class Backend:
 
     def cast_format(self, tensor: Tensor, storage_format: int) -> tuple[Tensor, int]:
         """The tensor in an Ascend storage format, and the format that it really has after the cast."""
-        if storage_format not in (0, 2):  # these two are plain row-major memory
+        if storage_format not in PLAIN_FORMATS:
             raise Unsupported(f"{self.name} has no storage format {storage_format}.")
         return tensor, storage_format
 
@@ -86,6 +105,9 @@ class Backend:
         module = getattr(torch, self.device.type)
         has_own = self.device.type != "cpu" and hasattr(module, "mem_get_info")
         return module.mem_get_info(self.device)[0] if has_own else psutil.virtual_memory().available
+
+    def ensure_running(self, error: BaseException | None = None) -> None:
+        """Raises `DeviceLost` if kernels no longer run. Most devices say so themselves, at every launch."""
 
     @contextmanager
     def running(self) -> Iterator[list[str]]:

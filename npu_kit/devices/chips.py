@@ -53,10 +53,10 @@ _CHIPS = (
     ),
 )
 CHIPS = {chip.family: chip for chip in _CHIPS}
+NEW_CHIP = Chip("unknown", "unknown", 0, gelu_is_tanh=False)
 EMULATED = ("a2", "910a", "950")  # the first is the default
 
 
 def chip_of(soc_version: int) -> Chip:
     """By code, since names mislead: a bare `Ascend910B` is a 910A. A new chip is granted no known deviation."""
-    new = Chip("unknown", "unknown", 0, gelu_is_tanh=False)
-    return next((chip for chip in _CHIPS if soc_version // 10 == chip.soc_version // 10), new)
+    return next((chip for chip in _CHIPS if soc_version // 10 == chip.soc_version // 10), NEW_CHIP)

@@ -2,14 +2,19 @@
 
 import os
 import re
+import stat
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _NOTICE = re.compile(rb"CAUTION: The operator '([^']+)'[^\n]*will fall back to run on the CPU")
+_STDERR = Path("/proc/self/fd/2")
 _announced: dict[str, str] = {}  # torch_npu speaks once for each op in a process, so this lasts as long
 
 
@@ -30,21 +35,43 @@ class _Repeats(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@cache
+def _held_back(process: int) -> tuple[IO[bytes], subprocess.Popen[bytes]]:
+    """A file for what is written to stderr, and a guardian. If this process dies, that passes on its last words."""
+    file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+    command = ["sh", "-c", f"read _; cat /dev/fd/{file.fileno()} >&2"]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "pass_fds": [file.fileno()]}
+    return file, subprocess.Popen(command, start_new_session=True, **pipes)
+
+
+@contextmanager
+def _into_a_file() -> Iterator[None]:
+    """A terminal or a pipe cannot be read back. It gets the text afterwards."""
+    file, _ = _held_back(os.getpid())
+    with os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            file.seek(0)
+            stderr.write(file.read())
+            file.truncate(0)
+
+
 @contextmanager
 def noticing_fallbacks() -> Iterator[list[str]]:
-    """On exit the list names what fell back. C++ writes the notices to file descriptor 2; all is passed on after."""
+    """On exit the list names what fell back. C++ writes the notices to file descriptor 2."""
     found: list[str] = []
     with ExitStack() as stack:
-        captured = stack.enter_context(tempfile.TemporaryFile())
-        stderr = stack.enter_context(os.fdopen(os.dup(2), "wb"))
+        if not (stat.S_ISREG(os.fstat(2).st_mode) and os.access(_STDERR, os.R_OK)):
+            stack.enter_context(_into_a_file())
         if _announced:
             stack.enter_context(_Repeats(found))
-        os.dup2(captured.fileno(), 2)
+        written = stack.enter_context(_STDERR.open("rb"))
+        written.seek(0, os.SEEK_END)
         try:
             yield found
         finally:
-            os.dup2(stderr.fileno(), 2)
-            captured.seek(0)
-            stderr.write(text := captured.read())
-            found += (name.decode() for name in _NOTICE.findall(text))
+            found += (name.decode() for name in _NOTICE.findall(written.read()))
             _announced.update({_stem(name): name for name in found})

@@ -1,6 +1,8 @@
 """Run a kernel on a device, and watch what it does to memory."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +17,26 @@ from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.placing import PREFILL, Placed, Writable
 from npu_kit.dtypes import same_bits
 from npu_kit.errors import Unsupported
+from npu_kit.ops.importing import as_one_process
 
 # With these words torch itself says that a step leaves autograd.
 _LEAVES_AUTOGRAD = re.compile(
     r"^Can't call numpy\(\) on Tensor that requires grad|^\w+\(\): functions with out=\.\.\. arguments don't support"
 )
+
+LISTENERS: list[Callable[[Case | None], object]] = []  # told of each case as its kernel starts, and None as it ends
+
+
+@contextmanager
+def launching(case: Case) -> Iterator[None]:
+    for listener in LISTENERS:
+        listener(case)
+    try:
+        with as_one_process():
+            yield
+    finally:
+        for listener in LISTENERS:
+            listener(None)
 
 
 def other_values(x: Any) -> Any:
@@ -47,7 +64,7 @@ class Launch:
     @torch.inference_mode(False)
     def observe(self) -> Observed:
         backward = self.call.grad_outputs is not None and self.case.has_backward
-        with self.backend.running() as fallbacks:
+        with launching(self.case), self.backend.running() as fallbacks:
             if self.case.call_history == "other_inputs":
                 self._run(self._other_call(), backward=backward)
             observed = self._run(self.call, backward=backward, history=self.case.call_history)

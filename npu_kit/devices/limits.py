@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
 from npu_kit.devices.chips import Chip
 from npu_kit.devices.formats import BASE_OF, FRACTAL_NZ
 from npu_kit.dtypes import DTYPES, dtype_name
@@ -39,6 +40,7 @@ class Limits:
     families: tuple[str, ...] = ()  # empty: any
     aclop: bool = False
     takes_empty: bool = True
+    takes_strided: bool = True
     one_dtype: bool = False
     rule: Callable[[Call, Chip, bool], str | None] = lambda call, chip, jit_compile: None
 
@@ -52,7 +54,7 @@ class Limits:
             return f"takes {' or '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
         return None
 
-    def broken(self, call: Call, chip: Chip, jit_compile: bool) -> str | None:
+    def broken(self, case: Case, call: Call, chip: Chip, jit_compile: bool) -> str | None:
         x = call.inputs[0]
         if reason := self.missing(chip, x.dtype if x.dtype in DTYPES.values() else call.dtype):
             return reason
@@ -61,6 +63,8 @@ class Limits:
             return f"takes rank {ranks}, not {x.dim()}"
         if not self.takes_empty and not x.numel():
             return "takes no empty tensor"
+        if not self.takes_strided and (case.is_strided or not x.is_contiguous()):
+            return "takes no strided input"
         if self.one_dtype and any(t.dtype != x.dtype for t in call.inputs if t is not None and t.is_floating_point()):
             return "needs all its inputs in one dtype"
         return self.rule(call, chip, jit_compile)
@@ -68,6 +72,10 @@ class Limits:
 
 def _first(*rules: tuple[object, str]) -> str | None:
     return next((reason for is_broken, reason in rules if is_broken), None)
+
+
+def _holds(is_excluded: Callable[[torch.Tensor], torch.Tensor], *tensors: torch.Tensor | None) -> bool:
+    return any(is_excluded(x).any() for x in tensors if x is not None and not x.is_meta)
 
 
 def _lstm_cell(call: Call, chip: Chip, jit_compile: bool) -> str | None:
@@ -84,6 +92,7 @@ def _rms_norm(call: Call, chip: Chip, jit_compile: bool) -> str | None:
     return _first(
         (gamma is not None and gamma.dtype not in dtypes, "needs the weight in x's dtype, or in float32 on a2 and a3"),
         (chip.family == "310p" and x.shape[-1] * x.element_size() < 32, "needs rows of at least 32 bytes on the 310p"),
+        (chip.family == "310p" and _holds(lambda t: ~t.isfinite(), x, gamma), "takes no Inf or NaN on the 310p"),
     )
 
 
@@ -111,12 +120,19 @@ def _rotary(call: Call, chip: Chip, jit_compile: bool) -> str | None:
             not half and torch.Size(batch_and_heads).numel() >= 1000,
             "takes batch × heads below 1000 when mode=interleave",
         ),
+        (
+            call.grad_outputs and torch.Size(batch_and_heads).numel() > 1024,
+            "has gradients for cos and sin only up to batch × heads of 1024. backward=False does without them",
+        ),
+        (_holds(lambda table: ~(table.abs() <= 1), cos, sin), "takes cos and sin within [-1, 1]"),
     )
 
 
 def _attention(call: Call, chip: Chip, jit_compile: bool) -> str | None:
-    q, _, v, _ = call.inputs
+    q, k, v, _ = call.inputs
     return _first(
+        (not (q.numel() and k.numel()), "takes no empty batch or sequence"),
+        (v.shape[3] > k.shape[3], "takes no v that is wider than k"),
         (max(q.shape[3], v.shape[3]) > 768, "takes a head width of at most 768"),
         (q.shape[1] > 256, f"takes at most 256 query heads, not {q.shape[1]}"),
     )
@@ -180,8 +196,10 @@ def _paged(call: Call, chip: Chip, jit_compile: bool) -> str | None:
 
 
 def _packed(call: Call, chip: Chip, jit_compile: bool) -> str | None:
-    q, *_, starts = call.inputs
+    q, k, v, starts = call.inputs
     return _first(
+        (not q.numel(), "takes no empty batch"),
+        (v.shape[2] > k.shape[2], "takes no v that is wider than k"),
         (q.shape[1] > 256 or q.shape[2] > 768, "takes at most 256 heads, of a width up to 768"),
         (len(starts) > 1025, "takes at most 1,024 sequences"),
     )
@@ -195,7 +213,7 @@ LIMITS = {  # by the name of a fused kernel, or of the op for torch's
     "npu_gelu": Limits(ranks=range(9)),
     "npu_silu": Limits(_NO_BFLOAT16, aclop=True),
     "npu_mish": Limits(_NO_BFLOAT16, aclop=True),
-    "npu_swiglu": Limits(ranks=range(1, 9), families=_A2, takes_empty=False),
+    "npu_swiglu": Limits(ranks=range(1, 9), families=_A2, takes_empty=False, takes_strided=False),
     "npu_lstm_cell": Limits(_NO_BFLOAT16, aclop=True),
     "npu_linear": Limits(_NO_BFLOAT16, ranks=range(2, 3), one_dtype=True),
     "npu_rms_norm": Limits(ranks=range(2, 9), rule=_rms_norm),
@@ -225,13 +243,13 @@ def variants_of(op: str) -> list[str]:
     return [FUSED[op], "torch"] if op == "lstm_cell" else ["torch", FUSED[op]]
 
 
-def choose_kernel(call: Call, variant: str | None, chip: Chip, *, jit_compile: bool) -> str:
+def choose_kernel(case: Case, call: Call, chip: Chip, *, jit_compile: bool) -> str:
     """The fused kernel's name, or the op's for torch's kernel. Raises `Unsupported` outside that kernel's limits."""
     op, variants = call.op.name, variants_of(call.op.name)
-    if (variant := variant or variants[0]) not in variants:
+    if (variant := case.variant or variants[0]) not in variants:
         raise Unsupported(f"Ascend has no variant {variant!r} of {op}; it has {' and '.join(variants)}.")
     name = op if variant == "torch" else variant
-    if name in LIMITS and (reason := LIMITS[name].broken(call, chip, jit_compile)):
+    if name in LIMITS and (reason := LIMITS[name].broken(case, call, chip, jit_compile)):
         raise Unsupported(f"Ascend's {name} {reason}.")
     return name
 

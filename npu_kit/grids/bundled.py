@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from npu_kit.errors import BadInput, unknown
+from npu_kit.errors import BadInput, path_of, unknown
 from npu_kit.ops import find_op
 
 PACKAGE = Path(__file__).parents[1]
@@ -13,7 +13,7 @@ BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.par
 
 def find_grid(name: str) -> Path:
     """A file, else the bundled grid of that name."""
-    path = Path(name).expanduser()
+    path = path_of(name)
     if path.exists() and not path.is_dir():
         return path
     grids = {grid.stem: grid for grid in sorted((BUNDLED / "params").glob("*.yml"))}
@@ -30,17 +30,21 @@ def bundled_files() -> list[Path]:
     return [path.relative_to(BUNDLED) for path in found if path.is_file() and not path.name.startswith(".")]
 
 
+def bundled_template(op: str) -> Path:
+    name = "verify" if find_op(op).as_written else "any_op" if ":" in op else find_op(op).name
+    return BUNDLED / "notebooks" / f"{name}.ipynb"
+
+
 def find_templates(ops: Iterable[str], folder: Path | None) -> dict[str, Path]:
     """Each op's notebook: from `folder` if it is there, else the bundled one. By default `folder` is ./notebooks."""
     if folder and not folder.is_dir():
         raise BadInput(f"There is no folder {folder}.")
     found = {}
     for op in ops:
-        name = "verify.ipynb" if find_op(op).as_written else "any_op.ipynb" if ":" in op else f"{op}.ipynb"
-        own = (folder or Path("notebooks")) / name
+        own = (folder or Path("notebooks")) / bundled_template(op).name
         if folder and own.exists() and not _takes_parameters(own):
             raise BadInput(f"{own} is no notebook with a cell tagged `parameters`.")
-        found[op] = own if _takes_parameters(own) else BUNDLED / "notebooks" / name
+        found[op] = own if _takes_parameters(own) else bundled_template(op)
     return found
 
 

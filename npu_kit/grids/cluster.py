@@ -116,7 +116,7 @@ class _RemoteSlot:
         if job.id not in self._cluster.lost:  # the kernel runs in a child, so a lost actor is seldom its fault
             self._cluster.lost.add(job.id)
             raise Lost
-        return Done(job, error_record(job, self._device, self._cluster.environment(self._device), cause))
+        return Done(job, error_record(job.case(self._device), self._cluster.environment(self._device), cause))
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, ScalarNode, Se
 from yaml.composer import Composer
 from yaml.reader import ReaderError
 
+from npu_kit.cases.letters import plain
 from npu_kit.errors import BadInput
 
 MAX_BYTES = 4 * 2**20
@@ -42,8 +42,7 @@ class GridFile:
             raise BadInput(f"Cannot read {self.path}: {error.strerror}.") from None
         if len(data) > MAX_BYTES:
             raise BadInput(f"{self.path} is past the limit of {MAX_BYTES // 2**20} MiB for a grid file.")
-        text = data.decode(json.detect_encoding(data), errors="replace")  # a comment may be in any encoding
-        text = unicodedata.normalize("NFKC", text)  # full-width commas and letters, and no-break spaces
+        text = plain(data.decode(json.detect_encoding(data), errors="replace"))  # a comment may be in any encoding
         try:
             root = _Loader(text).get_single_node()
         except MarkedYAMLError as error:

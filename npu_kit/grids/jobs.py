@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,6 +13,7 @@ from npu_kit.dtypes import parse_dtype
 from npu_kit.errors import BadInput
 from npu_kit.grids.sources import digest
 from npu_kit.judging.memory import memory_needed
+from npu_kit.runs.records import Record
 
 BASE_SECONDS = SECONDS_PER_GIB = 300
 
@@ -23,6 +24,7 @@ class Job:
     device: str
     memory: int  # bytes
     encoded: str  # the other keywords, as JSON: a tenth of the memory of a `Case`
+    errand: Callable[[Case], Record] | None = None  # what to do with the case, if not to check it. It is pickled
 
     @classmethod
     def of(cls, case: Case, device: str | None = None) -> "Job":

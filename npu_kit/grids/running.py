@@ -5,9 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from npu_kit.grids.bundled import bundled_template
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import Slot, run_jobs
-from npu_kit.grids.sources import UserCode, digest, judging_code
+from npu_kit.grids.sources import UserCode, digest, judging_code, state_of
 from npu_kit.grids.workers import Done, Record, Rules
 from npu_kit.runs.folder import Results
 
@@ -32,33 +33,50 @@ class Run:
         self.environments = {device: place.environment(device) for device in dict.fromkeys(j.device for j in grid)}
         # All of it is read now, before anything runs, so that a file edited meanwhile cannot pass for what ran.
         code = judging_code()
-        users = {names: UserCode(names).digest() if names else "" for names in {job.user_names for job in grid}}
-        self._basis = cache(lambda device, names: digest(code, users[names], self.environments[device]))
-        self._template_stamp = cache(lambda op: digest(rules.templates[op]))
+        users = {names: UserCode(names) for names in {job.user_names for job in grid}}
+        digests = {names: user.digest() if names else "" for names, user in users.items()}
+        # Ray lays the imported files out in a folder of its own, where they seem to have been loaded from.
+        self._imported = {name for user in users.values() for name in user.files if not Path(name).exists()}
+        self._file, self._library = cache(state_of), cache(lambda name: UserCode([name]).digest())
+        self._basis = cache(lambda device, names: digest(code, digests[names], self.environments[device]))
+        self._bundled = cache(lambda op: bundled_template(op).read_text(encoding="utf-8"))
+        self._digest = cache(digest)
 
     def _stamp(self, job: Job, record: Record) -> str:
         """An error might not happen under another time limit."""
         limit = job.time_limit(self._rules.timeout) if record["verdict"] == "error" else None
-        return digest(job.encoded, self._basis(job.device, job.user_names), limit)
+        libraries = map(self._library, record.get("loaded", {}).get("libraries", ()))
+        return digest(job.encoded, self._basis(job.device, job.user_names), limit, *libraries)
 
     def _notebook_stamp(self, job: Job, record: Record) -> str:
-        """`strict` decides whether a known issue raises in the notebook."""
-        return digest(self._template_stamp(job.keywords["op"]), self._rules.strict and record["verdict"] == "known")
+        """Of the notebook that would take part now. Without one, the bundled one stands in: it changes no result."""
+        op, verdict = job.keywords["op"], record["verdict"]
+        template = self._rules.templates[op] if self._rules.wants_notebook(verdict) else self._bundled(op)
+        gives_the_result = not self._rules.failures_only and self._rules.wants_notebook(verdict)
+        may_differ = gives_the_result and (template != self._bundled(op) or verdict == "error")
+        return digest(self._digest(template), may_differ, self._rules.strict and verdict == "known")
+
+    def _is_current(self, job: Job, record: Record) -> bool:
+        files = record.get("loaded", {}).get("files", {})
+        return (
+            record.get("stamp") == self._stamp(job, record)
+            and all(self._file(Path(name)) == state for name, state in files.items() if name not in self._imported)
+            and ("notebook" not in record or record.get("notebook_stamp") == self._notebook_stamp(job, record))
+        )
 
     def resume(self, redo: Callable[[Record], bool]) -> int:
         """Returns how many earlier results were set aside."""
 
         def still_holds(record: Record) -> bool:
             job = self._grid.get(str(record.get("id")))
-            if job is None or record.get("stamp") != self._stamp(job, record):
+            if job is None or not self._is_current(job, record):
                 return False
             if job.id not in self._chosen:
                 return True
             if redo(record) or record.get("lacked_memory"):
                 return False
             return not self._rules.wants_notebook(record["verdict"]) or (
-                record.get("notebook_stamp") == self._notebook_stamp(job, record)
-                and (self._folder / record["notebook"]).is_file()
+                "notebook" in record and (self._folder / record["notebook"]).is_file()
             )
 
         return self._results.resume(still_holds)

@@ -8,21 +8,28 @@ import sys
 from importlib import import_module
 from multiprocessing.connection import Client
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from npu_kit.cases.case import Case
 from npu_kit.devices import find_backend
-from npu_kit.errors import BadInput
+from npu_kit.devices.launch import LISTENERS
+from npu_kit.errors import BadInput, DeviceLost
 from npu_kit.grids.jobs import Job
+from npu_kit.grids.sources import Loads
 from npu_kit.grids.state import State, Switches, seed_everything
+from npu_kit.hunt.repeating import script_for_failure
 from npu_kit.judging.checking import run_case
 from npu_kit.judging.result import Result
 from npu_kit.ops.importing import import_named
 from npu_kit.runs.records import Record, record_of
 
 _LARGE = 2**28  # bytes: after such a case, what a device keeps cached would look like memory in use
+
+
+class Running(NamedTuple):
+    case: dict[str, Any] | None  # None once its kernel has returned
 
 
 class Session:
@@ -37,11 +44,13 @@ class Session:
         self._switches = Switches()
         self._fresh = self._switches.read()
         self._set_by_import: dict[str, State] = {}
-        self._is_large = False
+        self._is_large = self._is_users = False
+        self._loads = Loads()
         gc.freeze()  # or each collection would walk all of torch
 
     def prepare(self, job: Job) -> Case:
-        wanted = dict(self._fresh)
+        wanted, self._is_users = dict(self._fresh), bool(job.user_names)
+        self._loads.is_on = self._is_users
         for name in job.user_names:
             if (module := name.partition(":")[0]) not in self._set_by_import:
                 self._switches.restore(self._fresh)
@@ -56,6 +65,10 @@ class Session:
 
     def tidy(self) -> bool:
         """False if something is left that only a new process is free of."""
+        try:
+            self._backend.ensure_running()
+        except DeviceLost:
+            return False
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
         compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
@@ -69,21 +82,23 @@ class Session:
             getattr(getattr(torch, self._backend.device.type), "empty_cache", gc.collect)()
         return self._switches.restore(self._fresh) and self._backend.switches() == self.environment["switches"]
 
-    def finish(self, result: Result | None) -> tuple[Record | None, bool]:
-        """The record is made on a tidy process, since it may hold a plot."""
-        is_clean = self.tidy()
-        return None if result is None else record_of(result), is_clean
+    def finish(self, outcome: Result | Record | None) -> tuple[Record | None, bool]:
+        """A result's record is made on a tidy process, since it may hold a plot."""
+        script = script_for_failure(outcome) if isinstance(outcome, Result) else None
+        self._loads.is_on, is_clean = False, self.tidy()
+        record = record_of(outcome, lambda _: script) if isinstance(outcome, Result) else outcome
+        return record and record | ({"loaded": self._loads.so_far()} if self._is_users else {}), is_clean
 
 
 def serve(address: str, device: str) -> None:
-    """A plain worker. It says when a job begins, then sends its record and whether it can take another."""
+    """A plain worker. For a job it sends `Running` as kernels start and end, then the record and whether it is fit."""
     connection, session = Client(address), Session(device)
     connection.send(session.environment)
+    LISTENERS.append(lambda case: connection.send(Running(case.keywords(brief=True) if case else None)))
     while True:
         try:
-            case = session.prepare(connection.recv())
-            connection.send(None)
-            connection.send(session.finish(run_case(case)))
+            case = session.prepare(job := connection.recv())
+            connection.send(session.finish(job.errand(case) if job.errand else run_case(case)))
         except BadInput as error:
             connection.send(error)
 

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import all_suffixes
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from npu_kit.judging.known import known_issue_files
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 _CODE = (*all_suffixes(), ".cpp", ".cc", ".c", ".h", ".cu", ".cuh", ".asc")  # kernels may be compiled on import
 _ACCOUNTED_FOR = {"npu_kit", "torch", "numpy", "__main__", *sys.stdlib_module_names}
+_LARGE = 2**24  # bytes: such a file is known by its size and time
 
 
 def digest(*parts: object) -> str:
@@ -47,7 +50,7 @@ class UserCode:
         self.files: dict[str, Path] = {}  # of modules that are not installed, by their path from sys.path
         self._installed: list[Path] = []
         named = {name.replace(":", ".").partition(".")[0] for name in names}
-        waiting, seen = sorted(named), set(_ACCOUNTED_FOR)
+        waiting, seen = sorted(named), {name for name in _ACCOUNTED_FOR if not Path(f"{name}.py").exists()}
         while waiting:
             if (module := waiting.pop()) not in seen:
                 seen.add(module)
@@ -76,6 +79,48 @@ class UserCode:
         built = [*self._installed, *map(Path, sorted(torch.ops.loaded_libraries))]
         stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in built if path.exists()]
         return digest(stats, *(part for name, path in sorted(self.files.items()) for part in (name, path.read_bytes())))
+
+
+class Loads:
+    """What users' code has loaded in this process, however it did that: by name, by path, late, or as data.
+
+    A module is loaded only once, so every later result is taken to depend on all of it.
+    """
+
+    def __init__(self) -> None:
+        self.is_on, self._here = False, Path.cwd()
+        self._files: dict[str, str | None] = {}  # those here by their relative paths, so that a project can move
+        self._libraries: set[str] = set()
+        self._seen: set[str] = set()
+        sys.addaudithook(self._hear)
+
+    def so_far(self) -> dict[str, Any]:
+        return {"files": dict(self._files), "libraries": sorted(self._libraries)}
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if not self.is_on or event not in ("exec", "import", "open", "ctypes.dlopen"):
+            return
+        given = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[event == "import"]
+        if isinstance(given, str | Path) and (name := os.path.abspath(given)) not in self._seen:  # noqa: PTH100
+            path = Path(name)
+            if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                self._seen.add(name)  # the code's own output
+            elif event != "open" or name.endswith(_CODE) or path.is_relative_to(self._here):
+                self._seen.add(name)
+                self._add(path)
+
+    def _add(self, path: Path) -> None:
+        if home := next((folder for folder in _INSTALLED if path.is_relative_to(folder)), None):
+            self._libraries |= {path.relative_to(home).parts[0].partition(".")[0]} - _ACCOUNTED_FOR
+        elif not path.is_relative_to(PACKAGE) and "__pycache__" not in path.parts and path.is_file():
+            self._files[str(path.relative_to(self._here) if path.is_relative_to(self._here) else path)] = state_of(path)
+
+
+def state_of(path: Path) -> str | None:
+    with suppress(OSError):
+        status = path.stat()
+        return digest(path.read_bytes() if status.st_size < _LARGE else (status.st_size, status.st_mtime_ns))
+    return None
 
 
 def _code_in(folder: Path) -> list[Path]:

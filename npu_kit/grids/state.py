@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 # Attributes of torch. Those that a version or a device lacks are left out. The general come before the particular.
@@ -115,6 +116,18 @@ def undone() -> Iterator[None]:
         yield
     finally:
         switches.restore(before)
+
+
+@contextmanager
+def leaving_no_process() -> Iterator[None]:
+    """A user's module may start one as it is imported, and Python would wait for that before it exits."""
+    before = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def seed_everything(seed: int, device: torch.device) -> None:

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from npu_kit.cases.case import Case
 from npu_kit.devices import find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.child import START_SECONDS, Child, Lost
 from npu_kit.grids.jobs import Job
+from npu_kit.grids.serving import Running
+from npu_kit.hunt.repeating import script_for_crash
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.runs.records import Record, record_of
 
@@ -35,9 +38,13 @@ class Done:
     notebook: str | None = None
 
 
-def error_record(job: Job, device: str, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
-    keywords = job.case(device).keywords(brief=True)
-    return record_of(Result(keywords, environment, Verdict.ERROR, cause, seconds=seconds))
+class Refused(Exception):
+    """An errand's arguments are wrong, which is no fault of the worker or the kernel."""
+
+
+def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
+    result = Result(case.keywords(brief=True), environment, Verdict.ERROR, cause, seconds=seconds)
+    return record_of(result, script_for_crash)
 
 
 class Worker:
@@ -97,8 +104,10 @@ class Worker:
         if self._child and not self._child.kill_worker():
             self.close()
 
-    def _error(self, job: Job, cause: object) -> Record:
-        return error_record(job, self.device, self.environment, str(cause), time.perf_counter() - self._started)
+    def _error(self, job: Job, cause: object, running: dict[str, Any] | None = None) -> Record:
+        """`running` is the case that an errand had got to."""
+        case = Case.parse(**running) if running and job.errand else job.case(self.device)
+        return error_record(case, self.environment, str(cause), time.perf_counter() - self._started)
 
     def cancel(self) -> None:
         """From another thread: make `run` return soon."""
@@ -128,12 +137,21 @@ class PlainWorker(Worker):
         return self._answer(child, START_SECONDS)
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
+        """The time limit is for a kernel. Importing it and judging it have as long as their size needs."""
+        limit, running = job.time_limit(self.rules.timeout), None
+        patience = max(START_SECONDS, job.time_limit(None), limit)
         try:
-            self._answer(child, START_SECONDS, job)  # the user's module is imported
-            record, is_clean = self._answer(child, job.time_limit(self.rules.timeout))
+            answer = self._answer(child, patience, job)
+            while isinstance(answer, Running):
+                running = answer.case
+                answer = self._answer(child, limit if running else patience)
         except Lost as lost:
-            record, is_clean = self._error(job, lost), False
-        return Done(job, record), is_clean
+            return Done(job, self._error(job, lost, running)), False
+        if isinstance(answer, BadInput):
+            if job.errand:
+                raise Refused(answer)
+            return Done(job, self._error(job, answer)), False
+        return Done(job, answer[0]), answer[1]
 
     def _answer(self, child: Child, seconds: float, job: Job | None = None) -> Any:
         deadline = time.monotonic() + seconds
@@ -145,12 +163,9 @@ class PlainWorker(Worker):
                     raise child.died()
                 if time.monotonic() > deadline:
                     raise child.hung(seconds)
-            answer = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             raise child.died() from None
-        if isinstance(answer, BadInput):
-            raise Lost(answer)
-        return answer
 
     def _disconnect(self) -> None:
         if self._connection:

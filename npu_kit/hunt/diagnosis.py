@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput
 from npu_kit.hunt.lengths import elements_of, steps_of
-from npu_kit.hunt.script import PERIOD, reproducer
+from npu_kit.hunt.repeating import with_repeating_inputs
+from npu_kit.hunt.script import reproducer
 from npu_kit.hunt.shrink import Shrinker
 from npu_kit.judging.causes.explaining import Explanation, explain
 from npu_kit.judging.checking import run_case
@@ -70,6 +69,11 @@ def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: s
             yield _finding(failures, pinned)
 
 
+def as_it_is(failure: Failure) -> Finding:
+    result = failure.result
+    return Finding(result.cause or "", Smallest(**vars(result)), reproducer(result, math.inf), [])
+
+
 def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     lead = min(failed, key=lambda failure: failure.rank)
     lead = _if_unrepeatable(lead) or lead
@@ -87,7 +91,7 @@ def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
     if smallest.verdict is not lead.result.verdict:  # a race need not show again
         smallest = replace(shrinker.result)
     smallest.cause = found.cause
-    script = reproducer(_with_repeating_inputs(shrinker.case, smallest), math.inf)
+    script = reproducer(with_repeating_inputs(smallest), math.inf)
     return Finding(found.cause, Smallest(**vars(smallest)), script, found.hints)
 
 
@@ -116,20 +120,3 @@ def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
     wider = [failure for failure in usable if failure.family == "value range"][:1]
     chosen = {id(f): f for f in (lead, *spread, *wider)}
     return [failure.result.evidence for failure in chosen.values() if failure.result.evidence]
-
-
-def _with_repeating_inputs(case: Case, result: Result) -> Result:
-    """A long tensor that repeats a few values takes one line of a script."""
-
-    def repeating(x: Tensor | None) -> Tensor | None:
-        if x is None or x.numel() <= 2 * PERIOD:
-            return x
-        return x.reshape(-1)[-PERIOD:].repeat(x.numel() // PERIOD + 1)[-x.numel() :].reshape(x.shape)
-
-    if result.launch is None or "expanded" in str(case.layout) or case.unused_values:
-        return result
-    call = result.launch.call
-    grads = call.grad_outputs and list(map(repeating, call.grad_outputs))
-    again = run_case(case, replace(call, inputs=list(map(repeating, call.inputs)), grad_outputs=grads), thorough=False)
-    again.cause = result.cause
-    return again if again.verdict is result.verdict else result

@@ -1,5 +1,6 @@
 """`audit` picks the cases itself, and hunts for faults."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.cases import TIERS, Hunt
-from npu_kit.hunt.diagnosis import Failure, diagnose, tried
+from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose, tried
 from npu_kit.hunt.lengths import if_legal
 from npu_kit.hunt.sweeping import arity_of, subject_of
 from npu_kit.judging.checking import kernel_for, variant_of
@@ -56,6 +57,19 @@ class Audit(Outcome):
         return [result for result in self.results if result.verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)]
 
     @property
+    def left_out(self) -> list[str]:
+        """A line for each reason why cases were not judged, with the first such case."""
+        groups: dict[str, list[Result]] = {}
+        for result in self.unjudged:
+            groups.setdefault(re.sub(r"[\d.,]+", "", result.cause or ""), []).append(result)
+        most = sorted(groups.values(), key=len, reverse=True)
+        lines = [
+            f"not judged: {first.title}{f' and {len(rest)} more' * bool(rest)}: {first.cause}"
+            for first, *rest in most[:_NOTES]
+        ]
+        return lines + [f"not judged: {sum(map(len, most[_NOTES:]))} more, in .unjudged"] * (len(most) > _NOTES)
+
+    @property
     def sensitivity(self) -> float | None:
         """Of the op's ordinary case. Each of the others has its own."""
         return next((result.sensitivity for result in self.results if result.passed), None)
@@ -69,9 +83,7 @@ class Audit(Outcome):
         for family, results in self.families.items():
             counts = Counter(result.verdict for result in results)
             lines.append(f"  {family}: {', '.join(f'{counts[v]} {v}' for v in WORST_FIRST if v in counts)}")
-        lines += [f"not judged: {result.title}: {result.cause}" for result in self.unjudged[:3]]
-        lines += [f"not judged: {len(self.unjudged) - 3} more, in .unjudged"] * (len(self.unjudged) > 3)
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join([*lines, *self.left_out, *(f"note: {note}" for note in self.notes)])
 
 
 def audit(
@@ -101,16 +113,24 @@ def audit(
         for family, trial in _trials(hunt):
             if (result := tried(trial)) is None:
                 continue
-            if result.verdict is Verdict.ERROR and trial.weight_dtype and "weight_dtype" not in pinned:
+            is_refusal = result.verdict is Verdict.ERROR and not result.lost_device
+            if is_refusal and trial.weight_dtype and "weight_dtype" not in pinned:
                 result.verdict = Verdict.UNSUPPORTED  # no kernel has to take two dtypes, and most refuse by raising
             families.setdefault(family, []).append(result)
             if result.verdict in (Verdict.FAIL, Verdict.ERROR):
                 failed.append(Failure(family, trial, result))
             else:
                 result.evidence = result.launch = None
+            if result.lost_device:
+                break
         title = f"{tier.lower()} audit of {subject_of(families['ordinary values'][0])}"
         found = Audit(title, *_verdict(families), families)
-        for finding in diagnose([f for f in failed if f.result.verdict is found.verdict], families, pinned):
+        if failed and failed[-1].result.lost_device:  # nothing more can be tried, so nothing can be shrunk
+            found.verdict, findings = Verdict.ERROR, [as_it_is(failed[-1])]
+            found.notes.append(f"The audit ended at its case {len(found.results)}. The others were not tried.")
+        else:
+            findings = list(diagnose([f for f in failed if f.result.verdict is found.verdict], families, pinned))
+        for finding in findings:
             if found.smallest is None:
                 found.cause, found.smallest, found.reproducer = finding.cause, finding.smallest, finding.reproducer
                 found.notes += finding.hints

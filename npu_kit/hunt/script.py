@@ -7,7 +7,9 @@ import io
 import math
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,16 @@ from torch import Tensor
 from npu_kit.devices.base import Kernel
 from npu_kit.devices.launch import Launch
 from npu_kit.devices.placing import PREFILL, memory_for
+from npu_kit.dtypes import bits_of
 from npu_kit.judging.result import Result
-from npu_kit.ops.importing import name_of
+from npu_kit.ops.importing import import_named, name_of
 from npu_kit.ops.own.example import Flat
 from npu_kit.ops.own.primitive import Spelled
 from npu_kit.ops.own.program import state_of
 
-_TAKEN = ("kernel", "function", "flat", "device", "outputs", "grads", "index", "want", "torch", "inf", "nan")
+Spell = Callable[[Tensor], str]
+_TAKEN = {"kernel", "function", "flat", "device", "outputs", "grads", "index", "want", "torch", "inf", "nan"}
+_TAKEN |= {"base64", "io", "json", "pkgutil", "sys", "saved", "header", "data", "file"}
 _FLATTEN = """
 def flat(results):
     if isinstance(results, dict):
@@ -33,52 +38,86 @@ def flat(results):
     return [] if results is None else [torch.as_tensor(results)]
 
 """
+_READ_SAVED = """
+with open({path!r}, "rb") as file:  # a safetensors file
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    data = bytearray(file.read())
+
+
+def saved(name, dtype):
+    start, end = header[name]["data_offsets"]
+    return torch.frombuffer(data[start:end], dtype=dtype).reshape(header[name]["shape"])
+
+"""
+_SPELLED_OUT = 512  # elements: more are given as bytes
 PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
+MAX_LENGTH = 2**21  # characters, of a script in a report
 
 
-def reproducer(result: Result, max_length: float = 8000) -> str:
+def needs_npu_kit(result: Result) -> bool:
+    """The emulator's kernels are part of it."""
+    return result.emulated and "kernel" not in result.case
+
+
+def elements_in(launch: Launch) -> int:
+    return sum(x.numel() for x in (*launch.call.inputs, *(launch.call.grad_outputs or ())) if x is not None)
+
+
+def reproducer(result: Result, max_length: float = MAX_LENGTH, *, saved: Path | None = None) -> str:
     """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
 
-    Where torch alone cannot show it (an emulated device, a large call), it is a line of npu_kit.
+    It reads large tensors from the call that was `saved`, if one was. Where torch alone cannot show the fault (the
+    emulator's kernel, a call too large to spell), it is a line of npu_kit.
     """
     launch = result.launch
     if launch and not (launch.backend.emulated and launch.case.kernel is None):
-        tensors = (*launch.call.inputs, *(launch.call.grad_outputs or ()))
-        if sum(x.numel() for x in tensors if x is not None) < max_length:
-            script = "\n".join(_lines(result, launch)) + "\n"
-            if len(script) <= max_length:
-                return script
-    if result.is_verified:
-        return "# The call is too large for this page. `result.reproducer` is a script that holds it.\n"
-    return f"import npu_kit as nk\n\n{result.as_python()}.raise_on_failure()\n"
+        tensors = (x for x in (*launch.call.inputs, *(launch.call.grad_outputs or ())) if x is not None)
+        if saved or sum(_period_of(x) * x.element_size() for x in tensors) < max_length * 3 / 4:
+            body = "\n".join(_lines(result, launch, saved if elements_in(launch) > _SPELLED_OUT else None))
+            return "\n".join([*_heading(result, launch, body), body, ""])
+    if result.is_verified and not saved:
+        return "raise SystemExit('The call is too large for a page. `result.reproducer` is a script with it.')\n"
+    line = f"nk.reopen({str(saved)!r})" if saved else result.as_python()
+    return f"import npu_kit as nk\n\n{line}.raise_on_failure()\n"
 
 
-def _lines(result: Result, launch: Launch) -> Iterator[str]:
-    case, call = launch.case, launch.call
+def _heading(result: Result, launch: Launch, body: str) -> Iterator[str]:
     for text in filter(None, (result.title, result.cause, str(result.environment["versions"]))):
         yield from (f"# {line}" for line in textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 110))
+    yield from (f"import {module}" for module in ("base64", "io", "json", "pkgutil", "sys") if f"{module}." in body)
     yield from ("from math import inf, nan", "", "import torch")
     yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
+
+
+def _lines(result: Result, launch: Launch, saved: Path | None) -> Iterator[str]:
+    case, call = launch.case, launch.call
+    yield from ['\nsys.path.insert(0, "")  # run this where the kernel can be imported'] * (case.kernel is not None)
+    yield from [_READ_SAVED.format(path=str(saved))] * bool(saved)
+    spell = _from_saved if saved else lambda key, x: _literal(x)
     names = [
         name if name.isidentifier() and name not in _TAKEN else f"input_{at}" for at, name in enumerate(call.names)
     ]
     kernel = launch.kernel
     source = kernel.source(names) if isinstance(kernel, Spelled) else None
-    source = source or (_flat_kernel(kernel, names) if isinstance(kernel, Flat) else _kernel(kernel))
+    source = source or (
+        _flat_kernel(kernel, case.kernel, names) if isinstance(kernel, Flat) else _kernel(kernel, case.kernel)
+    )
     yield f"\n{source}\ndevice = {str(launch.backend.device)!r}"
     for name, own, x in zip(names, call.names, call.inputs, strict=True):
         role, written = launch.roles.get(own, "data"), own == case.overwritten or own in launch.reused
         if name != names[0] and case.setting_for("layout", own, role) == "shared" and call.could_share(x):
             yield f"{name} = {names[0]}.detach()"
         else:
-            yield from _place(launch, name, own, role, x, written=written)
+            yield from _place(launch, name, own, role, x, partial(spell, f"input.{own}"), written=written)
     if case.form == "out":
         prefilled = torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype)
-        yield from _place(launch, "out", "out", "out", prefilled, written=True)
+        yield from _place(launch, "out", "out", "out", prefilled, _literal, written=True)
     variables = dict(zip((*call.names, "out"), (*names, "out"), strict=True))
     damage = result.evidence.observed.damage if result.evidence else []
     spoilt = [variables[each.tensor] for each in damage if not each.is_beside]
-    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(_call(launch, names, bool(damage)))
+    body = [f"{name}_before = {name}.cpu().clone()" for name in spoilt] + list(
+        _call(launch, names, bool(damage), spell)
+    )
     for name in spoilt:
         body.append(f"assert torch.allclose({name}.cpu(), {name}_before, 0, 0, equal_nan=True), 'it overwrote {name}'")
     for name in (variables[each.tensor] for each in damage if each.is_beside):
@@ -87,7 +126,7 @@ def _lines(result: Result, launch: Launch) -> Iterator[str]:
     if case.call_history:
         body = _with_history(body, launch, names)
     repeated = [f"for _ in range({10 * case.repeats}):", textwrap.indent("\n".join(body), "    ")]
-    yield from ["", *(repeated if case.repeats > 1 else body)]
+    yield from ["", *(repeated if case.repeats > 1 else body), 'print("The fault does not show.")']
 
 
 def _with_history(body: list[str], launch: Launch, names: list[str]) -> list[str]:
@@ -106,13 +145,15 @@ def _with_history(body: list[str], launch: Launch, names: list[str]) -> list[str
     return [*body[:at], f"(lambda {others}: {call})()", *body[at:]]
 
 
-def _kernel(kernel: Kernel, variable: str = "kernel") -> str:
+def _kernel(kernel: Kernel, named: object, variable: str = "kernel") -> str:
     """A user's kernel is imported, so that the script passes once it is mended. Ours are copied in."""
     module, _, name = name_of(kernel).partition(":")
     imported = f"from {module} import {name} as {variable}\n"
     importable = getattr(sys.modules.get(module), name, None) is kernel and module != "__main__"
     if importable and not module.startswith("npu_kit.devices"):
         return imported
+    if isinstance(named, str) and import_named(named) is kernel:  # such as a partial, or a compiled function
+        return f"{variable} = pkgutil.resolve_name({named!r})\n"
     try:
         source, outer = textwrap.dedent(inspect.getsource(kernel)), inspect.getclosurevars(kernel)
     except (OSError, TypeError):
@@ -128,7 +169,7 @@ def _kernel(kernel: Kernel, variable: str = "kernel") -> str:
     return imported if importable else f"{variable} = ...  # put your kernel here: {name!r} cannot be imported\n"
 
 
-def _flat_kernel(flat: Flat, names: list[str]) -> str:
+def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
     """The user's kernel, called as it was and with its results in one list."""
     args, kwargs, state = flat.op.arguments.rebuilt(list(map(_Code, names)))
     written = "".join(f", {names[flat.op.input_names.index(name)]}" for name in flat.op.written)
@@ -136,7 +177,7 @@ def _flat_kernel(flat: Flat, names: list[str]) -> str:
         own = {state_of(flat.function)[name][0]: x for name, x in state.items()}
         source, call = _module(flat.function), f"torch.func.functional_call(function, {own}, {args}, {kwargs})"
     else:
-        source, call = _kernel(flat.function, "function"), f"function(*{args}, **{kwargs})"
+        source, call = _kernel(flat.function, named, "function"), f"function(*{args}, **{kwargs})"
     return f"{source}\n{_FLATTEN}\ndef kernel({', '.join(names)}):\n    return [*flat({call}){written}]\n\n"
 
 
@@ -147,29 +188,33 @@ def _module(module: torch.nn.Module) -> str:
     except Exception:
         return f"function = ...  # put your {type(module).__name__} here: it cannot be pickled\n"
     pickled = base64.b64encode(saved.getvalue())
-    return (
-        f"import base64, io\n\nfunction = torch.load(io.BytesIO(base64.b64decode({pickled!r})), weights_only=False)\n"
-    )
+    return f"function = torch.load(io.BytesIO(base64.b64decode({pickled!r})), weights_only=False)\n"
+
+
+def _from_saved(key: str, x: Tensor) -> str:
+    return f"saved({key!r}, {x.dtype})" if x.numel() else _literal(x)
+
+
+def _period_of(x: Tensor) -> int:
+    bits = bits_of(x.detach().reshape(-1).contiguous())
+    return next((n for n in range(1, PERIOD + 1) if len(bits) > 2 * n and torch.equal(bits[n:], bits[:-n])), len(bits))
 
 
 def _literal(x: Tensor) -> str:
-    flat = x.reshape(-1)
-    repeats = (n for n in range(1, PERIOD + 1) if len(flat) > 2 * n and _same(flat[n:], flat[:-n]))
-    period = next(repeats, len(flat))
-    # Nine digits bring back any float32.
-    numbers = ", ".join(repr(float(f"{v:.9g}")) if x.is_floating_point() else repr(v) for v in flat[:period].tolist())
-    spelled = f"torch.tensor([{numbers}], dtype={x.dtype})"
+    flat, period = x.detach().reshape(-1).contiguous(), _period_of(x)
+    if period > _SPELLED_OUT:
+        encoded = base64.b64encode(bits_of(flat).numpy().tobytes())
+        spelled = f"torch.frombuffer(bytearray(base64.b64decode({encoded!r})), dtype={x.dtype})"
+    else:  # nine digits bring back any float32
+        numbers = (repr(float(f"{v:.9g}")) if x.is_floating_point() else repr(v) for v in flat[:period].tolist())
+        spelled = f"torch.tensor([{', '.join(numbers)}], dtype={x.dtype})"
     if period < len(flat):
         spelled += f".repeat({math.ceil(len(flat) / period)})[:{len(flat)}]"
     return spelled if x.dim() == 1 else f"{spelled}.reshape({list(x.shape)})"
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
 def _place(
-    launch: Launch, variable: str, name: str, role: str, x: Tensor | None, *, written: bool = False
+    launch: Launch, variable: str, name: str, role: str, x: Tensor | None, spell: Spell, *, written: bool = False
 ) -> Iterator[str]:
     if x is None:
         yield f"{variable} = None"
@@ -177,13 +222,13 @@ def _place(
     layout, wanted = (launch.case.setting_for(key, name, role) for key in ("layout", "format"))
     view, gap = memory_for(x, layout, written=written, formatted=wanted is not None)
     if view is None:
-        yield f"{variable} = {_literal(x)}.to(device)"
+        yield f"{variable} = {spell(x)}.to(device)"
     else:
         gap = gap if x.is_floating_point() else 0
         yield f"{variable}_memory = torch.full([{view.size}], {gap}, dtype={x.dtype}, device=device)"
         yield f"{variable} = {variable}_memory.as_strided{view.arguments}  # {layout or 'with room on both sides'}"
         once = "[:1]" if layout == "expanded" and x.dim() else ""
-        yield f"{variable}{once}.copy_({_literal(x[:1] if once else x)})"
+        yield f"{variable}{once}.copy_({spell(x[:1] if once else x)}{once})"
     if wanted is not None and launch.backend.device.type == "npu":
         yield f"{variable} = torch_npu.npu_format_cast({variable}, {wanted})"
 
@@ -198,7 +243,7 @@ def _differentiated(launch: Launch) -> list[int]:
     return [at for at in floats if call.names[at] not in call.op.frozen]
 
 
-def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]:
+def _call(launch: Launch, names: list[str], about_memory: bool, spell: Callable[..., str]) -> Iterator[str]:
     call, case = launch.call, launch.case
     floats = [names[at] for at in _differentiated(launch)]
     writes = case.overwritten or launch.reused
@@ -220,7 +265,8 @@ def _call(launch: Launch, names: list[str], about_memory: bool) -> Iterator[str]
     if backward:
         seeded = [(at, grad) for at, grad in enumerate(call.grad_outputs or ()) if grad is not None]
         for at, grad in seeded:
-            yield from _place(launch, f"upstream_{at}", f"grad {call.op.output_names[at]}", "grad", grad)
+            of = call.op.output_names[at]
+            yield from _place(launch, f"upstream_{at}", f"grad {of}", "grad", grad, partial(spell, f"grad_output.{of}"))
         pairs = ", ".join(f"(outputs[{at}], upstream_{at})" for at, _ in seeded)
         yield f"ys, upstream = zip(*[(y, g.to(y)) for y, g in [{pairs}] if y.requires_grad])"
         yield f"grads = torch.autograd.grad(ys, [{', '.join(floats)}], upstream, materialize_grads=True)"

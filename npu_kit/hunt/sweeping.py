@@ -17,7 +17,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.spellings import lower_keys
 from npu_kit.devices import find_backend
 from npu_kit.devices.base import Backend
-from npu_kit.devices.launch import Launch
+from npu_kit.devices.launch import Launch, launching
 from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput
 from npu_kit.hunt.lengths import if_legal
@@ -169,7 +169,7 @@ def _stream(found: Sweep, case: Case, end: int, progress: bool) -> None:
     keywords |= {"environment": first.environment, "grades": False, **case.options}
     screen = partial(_doubtful, partial(case.operator.formula, **case.options))
     batch: list[list[Tensor]] = []
-    with torch_threads(1) as cores, backend.running():
+    with torch_threads(1) as cores:
         for count, columns in map_ahead(screen, _launches(case, backend, end, progress), cores):
             found.count += count
             batch.append(columns)
@@ -197,7 +197,8 @@ def _launches(case: Case, backend: Backend, end: int, progress: bool) -> Iterato
         x = _inputs(case, start, min(size, 2**32 - start), where)
         grads = [] if upstream is None else [upstream[:, : x.shape[1]].to(where)]
         # Copied, since a kernel may hand out the same buffer again while another thread reads it.
-        y, *dx = (t.to(where, copy=True) for t in _both_passes(kernel, backend.to_device(x.clone()), *grads))
+        with launching(case), backend.running():
+            y, *dx = (t.to(where, copy=True) for t in _both_passes(kernel, backend.to_device(x.clone()), *grads))
         yield [x, y, *grads, *dx]
 
 

@@ -14,7 +14,7 @@ from npu_kit.devices import find_backend
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import bits_of, same_bits
-from npu_kit.errors import BadInput, NoRoom, Unfollowed, Unsupported
+from npu_kit.errors import BadInput, DeviceLost, NoRoom, Unfollowed, Unsupported
 from npu_kit.judging.assessment import Standard
 from npu_kit.judging.causes.explaining import explain
 from npu_kit.judging.known import Excuse, known_issues
@@ -126,7 +126,7 @@ def _given(op: str | Op, inputs: Any, grad_outputs: Any, keywords: dict[str, Any
 
 def kernel_for(case: Case, call: Call, backend: Backend) -> Kernel:
     if case.kernel is None:
-        return call.op.formula if call.op.as_written else backend.kernel(call, case.variant)
+        return call.op.formula if call.op.as_written else backend.kernel(case, call)
     return call.op.adapted(import_named(case.kernel) if isinstance(case.kernel, str) else case.kernel)
 
 
@@ -164,6 +164,8 @@ def run_case(
         result.lacked_memory = isinstance(error, NoRoom)
     except BadInput:
         raise
+    except DeviceLost as error:
+        result.verdict, result.cause, result.lost_device = Verdict.ERROR, str(error), True
     except (Exception, SystemExit) as error:
         result.lacked_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
         lacking = result.lacked_memory or _NO_SUCH_DTYPE.match(str(error))
@@ -172,7 +174,7 @@ def run_case(
     else:
         result.formats = launch.formats
         result.notes += dict.fromkeys([*launch.notes, *untried(launch)])
-        own_hf32 = case.kernel is None and backend.hf32(call.op.name)
+        own_hf32 = case.kernel is None and any(map(backend.hf32, call.op.parts(call.inputs, call.options)))
         _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known, rules)
         withhold_pass(result, case, launch)
     if thorough and result.passed and result.evidence:
@@ -192,6 +194,7 @@ def _measure_loss(result: Result, evidence: Evidence, drawn: dict[str, Any]) -> 
 
 def _excuses_for(case: Case, result: Result) -> list[Excuse]:
     facts = case.keywords() | result.environment | {"op": case.operator.name}
+    facts |= {"strided": case.is_strided, "blocked": case.is_blocked}
     issues = [issue for issue in known_issues() if issue.covers(facts)]
     for issue in issues:
         try:

@@ -153,7 +153,7 @@ class KnownIssue(BaseModel):
         vocabulary: list[tuple[str, Iterable[str], Iterable[str]]] = [
             ("op", (name for name in self.op if ":" not in name), [*ops, "any"]),
             ("device", (name.partition(":")[0] for name in self.device), DEVICE_KINDS),
-            ("condition", self.when, [*FACTS, *(key for op in named for key in Case.keys(op))]),
+            ("condition", self.when, [*FACTS, "strided", "blocked", *(key for op in named for key in Case.keys(op))]),
             ("layout", (word for word in self.when.get("layout", ()) if "{" not in word), [*LAYOUTS, "none", "any"]),
             ("form", (word.partition(":")[0] for word in self.when.get("form", ())), [*FORMS, "any"]),
             ("package", self.versions, ("torch", "torch_npu", "cann", "cuda", "cudnn")),

@@ -1,4 +1,4 @@
-# Where torch's own CPU kernels keep fewer bits than the op requires, by design. docs/ops.md has a case for each.
+# Where torch's own kernels keep fewer bits than the op requires, by design. docs/ops.md has a case for each.
 - &loss
   name: torch-cpu-loss-sums
   device: cpu
@@ -35,7 +35,8 @@
   remedy: keep weight and bias in float32
 - {<<: *layer_norm, dtype: bfloat16, behaves: {accumulator: bfloat16}}
 
-- name: torch-linear-adds-bias-late
+- &linear
+  name: torch-linear-adds-bias-late
   device: cpu
   op: linear
   dtype: [float16, bfloat16]
@@ -44,6 +45,7 @@
   summary: Unless x is a matrix or is contiguous, torch's linear rounds the product and then adds the bias
   source: torch's aten/src/ATen/native/Linear.cpp
   remedy: pass x.contiguous()
+- {<<: *linear, device: [npu, cuda, xpu, mps], when: {variant: torch, strided: true}}
 
 - &conv2d
   name: torch-cpu-conv2d-sums

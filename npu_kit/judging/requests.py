@@ -6,6 +6,7 @@ from typing import Any
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import is_plain
+from npu_kit.cases.spellings import PLAIN_FORMATS
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput
@@ -13,7 +14,6 @@ from npu_kit.judging.result import Result, Verdict
 
 _FOR_DRAWING = ("values", "absent", "weight_dtype", "unused_values")
 _FOR_RUNNING = ("form", "layout", "format", "repeats", "call_history", "reuses", "device", "seed")
-_PLAIN_FORMATS = {0, 2}  # the same row-major memory
 
 
 def described_by(call: Call, asked: Case, given: Collection[str]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def withhold_pass(result: Result, case: Case, launch: Launch | None) -> None:
     """A pass says that everything that was asked for ran."""
     if not result.passed:
         return
-    wanted = {placed[2] for placed in launch.placed.values()} - {None, *_PLAIN_FORMATS} if launch else set()
+    wanted = {placed[2] for placed in launch.placed.values()} - {None, *PLAIN_FORMATS} if launch else set()
     if launch and launch.fallbacks:
         result.verdict = Verdict.INCONCLUSIVE
         result.cause = (

@@ -51,6 +51,11 @@ class Verdict(str, Enum):
         """The worst has the lowest."""
         return WORST_FIRST.index(self)
 
+    @property
+    def place(self) -> int:
+        """In a list for people. An error comes first there, since it hides whatever else is wrong."""
+        return -1 if self is Verdict.ERROR else self.rank
+
 
 WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
 
@@ -129,6 +134,7 @@ class Result(Outcome):
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
     seconds: float = 0.0
     lacked_memory: bool = False  # so that a resumed run tries it again
+    lost_device: bool = False  # no later result of this process would be the device's
     is_verified: bool = False  # its op is a reference with a caller's own tensors, which no keywords could draw again
     evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
     launch: Launch | None = None

@@ -1,14 +1,29 @@
 """Find a user's kernel or op from `module:name`, and spell it that way."""
 
+import os
 import pkgutil
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from npu_kit.errors import BadInput
 
 
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """A child that the user's code forks ends with that code, and does not go on as a second npu_kit."""
+    process = os.getpid()
+    try:
+        yield
+    finally:
+        if os.getpid() != process:
+            os._exit(0)
+
+
+@as_one_process()
 def import_named(name: str) -> Any:
     """A module in the working directory comes before an installed one, as with `python -m`."""
     here = str(Path.cwd())

@@ -148,6 +148,10 @@ class Op:
         """How many intermediates of that size the formula goes through, counted in simple ops."""
         return 1
 
+    def parts(self, inputs: Inputs, options: Options) -> set[str]:
+        """The names of the ops that a device runs for it."""
+        return {self.name}
+
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
         """The same call, in a form that stays the same when it is cut along `axes`."""
         return inputs, options

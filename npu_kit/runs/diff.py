@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npu_kit.runs.records import Record, read_records, stub_of
+from npu_kit.judging.result import Verdict
+from npu_kit.runs.folder import read_about, unfinished
+from npu_kit.runs.records import Record, folder_of, read_records, stub_of, title_of
 
 KINDS = ("regression", "improvement", "change", "removed", "added")
 _VERDICT_RANKS = {"pass": 0, "known": 1, "unsupported": 2, "inconclusive": 3, "fail": 4, "error": 4}
@@ -40,8 +42,13 @@ class _Entry:
             name: (min(float(figures["correct_bits"]), _BITS.get(figures["dtype"], 8) + 1), figures["count"])
             for name, figures in record.get("figures", {}).items()
         }
-        title = " in ".join(filter(None, [stub.title, record.get("module")]))
-        return cls(line, title, case, record["verdict"], record.get("cause"), record.get("reached", {}), bits)
+        bits |= {name: (0, bits[name][1]) for name, f in record.get("figures", {}).items() if f["max_z"] == "inf"}
+        verdict, cause = record["verdict"], record.get("cause")
+        if "title" in record:  # an audit's figures are those of whichever case it ended on
+            return cls(
+                line, record["title"], case | {"hunt": record.get("hunt", record["title"])}, verdict, cause, {}, {}
+            )
+        return cls(line, title_of(record), case, verdict, cause, record.get("reached", {}), bits)
 
     def key(self, ignored: tuple[str, ...]) -> str:
         return json.dumps({name: value for name, value in self.case.items() if name not in ignored}, sort_keys=True)
@@ -111,8 +118,12 @@ def _change(old: _Entry | None, new: _Entry | None) -> dict[str, Any] | None:
             return None
         # A verdict that changed outweighs the figures: a wrong kernel made right may round more.
         directions = {direction for direction, _ in (findings[:1] if old.verdict != new.verdict else findings)}
-        kind = "regression" if 1 in directions else "improvement" if -1 in directions else "change"
+        is_better = -1 in directions and Verdict(new.verdict).passed  # less wrong is still wrong
+        kind = "regression" if 1 in directions else "improvement" if is_better else "change"
         details = [text for _, text in findings]
+        details += [f"still {new.verdict}: {new.cause}"] * bool(new.cause and old.verdict == new.verdict)
+    elif new and new.cause:
+        details = [f"{new.verdict}: {new.cause}"]
     either = new or old
     assert either
     verdicts = {"before": old and old.verdict, "after": new and new.verdict}
@@ -127,7 +138,12 @@ def diff_runs(before: Path, after: Path) -> dict[str, Any]:
     lines = {new.line for _, new in changed if new}
     records = {line: record for line, record in enumerate(read_records(after)) if line in lines}
     changes = [change | {"record": new and records[new.line]} for change, new in changed]
+    old_about, new_about = (read_about(folder_of(run)) for run in (before, after))
+    ends = {before: unfinished(old_about, len(olds)), after: unfinished(new_about, len(news))}
+    doubts = [f"{run}: {end}" for run, end in ends.items() if end]
+    doubts += [f"{after}: {doubt}" for doubt in new_about.get("doubts", ()) if doubt not in old_about.get("doubts", ())]
     return {
+        "doubts": doubts,
         "before": str(before),
         "after": str(after),
         "compared": sum(1 for old, new in pairs if old and new),
@@ -136,5 +152,5 @@ def diff_runs(before: Path, after: Path) -> dict[str, Any]:
             for name in old_facts | new_facts
             if old_facts.get(name) != new_facts.get(name)
         ],
-        "changes": sorted(changes, key=lambda change: KINDS.index(change["kind"])),
+        "changes": sorted(changes, key=lambda change: (KINDS.index(change["kind"]), change["after"] != "error")),
     }

@@ -1,26 +1,66 @@
 """A run's folder: one writer at a time, and files that are whole whenever the run is killed."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import FORMAT_VERSION
 from npu_kit.runs.records import Record, checked_record
 
 _NOTEBOOK = re.compile(r"notebooks/[\w-]+\.ipynb")
+_SIGNATURES = {  # of the files that we write, in every release
+    ".html": re.compile(rb"<title>[^<]*: npu_kit \w+</title>"),
+    ".xml": re.compile(rb'<testsuite name="npu_kit'),
+    ".json": re.compile(rb'^{\s*"format_version"'),
+    ".jsonl": re.compile(rb'"format_version"|^{"f\w*$'),
+}
+
+
+def ensure_ours(*paths: Path) -> None:
+    """Raises `BadInput` for a file that is there, and that npu_kit did not write."""
+    for path in filter(os.path.lexists, paths):
+        head = b"?"
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                head = file.read(2**16)
+        if head.strip() and not _SIGNATURES.get(path.suffix, _SIGNATURES[".html"]).search(head):
+            raise BadInput(f"npu_kit did not write {path}, and will not replace it. Move it, or write elsewhere.")
+
+
+def ensure_usable(folder: Path, kind: str | None) -> None:
+    """Raises `BadInput` if a run of this kind would destroy something there. A grid's kind is None."""
+    ensure_ours(*(folder / name for name in ("results.jsonl", "run.json", "report.html", "junit.xml")))
+    results = folder / "results.jsonl"
+    if results.exists() and results.stat().st_size and read_about(folder).get("kind") != kind:
+        raise BadInput(f"{folder} holds the results of another command, which would be lost. Choose another folder.")
+
+
+def free_path(path: Path) -> Path:
+    """That path, or the next one like it that is not taken."""
+    others = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
+
+
+def write_beside(path: Path, text: str) -> Path:
+    """For a file that the user may go on to edit: another one of that name is left alone."""
+    if not (path.is_file() and path.read_bytes() == text.encode()):
+        (path := free_path(path)).write_bytes(text.encode())
+    return path
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Creates the folder. The system drops the lock with its process, so a killed run leaves none."""
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / ".npu-kit.lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -37,7 +77,7 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """The file appears whole, or not at all."""
-    partial = path.with_name(".partial")
+    partial = path.with_name(".npu-kit.partial")
     with partial.open("wb") as file:
         yield file
         file.flush()
@@ -45,9 +85,62 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     partial.replace(path)
 
 
+class _About(BaseModel, strict=True):
+    """What the readers of run.json rely on."""
+
+    cases: int = 0
+    doubts: list[str] = []
+    drift: list[str] = []
+    coverage: float = 0
+    not_covered: dict[str, int] = {}
+    modules: dict[str, dict[str, float]] = {}
+
+
 def write_about(folder: Path, **about: Any) -> None:
     with replacing(folder / "run.json") as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **about}, indent=2).encode() + b"\n")
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    """What run.json says of the run, if there is one."""
+    path = folder / "run.json"
+    try:
+        about = json.loads(path.read_bytes()) if path.is_file() else {}
+        _About.model_validate(about)
+    except ValueError:
+        raise BadInput(f"{path} is damaged. Remove it to go on.") from None
+    return about
+
+
+def remove_reports(folder: Path) -> None:
+    """They would speak for results that are about to change."""
+    for name in ("junit.xml", "report.html"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_results(folder: Path, records: Iterable[Record]) -> None:
+    with replacing(folder / "results.jsonl") as file:
+        file.writelines(json.dumps(record).encode() + b"\n" for record in records)
+
+
+def append_result(folder: Path, record: Record) -> int:
+    """Returns where its line starts."""
+    with (folder / "results.jsonl").open("ab") as file:
+        start = file.tell()
+        file.write(json.dumps(record).encode() + b"\n")
+    return start
+
+
+def unfinished(about: dict[str, Any], results: int) -> str | None:
+    """What to say of a run with so many results, if it did not get to its end."""
+    if results < about.get("cases", 0):
+        return f"The run is unfinished: {about['cases']:,} cases were planned, and it has {results:,}."
+    return "The run is unfinished: it was stopped, or is still going on." if about.get("unfinished") else None
+
+
+def doubts_of(about: dict[str, Any], results: int) -> list[str]:
+    """Why the run is no pass, whatever its results are."""
+    return [*filter(None, [unfinished(about, results)]), *about.get("doubts", ())]
 
 
 class Results:
@@ -74,12 +167,11 @@ class Results:
             if stale:
                 with (self._folder / "replaced.jsonl").open("ab") as replaced:
                     replaced.writelines(_line_at(file, start) for start, _ in stale)
+        remove_reports(self._folder)
         self.put_in_order(list(self._starts))
-        for _, notebook in stale:
-            if _NOTEBOOK.fullmatch(notebook):
-                (self._folder / notebook).unlink(missing_ok=True)
-        for name in ("junit.xml", "report.html"):  # they would speak for results that are about to change
-            (self._folder / name).unlink(missing_ok=True)
+        for notebook in (self._folder / name for _, name in stale if _NOTEBOOK.fullmatch(name)):
+            notebook.unlink(missing_ok=True)
+            notebook.with_suffix(".html").unlink(missing_ok=True)
         return len(stale)
 
     def _read(self, line: bytes, number: int) -> Record | None:
@@ -98,9 +190,7 @@ class Results:
             (self._folder / "notebooks").mkdir(exist_ok=True)
             with replacing(self._folder / record["notebook"]) as file:
                 file.write(notebook.encode(errors="replace") + b"\n")
-        with self._path.open("ab") as file:
-            self._starts[record["id"]] = file.tell()
-            file.write(json.dumps(record).encode() + b"\n")
+        self._starts[record["id"]] = append_result(self._folder, record)
 
     def put_in_order(self, ids: Sequence[str]) -> None:
         starts = {}
@@ -114,16 +204,3 @@ class Results:
 def _line_at(file: IO[bytes], start: int) -> bytes:
     file.seek(start)
     return file.readline().rstrip(b"\r\n") + b"\n"
-
-
-def ensure_kind(folder: Path, kind: str) -> None:
-    """Raises `BadInput` if the folder holds results that a run of this kind did not write."""
-    about, results = folder / "run.json", folder / "results.jsonl"
-    if (
-        results.exists()
-        and results.stat().st_size
-        and not (about.exists() and f'"{kind}"'.encode() in about.read_bytes())
-    ):
-        raise BadInput(
-            f"{folder} holds the results of another kind of run, which would be lost. Choose another folder."
-        )

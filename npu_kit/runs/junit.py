@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from npu_kit.judging.result import Verdict
-from npu_kit.runs.folder import replacing
-from npu_kit.runs.records import Record, read_records, stub_of
+from npu_kit.runs.folder import doubts_of, read_about, replacing
+from npu_kit.runs.records import Record, line_of, read_records, stub_of, title_of
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -22,10 +22,10 @@ def _tag(record: Record, strict: bool) -> str | None:
 
 def _test_case(record: Record, strict: bool) -> Element:
     stub, cause = stub_of(record), record.get("cause") or record["verdict"]
-    name = " in ".join(filter(None, [stub.title, record.get("module")]))
-    case = Element("testcase", classname=f"npu_kit.{stub.op}", name=name, time=f"{record.get('seconds', 0):.3f}")
-    # A watched call has inputs of its own, which the case's keywords would not draw again.
-    again = [record.get(key) for key in ("source", "entry", "saved")] if "saved" in record else [stub.as_python()]
+    case = Element(
+        "testcase", classname=f"npu_kit.{stub.op}", name=title_of(record), time=f"{record.get('seconds', 0):.3f}"
+    )
+    again = [record.get("source"), record.get("entry"), line_of(record)]
     story = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
     properties = SubElement(case, "properties")
     facts = {"device": stub.environment["device"], "sensitivity": record.get("sensitivity")}
@@ -39,26 +39,34 @@ def _test_case(record: Record, strict: bool) -> Element:
     return case
 
 
-def _lines(folder: Path, strict: bool, doubts: Sequence[str]) -> Iterator[str]:
-    tags = Counter[str | None](["failure"] * len(doubts))
-    seconds, emulated = 0.0, False
+def _lines(folder: Path) -> Iterator[str]:
+    about, tags = read_about(folder), Counter[str | None]()
+    strict, seconds, emulated = bool(about.get("strict")), 0.0, False
     for record in read_records(folder):
         tags[_tag(record, strict)] += 1
         seconds += record.get("seconds", 0)
         emulated |= bool(record.get("emulated"))
+    doubts = doubts_of(about, tags.total())
+    if tags.total() == tags["skipped"] and not doubts:
+        doubts = ["Nothing was judged."]
+    tags["failure"] += len(doubts)
     counts = f'tests="{tags.total()}" failures="{tags["failure"]}" errors="{tags["error"]}" skipped="{tags["skipped"]}"'
     yield '<?xml version="1.0" encoding="utf-8"?>'
     yield f'<testsuites><testsuite name="npu_kit{" (emulated)" * emulated}" {counts} time="{seconds:.3f}">'
-    yield from (tostring(_test_case(record, strict), "unicode") for record in read_records(folder))
-    for doubt in doubts:
-        case = Element("testcase", classname="npu_kit", name="the run as a whole")
+    names = Counter[str]()
+    for record in read_records(folder):
+        case = _test_case(record, strict)
+        names[name := case.attrib["name"]] += 1
+        case.set("name", name + f" ({names[name]})" * (names[name] > 1))  # or a server may show only the last
+        yield tostring(case, "unicode")
+    for number, doubt in enumerate(doubts, 1):
+        case = Element("testcase", classname="npu_kit", name="the run as a whole" + f" ({number})" * (number > 1))
         SubElement(case, "failure", type=Verdict.INCONCLUSIVE, message=doubt)
         yield tostring(case, "unicode")
     yield "</testsuite></testsuites>"
 
 
-def write_junit(folder: Path, strict: bool = False, doubts: Sequence[str] = ()) -> Path:
-    """`doubts` say why the run is no pass, whatever its cases are."""
+def write_junit(folder: Path) -> Path:
     with replacing(folder / "junit.xml") as file:
-        file.writelines(_NOT_XML.sub("\ufffd", line).encode() + b"\n" for line in _lines(folder, strict, doubts))
+        file.writelines(_NOT_XML.sub("\ufffd", line).encode() + b"\n" for line in _lines(folder))
     return folder / "junit.xml"

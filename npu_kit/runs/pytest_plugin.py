@@ -3,14 +3,12 @@
 pytest loads this into every run, so torch is imported only once that option is given.
 """
 
-import json
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
-from npu_kit import view
+from npu_kit.errors import BadInput, path_of
 
 _KIND = "pytest"  # in run.json
 
@@ -21,27 +19,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if folder := config.getoption("npu_kit_report"):
-        config.pluginmanager.register(_Reporter(Path(folder).expanduser().absolute(), hasattr(config, "workerinput")))
+        config.pluginmanager.register(_Reporter(folder, hasattr(config, "workerinput")))
 
 
 class _Reporter:
     """Records travel on the tests' reports, which xdist sends from its workers to the process that writes."""
 
-    def __init__(self, folder: Path, is_worker: bool) -> None:
-        from npu_kit.errors import BadInput
+    def __init__(self, folder: str, is_worker: bool) -> None:
         from npu_kit.judging.verifying import LISTENERS
-        from npu_kit.runs.folder import ensure_kind
+        from npu_kit.runs.folder import ensure_usable, remove_reports
         from npu_kit.runs.records import record_of
 
-        self._folder, self._is_worker = folder, is_worker
+        self._is_worker, self._lost_a_worker = is_worker, False
         self._waiting: list[dict[str, Any]] = []
         self._records: list[dict[str, Any]] = []
         self._listener = lambda result: self._waiting.append(record_of(result))
         self._listeners = LISTENERS
         try:
-            ensure_kind(folder, _KIND)
-        except BadInput as error:
+            self._folder = path_of(folder).absolute()
+            ensure_usable(self._folder, _KIND)
+        except (BadInput, OSError) as error:
             raise pytest.UsageError(str(error)) from None
+        remove_reports(self._folder)  # in case this run is killed
         LISTENERS.append(self._listener)
 
     @pytest.hookimpl(wrapper=True)
@@ -56,17 +55,19 @@ class _Reporter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.write_line(f"npu_kit: {len(self._records)} results in {self._folder / 'report.html'}")
 
-    def pytest_sessionfinish(self) -> None:
-        from npu_kit.runs.folder import locked, replacing, write_about
-        from npu_kit.runs.junit import write_junit
+    @pytest.hookimpl(optionalhook=True)  # of xdist
+    def pytest_testnodedown(self, error: object) -> None:
+        self._lost_a_worker |= bool(error)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        from npu_kit.runs.folder import locked, write_results
+        from npu_kit.runs.reporting import reporting
 
         self._listeners.remove(self._listener)
         if self._is_worker:
             return
         records = enumerate(sorted(self._records, key=lambda record: record["module"]), 1)
-        with locked(self._folder):
-            with replacing(self._folder / "results.jsonl") as file:
-                file.writelines(json.dumps(record | {"id": f"{n:04}"}).encode() + b"\n" for n, record in records)
-            write_about(self._folder, title="pytest", kind=_KIND)
-            write_junit(self._folder)
-            view("report")(self._folder)
+        stopped = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR) or session.shouldfail
+        with locked(self._folder), reporting(self._folder, title="pytest", kind=_KIND) as about:
+            write_results(self._folder, (record | {"id": f"{n:04}"} for n, record in records))
+            about["unfinished"] = bool(stopped or self._lost_a_worker)

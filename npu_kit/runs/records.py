@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel, StrictFloat, StrictInt, ValidationError
+
 from npu_kit import view
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, first_complaint, path_of
 from npu_kit.hunt.script import reproducer
 from npu_kit.judging.result import FORMAT_VERSION, Result, Verdict
+from npu_kit.ops.op import Grade
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,19 +22,84 @@ Record = dict[str, Any]
 _EXTRA_COLUMNS = ("id", "notebook", "module", "source", "calls", "saved")
 
 
-def record_of(result: Result) -> Record:
+class _Figures(BaseModel):
+    dtype: str
+    count: StrictInt
+    judged: StrictInt
+    failed: StrictInt
+    max_z: float  # which also reads "inf" and "nan"
+    rms_z: float
+    rms_limit: float
+    max_abs: float
+    max_rel: float
+    max_ulp: float
+    correct_bits: float
+    sensitivity: float | None = None
+
+
+class _Element(BaseModel):
+    inputs: dict[str, float]
+    got: float
+    want: float
+    error: float
+    allowed: float
+    z: float
+    ulps: float
+
+
+class _Case(BaseModel):
+    dtype: str = ""
+    shape: list[int] = []
+
+
+class _Environment(BaseModel):
+    device: str = ""
+    emulated: bool = False
+    versions: dict[str, Any] = {}
+    switches: dict[str, Any] = {}
+
+
+class _Record(BaseModel):
+    """What the readers of a line rely on."""
+
+    op: str
+    case: _Case = _Case()
+    environment: _Environment = _Environment()
+    figures: dict[str, _Figures] = {}
+    worst: list[_Element] = []
+    cause: str | None = None
+    module: str | None = None
+    notebook: str | None = None
+    saved: str | None = None
+    notes: list[str] = []
+    known: list[str] = []
+    required: dict[str, str] = {}
+    reached: dict[str, Grade | None] = {}
+    rules: dict[str, str] = {}
+    formats: dict[str, int] = {}
+    sensitivity: float | None = None
+    seconds: StrictFloat = 0
+
+
+def record_of(result: Result, script: Callable[[Result], str | None] = reproducer) -> Record:
     """`Result.record`, and for anything but a pass what the report shows of it: a `plot` and a `reproducer`."""
     record = result.record()
     if result.verdict is not Verdict.PASS and result.figures:
         record["plot"] = view("sketch")(result)
     if result.verdict in (Verdict.FAIL, Verdict.ERROR):
-        record["reproducer"] = reproducer(result)
+        record["reproducer"] = script(result)
     return record
+
+
+def folder_of(run: str | Path) -> Path:
+    """A run may be named by its results.jsonl."""
+    path = path_of(run)
+    return path.parent if path.is_file() else path
 
 
 def read_records(run: str | Path) -> Iterator[Record]:
     """From a run's folder, or its results.jsonl. A last line that an interrupted run left unfinished is skipped."""
-    path = Path(run).expanduser()
+    path = path_of(run)
     path = path if path.is_file() else path / "results.jsonl"
     if not path.is_file():
         raise BadInput(f"{run} is no run: it holds no results.jsonl.")
@@ -51,6 +119,10 @@ def checked_record(record: Any, where: str) -> Record:
         raise BadInput(f"{where} is no result: it needs an op and a verdict.")
     if (version := record.get("format_version")) != FORMAT_VERSION:
         raise BadInput(f"{where} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+    try:
+        _Record.model_validate(record)
+    except ValidationError as error:
+        raise BadInput(f"{where} is damaged: {first_complaint(error)}") from None
     return record
 
 
@@ -62,6 +134,19 @@ def stub_of(record: Record) -> Result:
         {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})},
         is_verified=record.get("is_verified", False),
     )
+
+
+def title_of(record: Record) -> str:
+    """With the module of a watched call, or the test that made it."""
+    return record.get("title") or " in ".join(filter(None, [stub_of(record).title, record.get("module")]))
+
+
+def line_of(record: Record) -> str | None:
+    """The Python that gives this result again, if there is any. A case cannot draw tensors that were given."""
+    stub = stub_of(record)
+    if "saved" in record or stub.environment["device"] == "given tensors":
+        return record.get("saved") and f"nk.reopen({record['saved']!r})"
+    return record.get("line") or (None if stub.is_verified else stub.as_python())
 
 
 def extremes(record: Record) -> dict[str, float | None]:

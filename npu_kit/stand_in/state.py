@@ -34,16 +34,17 @@ class Switches:
     compatible_impl: bool = is_set("TORCH_NPU_USE_COMPATIBLE_IMPL")
     latched: dict[str, bool] = field(default_factory=dict)  # compatible_impl at the first call of each gelu kernel
 
-    def _operands(self, hf32: bool) -> Operands:
-        unset = 3 if hf32 else 2 if self.float16_allowed else 0
-        mode = unset if self.cube_math_type is None else self.cube_math_type
+    def _operands(self, hf32: bool, chosen: int | None = None) -> Operands:
+        mode = (3 if hf32 else 2 if self.float16_allowed else 0) if chosen is None else chosen
         return "float16" if CHIP.hf32_bits is None or mode == 2 else "hf32" if mode in (1, 3) else "float32"
 
     def core(self, op: str = "", *, blocked: bool = False) -> Core:
         """For one call. jit_compile or a blocked input selects the aclop kernel, whose gelu is always the tanh form."""
         is_compatible = op.startswith("gelu") and self.latched.setdefault(op, self.compatible_impl)
         is_tanh = CHIP.gelu_is_tanh and (blocked or self.jit_compile or not is_compatible)
-        return Core(CHIP, self._operands(self.matmul_hf32), self._operands(self.conv_hf32), is_tanh)
+        return Core(
+            CHIP, self._operands(self.matmul_hf32, self.cube_math_type), self._operands(self.conv_hf32), is_tanh
+        )
 
 
 SWITCHES = Switches()

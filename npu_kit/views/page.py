@@ -11,9 +11,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_kit.errors import BadInput
+from npu_kit.errors import path_of
 from npu_kit.judging.result import Verdict
-from npu_kit.runs.records import Record, extremes, read_records, stub_of
+from npu_kit.runs.folder import doubts_of, ensure_ours, read_about, replacing
+from npu_kit.runs.records import Record, extremes, folder_of, read_records, stub_of
 from npu_kit.views.display import TEMPLATES, card_html
 from npu_kit.views.tree import Branch
 
@@ -118,7 +119,7 @@ class Table:
         if verdict in self._failing:
             self._alike[kind] += 1
         return Row(
-            rank=Verdict(verdict).rank,
+            rank=Verdict(verdict).place,
             alike=self._alike[kind],
             position=len(self.rows),
             verdict=_shared(verdict),
@@ -142,8 +143,7 @@ def _shared(value: Any) -> Any:
 
 def write_report(folder: str | Path) -> Path:
     """From the folder's results.jsonl, and its run.json if it has one."""
-    folder = Path(folder).expanduser()
-    folder = folder.parent if folder.name == "results.jsonl" else folder
+    folder = folder_of(folder)
     about = read_about(folder)
     failing = tuple(verdict for verdict in Verdict if verdict.fails_run(bool(about.get("strict"))))
     overview, table, deck = Overview(), Table(failing), Deck()
@@ -159,6 +159,7 @@ def write_report(folder: str | Path) -> Path:
         "run.html",
         title=about.get("title") or folder.resolve().name,
         about=about,
+        doubts=doubts_of(about, len(table.rows)),
         overview=overview,
         tree=tree,
         rows=sorted(table.rows),
@@ -174,9 +175,9 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
 
     Each change has a `title`, a `kind`, `details`, the verdicts `before` and `after`, and the later `record`.
     """
-    path, deck = Path(path), Deck()
+    path, deck = path_of(path), Deck()
     changes = sorted(diff["changes"], key=lambda change: change["kind"] != "regression")
-    records = [_seen_from(path.parent, change.get("record"), Path(diff["after"])) for change in changes]
+    records = [_seen_from(path.parent, change.get("record"), folder_of(diff["after"])) for change in changes]
     for record in records:
         deck.add(record)
     kinds = Counter(change["kind"] for change in changes)
@@ -203,19 +204,11 @@ def _cards(records: Iterable[Record]) -> list[str]:
     return [card_html(record, opened=n < OPENED_FAILURES) for n, record in enumerate(records)]
 
 
-def read_about(folder: Path) -> dict[str, Any]:
-    """What run.json says of the run, if there is one."""
-    path = folder / "run.json"
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError):
-        raise BadInput(f"{path} is not a JSON object.") from None
-
-
 def _write(path: Path, template: str, **context: Any) -> Path:
     """An earlier report stays whole until this one is."""
-    unfinished = path.with_name(f".{path.name}.part")
+    ensure_ours(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with unfinished.open("w", encoding="utf-8", errors="replace") as file:
-        file.writelines(TEMPLATES.get_template(template).generate(shown_rows=SHOWN_ROWS, **context))
-    return unfinished.replace(path)
+    pieces = TEMPLATES.get_template(template).generate(shown_rows=SHOWN_ROWS, **context)
+    with replacing(path) as file:
+        file.writelines(piece.encode(errors="replace") for piece in pieces)
+    return path

@@ -12,8 +12,8 @@ EMULATED = "Emulated device: no evidence about hardware"
 EMULATED_COLOUR = "#f0e442"
 
 VERDICT_COLOURS = {  # the worst first; each is dark enough to carry white text
-    "fail": "#b84a00",
     "error": BROWN,
+    "fail": "#b84a00",
     "inconclusive": PURPLE,
     "known": "#8a6500",
     "unsupported": "#666666",

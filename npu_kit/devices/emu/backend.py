@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
 from npu_kit.devices import formats, limits
-from npu_kit.devices.base import Backend, Kernel
+from npu_kit.devices.base import Backend, Kernel, unit_of
 from npu_kit.devices.chips import Chip
 from npu_kit.devices.emu.core import Core
 from npu_kit.devices.emu.kernels import KERNELS
@@ -36,19 +37,21 @@ class EmuBackend(Backend):
             "matmul.allow_hf32": self.core.matmul == "hf32",
             "conv.allow_hf32": self.core.conv == "hf32",
             "float16_operands": self.core.matmul == "float16",
+            "conv.float16_operands": self.core.conv == "float16",
             "inf_nan_mode": not self.core.chip.saturates,
         }
 
     def hf32(self, op: str) -> bool:
-        return self.core.operands(torch.float32, conv=op == "conv2d") == "hf32"
+        unit = unit_of(op) if op in KERNELS else None
+        return bool(unit) and self.core.operands(torch.float32, conv=unit == "conv") == "hf32"
 
     def variants(self, op: str) -> list[str]:
         return limits.variants_of(op)
 
-    def kernel(self, call: Call, variant: str | None) -> Kernel:
+    def kernel(self, case: Case, call: Call) -> Kernel:
         """A user's op has no emulated kernel, so its formula runs on the CPU's."""
         limits.require_dtype(call.dtype, self.core.chip)
-        name = limits.choose_kernel(call, variant, self.core.chip, jit_compile=False)
+        name = limits.choose_kernel(case, call, self.core.chip, jit_compile=False)
         return partial(KERNELS[name], self.core) if name in KERNELS else call.op.formula
 
     def to_device(self, tensor: Tensor) -> Tensor:

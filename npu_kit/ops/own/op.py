@@ -28,6 +28,7 @@ class _Outline:
     output_shapes: list[Shape]
     work: int
     steps: int
+    parts: set[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,6 +93,9 @@ class OwnOp(Op):
     def steps(self, inputs: Inputs, options: Options) -> int:
         return self._outline(*self._key(inputs, options)).steps
 
+    def parts(self, inputs: Inputs, options: Options) -> set[str]:
+        return self._outline(*self._key(inputs, options)).parts
+
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return self._axes(*self._key(inputs, options))
 
@@ -134,7 +138,7 @@ class OwnOp(Op):
             self.expect(x is None or not x._version, f"the formula writes into its input {name}. Build a new tensor")
         work = max(1, *trace.sizes(), *(x.numel() for x in trace.inputs if x is not None))
         steps = max(1, sum(trace.sizes()) // work // _PRIMITIVES_IN_A_STEP)
-        return _Outline([tuple(y.shape) for y in trace.outputs], work, steps)
+        return _Outline([tuple(y.shape) for y in trace.outputs], work, steps, {step.name for step in trace.steps})
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def _axes(self, shapes: Any, dtypes: Any, options: Any) -> list[Axis]:

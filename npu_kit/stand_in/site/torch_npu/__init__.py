@@ -7,7 +7,7 @@ import torch
 
 from npu_kit.stand_in import device
 
-from . import npu, utils
+from . import _C, npu, utils
 from ._format import Format, empty_with_format, get_npu_format, get_storage_size, npu_format_cast, npu_format_cast_
 
 __version__ = f"{torch.__version__.partition('+')[0]}+emulated"

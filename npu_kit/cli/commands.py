@@ -1,0 +1,33 @@
+"""The subcommands of `npu-kit`."""
+
+import typer
+
+from npu_kit.cli import audit, diff, doctor, drift, emulate, init, run, survey, watch
+
+# Everything after the script's name belongs to the script.
+_PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+app = typer.Typer(
+    help="Tell whether an accelerator's operator computes the right numbers.",
+    epilog="Exit status: 0 nothing failed; 1 a fail, error or inconclusive, or nothing judged; 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    run.run,
+    audit.audit,
+    audit.sweep,
+    diff.diff,
+    run.report,
+    watch.judge,
+    drift.drift,
+    init.init,
+    doctor.doctor,
+    survey.survey,
+):
+    app.command()(command)
+for launcher in (watch.watch, emulate.emulate):
+    app.command(context_settings=_PASS_THROUGH)(launcher)

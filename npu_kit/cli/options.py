@@ -1,0 +1,44 @@
+"""What the commands that start workers have in common."""
+
+import math
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from npu_kit.cli.summary import console
+from npu_kit.errors import BadInput
+
+MAX_WORKERS = 1024
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is not None and not (0 < timeout < math.inf):
+        raise BadInput(f"--timeout must be a positive number of seconds, not {timeout}.")
+    return timeout
+
+
+Device = Annotated[str, Option(help="auto, npu[:N], cuda[:N], mps, xpu, cpu or emu[:a2|910a|950].")]
+Workers = Annotated[int | None, Option(min=1, max=MAX_WORKERS, help="Processes, spread over cores or cards.")]
+Timeout = Annotated[
+    float | None, Option(callback=_seconds, help="Time limit of a case, in seconds. By default 300, more if large.")
+]
+
+
+@contextmanager
+def stoppable(what_is_left: str) -> Iterator[None]:
+    """A CI server's SIGTERM stops a command as Ctrl-C does."""
+    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except KeyboardInterrupt:
+        console().print(f"Stopped. {what_is_left}")
+        raise typer.Exit(130) from None
+    except OSError as error:
+        raise BadInput(f"The run cannot go on: {error}. {what_is_left}") from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

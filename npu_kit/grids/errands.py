@@ -1,0 +1,37 @@
+"""Audits and sweeps as jobs, so that a kernel that crashes, hangs or loses the device costs only its own."""
+
+from typing import Any
+
+from npu_kit.budget.threads import torch_threads
+from npu_kit.cases.case import Case
+from npu_kit.hunt.hunting import Audit, audit
+from npu_kit.hunt.sweeping import Sweep, sweep
+from npu_kit.judging.result import Result
+from npu_kit.runs.records import Record, record_of
+
+
+def _record(found: Audit | Sweep, shown: Result, notes: list[str], script: str | None) -> Record:
+    """One for the whole. Its figures and plot are those of the case that says most."""
+    whole = {"verdict": found.verdict.value, "passed": found.passed, "cause": found.cause, "seconds": found.seconds}
+    known = {
+        "known": list(dict.fromkeys(name for result in found.results for name in result.known)),
+        "known_absent": [],
+    }
+    return record_of(shown, lambda _: script) | whole | known | {"notes": notes, "story": str(found)}
+
+
+def audited(keywords: dict[str, Any], case: Case) -> Record:
+    """The keywords are as the user gave them, since an audit does not vary those."""
+    found = audit(case.op, **dict(keywords, device=case.device))
+    alike = (result for result in found.results if result.verdict is found.verdict)
+    shown = found.smallest or next(alike, found.results[0])
+    judged = f"Judged {len(found.results) - len(found.unjudged)} of {len(found.results)} cases."
+    notes = [f"{judged} The figures are those of {shown.title}.", *found.left_out, *found.notes]
+    return _record(found, shown, notes, found.reproducer) | {"line": shown.as_python()}
+
+
+def swept(keywords: dict[str, Any], cores: int, case: Case) -> Record:
+    keywords = keywords | {"device": case.device}
+    with torch_threads(cores):
+        found = sweep(case.op, **keywords)
+    return _record(found, found.results[-1], found.notes, found.results[-1].reproducer)

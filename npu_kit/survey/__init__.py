@@ -1,0 +1,1 @@
+"""What a real card says of our assumptions and of the budget."""

@@ -1,0 +1,74 @@
+"""The jobs of a survey: each assumption, and each of the device's kernels over some seeds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from npu_kit.capture.findings import CALLS
+from npu_kit.capture.places import Place
+from npu_kit.capture.recorded import Recorded
+from npu_kit.capture.saved import SUFFIX, save
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
+from npu_kit.devices import find_backend
+from npu_kit.devices.torch_kernels import TORCH_KERNELS
+from npu_kit.dtypes import DTYPES
+from npu_kit.errors import Unsupported
+from npu_kit.grids.jobs import Job
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.runs.records import Record, record_of
+from npu_kit.survey.assumptions import ASSUMPTIONS, Card
+
+ASSUMPTION = "assumption"  # in place of an op
+
+
+def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """As keywords of `check`. Where torch has no kernel, its variant would be only the op's own formula."""
+    for op in ops:
+        variants = find_backend(device).variants(op)
+        for variant in variants[len(variants) > 1 and op not in TORCH_KERNELS :]:
+            options = {"scores": "sigmoid"} if op == "moe_gating" else {}  # Ascend renormalises no softmax
+            for dtype in ["float32"] if variant == "npu_apply_adam_w" else DTYPES:  # it rounds its scalars to the dtype
+                yield {"op": op, "variant": variant, "dtype": dtype, **options}
+
+
+def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) -> Iterator[Job]:
+    for name in ASSUMPTIONS if find_backend(device).device.type == "npu" else ():
+        yield replace(Job.of(Case.parse("relu", device=device)), id=name, errand=partial(_tested, name))
+    for keywords in kernels_of(device, ops):
+        for seed in range(seeds):
+            job = Job.of(Case.parse(**keywords, device=device, seed=seed))
+            yield replace(job, errand=partial(_saved, folder, f"{CALLS}/{job.id}{SUFFIX}"))
+
+
+def named(record: Record, job: Job) -> Record:
+    """Also the record of a worker that died."""
+    if job.id not in ASSUMPTIONS:
+        return record | {"id": job.id, "case": job.case().keywords(brief=True)}
+    return record | {"id": job.id, "op": ASSUMPTION, "title": f"The assumption that {job.id}", "reproducer": None}
+
+
+def _tested(name: str, case: Case) -> Record:
+    backend = find_backend(case.device)
+    result = Result({"op": ASSUMPTION, "dtype": "any", "shape": []}, backend.environment(), is_verified=True)
+    try:
+        with backend.running():
+            ASSUMPTIONS[name](Card(result.environment))
+    except Unsupported as error:
+        result.verdict, result.cause = Verdict.UNSUPPORTED, str(error)
+    except Exception as error:
+        result.verdict, result.cause = Verdict.FAIL if isinstance(error, AssertionError) else Verdict.ERROR, str(error)
+    return record_of(result)
+
+
+def _saved(folder: Path, name: str, case: Case) -> Record:
+    call = Call.draw(case)
+    grads = list(call.grad_outputs) if call.grad_outputs else None
+    drawn = Recorded(case.operator.name, case.options, list(call.inputs), [], grads, variant=str(case.variant))
+    result, recorded = drawn.replay(case.device)
+    if result.verdict is Verdict.UNSUPPORTED:
+        return record_of(result)
+    save(folder / name, recorded, Place(entry=f"seed {case.seed}"))
+    return record_of(result, lambda _: None) | {"saved": name}

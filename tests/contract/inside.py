@@ -1,0 +1,190 @@
+"""Tests that run with the real torch_npu, on the mock of CANN. test_contract.py starts them."""
+
+import inspect
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch_npu
+import yaml
+
+import npu_kit as nk
+from npu_kit.cases.call import Call
+from npu_kit.cases.case import Case
+from npu_kit.devices import find_backend
+from npu_kit.devices.launch import Launch
+from npu_kit.devices.limits import variants_of
+from npu_kit.devices.npu_kernels import NPU_KERNELS
+from npu_kit.errors import Unsupported
+from npu_kit.judging.checking import kernel_for, variant_of
+from npu_kit.ops import CATALOGUE
+
+TABLE = yaml.safe_load(Path(__file__).with_name("launches.yml").read_text())
+ACL_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 27}
+OF_THE_TABLE = ("forward", "backward", "backward_too", "lacks", "only", "widens", "falls_back", "chip")
+LOG = Path(os.environ["MOCK_CANN_LOG"])
+FAMILY = find_backend("npu").environment()["family"]
+
+
+def logged(work):
+    LOG.write_text("")
+    work()
+    torch.npu.synchronize()
+    return [json.loads(line) for line in LOG.read_text().splitlines()]
+
+
+def launched(**keywords):
+    """Each entry point's launches. Most of them compute nothing, so nothing is judged."""
+    case = Case.parse(**{"device": "npu", **keywords})
+    backend, call, found = find_backend(case.device), Call.draw(case), {}
+    case = case.model_copy(update={"variant": variant_of(case, backend)})
+    launch = Launch(case, call, backend, kernel_for(case, call, backend))
+    for each in logged(launch.observe):
+        found.setdefault(each["name"].removeprefix("aclnn"), []).append(each)
+    return found, launch
+
+
+def argument(launch, position):
+    word = launch["reals"][int(position[1:])] if isinstance(position, str) else launch["words"][position]
+    return (word["mask"] or word["shape"]) if isinstance(word, dict) else word
+
+
+def hold_to(row, dtype):
+    keywords = {key: value for key, value in row.items() if key not in OF_THE_TABLE} | {"dtype": dtype}
+    forward, launch = launched(**keywords, backward=False)
+    both, _ = launched(**keywords, backward=row.get("backward_too", True))
+    assert set(launch.fallbacks) == {row.get("falls_back")} - {None}
+    for wanted, found in ((row["forward"], forward), (row.get("backward", {}), both)):
+        for name, arguments in wanted.items():
+            assert name in found, list(found)
+            assert {at: argument(found[name][0], at) for at in arguments or {}} == (arguments or {})
+    assert not row.get("backward", {}).keys() & forward.keys()
+    assert "backward" in row or both.keys() == forward.keys()
+    if (words := forward[next(iter(row["forward"]))][0]["words"]) and not row.get("widens"):
+        assert words[0]["dtype"] == ACL_DTYPES[dtype]
+
+
+def name_of(row):
+    return "-".join(str(value) for key, value in row.items() if key not in OF_THE_TABLE)
+
+
+def test_the_table_has_every_kernel():
+    listed = {(row["op"], row.get("variant", "torch")) for row in TABLE}
+    assert listed == {(op, "torch" if v == "torch" else "fused") for op in CATALOGUE for v in variants_of(op)}
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [
+        pytest.param(row, dtype, id=f"{name_of(row)}-{dtype}")
+        for row in TABLE
+        for dtype in row.get("only", ACL_DTYPES)
+        if row.get("chip", "a2") == FAMILY
+    ],
+)
+def test_a_kernel_reaches_its_entry_point(row, dtype):
+    if dtype in ([row["lacks"]] if isinstance(row.get("lacks"), str) else row.get("lacks", ())):
+        with pytest.raises(Unsupported, match=f"not {dtype}"):
+            hold_to(row, dtype)
+    else:
+        hold_to(row, dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "right", "wrong"),
+    [
+        ("swiglu", "npu_swiglu", "(x, dim)", "(x, 1).reshape(32, -1)"),
+        ("geglu", "npu_geglu", '== "tanh"', '!= "tanh"'),
+        ("attention", "npu_fusion_attention", "(~visible)", "visible"),
+        ("attention", "npu_fusion_attention", "** -0.5", "** 0"),
+        ("rms_norm", "npu_rms_norm", "weight, eps)", "weight)"),
+        ("rotary", "npu_rotary_mul", ", rotary_mode=mode", ""),
+        ("varlen_attention", "npu_fusion_attention__tnd", '"pre_tockens": window - 1', '"pre_tockens": window'),
+    ],
+)
+def test_a_planted_argument_is_noticed(monkeypatch, op, kernel, right, wrong):
+    source, names = inspect.getsource(NPU_KERNELS[kernel]), dict(NPU_KERNELS[kernel].__globals__)
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), names)
+    monkeypatch.setitem(NPU_KERNELS, kernel, names[kernel])
+    with pytest.raises(AssertionError):
+        for row in TABLE:
+            if (row["op"], row.get("variant")) == (op, "fused"):
+                hold_to(row, "float16")
+
+
+@pytest.fixture
+def options():
+    yield
+    unset = {"CUBE_MATH_TYPE": "", "ALLOW_MATMUL_HF32": "disable", "ALLOW_CONV_HF32": "enable"}
+    torch_npu._C._npu_setOption(unset | {"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
+
+
+@pytest.mark.parametrize("chosen", [None, 0, 1, 2, 3, 4])
+@pytest.mark.parametrize("mode", ["must_keep_origin_dtype", "allow_fp32_to_fp16"])
+@pytest.mark.parametrize("hf32", [False, True])
+def test_the_budget_follows_the_math_type_that_cann_is_given(options, hf32, mode, chosen):
+    if chosen is not None:
+        if not hasattr(torch.npu, "CubeMathType"):
+            pytest.skip("this torch_npu has no cube_math_type")
+        torch.npu.matmul.cube_math_type = torch.npu.CubeMathType(chosen)
+    torch.npu.matmul.allow_hf32 = torch.npu.conv.allow_hf32 = hf32
+    torch.npu.set_option({"ACL_PRECISION_MODE": mode})
+    backend = find_backend("npu")
+    for op, name, at in [("matmul", "Matmul", 3), ("linear", "Addmm", 6), ("conv2d", "Convolution", 10)]:
+        given = argument(launched(op=op, backward=False)[0][name][0], at)
+        assert backend.hf32(op) == (given in (1, 3))
+        assert backend.switches()["conv." * (op == "conv2d") + "float16_operands"] == (given == 2)
+    assert not backend.hf32("relu")
+
+
+@pytest.mark.parametrize("dtype", ACL_DTYPES)
+@pytest.mark.parametrize("op", ["relu", "tanh", "sigmoid"])
+def test_a_pass_and_a_fail_travel_the_whole_way(monkeypatch, op, dtype):
+    result = nk.check(op, device="npu", dtype=dtype)
+    assert result.verdict == "pass" and "backward" in result.required, result
+    assert result.emulated and "no evidence about hardware" in str(result)
+    monkeypatch.setenv("MOCK_CANN_SKEW", f"aclnn{op.capitalize()}")
+    assert nk.check(op, device="npu", dtype=dtype).verdict == "fail"
+
+
+def test_watch_names_the_entry_point_that_is_wrong(monkeypatch):
+    def step():
+        x = torch.randn(16, 64).npu().requires_grad_()
+        with nk.watch(quiet=True) as found:
+            torch.sigmoid(torch.tanh(x)).backward(torch.randn(16, 64).npu())
+        return found
+
+    sound = step()
+    assert sound.verdict == "pass" and sound.coverage == 1, sound
+    assert {finding.op for finding in sound.calls} >= {"tanh", "sigmoid"}
+    for entry_point, op in {"aclnnTanh": "tanh", "aclnnSigmoidBackward": "sigmoid"}.items():
+        monkeypatch.setenv("MOCK_CANN_SKEW", entry_point)
+        assert [finding.op for finding in step().failures] == [op]
+
+
+def test_a_strided_linear_adds_its_bias_apart():
+    assert {"Matmul", "InplaceAdd"} <= launched(op="linear", shape=(2, 5, 16), layout={"x": "transposed"}, backward=False)[0].keys()
+    assert "Addmm" in launched(op="linear", shape=(2, 5, 16))[0]
+
+
+def test_a_fallback_is_inconclusive_every_time():
+    for _ in range(2):
+        result = nk.check(
+            "relu", device="npu", kernel=lambda x: (torch.special.airy_ai(x), x.relu())[1], backward=False
+        )
+        assert result.verdict == "inconclusive" and "airy_ai" in result.cause
+
+
+def test_gelu_is_known_and_the_remedy_says_if_the_switch_came_late():
+    assert nk.check("gelu", device="npu", backward=False).known == ["ascend-gelu-is-tanh"]
+    if not hasattr(torch.npu, "use_compatible_impl"):
+        return
+    try:
+        torch.npu.use_compatible_impl(True)
+        result = nk.check("gelu", device="npu", backward=False)
+        assert result.verdict == "known" and "first call of gelu" in result.cause
+    finally:
+        torch.npu.use_compatible_impl(False)

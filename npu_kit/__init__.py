@@ -18,6 +18,7 @@ _PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelat
     "capture.drifting": ("Drift", "drift"),
     "capture.references": ("register",),
     "views.explorer": ("explore",),
+    "views.plots": ("plot_results",),
     "views.vary": ("vary",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}

@@ -52,8 +52,9 @@ def remote_kernels(project):
 
 
 @pytest.fixture
-def address():
+def address(monkeypatch):
     """A cluster that was started apart from the run, and that claims to have one NPU."""
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1")  # as serving clusters have it
     with local_ray(num_cpus=1, resources={"NPU": 1}) as found:
         yield found
 

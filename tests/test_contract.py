@@ -22,7 +22,11 @@ def python(tmp_path):
     def run(*arguments, sourced=True, **variables):
         cann = BUILT / "cann"
         toolkit = {"ASCEND_HOME_PATH": cann, "ASCEND_OPP_PATH": cann / "opp", "LD_LIBRARY_PATH": cann / "lib64"}
-        variables |= {"PYTHONPATH": BUILT / "site", "MOCK_CANN_LOG": tmp_path / "log", **(toolkit if sourced else {})}
+        variables |= {
+            "PYTHONPATH": f"{BUILT / 'site'}:{Path(__file__).parent}",
+            "MOCK_CANN_LOG": tmp_path / "log",
+            **(toolkit if sourced else {}),
+        }
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         command = ["-c", textwrap.dedent(arguments[0])] if "\n" in arguments[0] else arguments
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

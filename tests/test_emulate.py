@@ -66,7 +66,10 @@ def test_watch_sees_fused_ops_on_the_stand_in(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     records = map(json.loads, (tmp_path / "run" / "results.jsonl").read_text().splitlines())
     assert {record["op"]: record["verdict"] for record in records} == {
-"gelu": "known", "swiglu": "pass", "_to_copy": "pass"}
+        "gelu": "known",
+        "swiglu": "pass",
+        "_to_copy": "pass",
+    }
 
 
 def test_a_real_torch_npu_is_never_shadowed(cli, tmp_path, monkeypatch):

@@ -169,7 +169,9 @@ def test_integers_must_be_equal_but_for_the_outliers_of_assert_rtol_equal():
     assert set(nk.judge("dynamic_quant", [x], [y, scale]).rules.values()) == {"pass"}
     y[0, 5] += 1
     rules = nk.judge("dynamic_quant", [x], [y, scale]).rules
-    assert [rule for rule in RULES if rules[rule] == "pass"] == ["assertRtolEqual"]
+    assert [rule for rule in RULES if rules[rule] == "pass"] == ["assertRtolEqual", "msprobe"]  # it lists this op
+    y[0, 5] += 1
+    assert nk.judge("dynamic_quant", [x], [y, scale]).rules["msprobe"] == "fail"
 
 
 def test_an_empty_result_passes_every_rule():

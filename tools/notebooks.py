@@ -1,7 +1,8 @@
 """Keep the committed notebooks in step, executed and clean: `python tools/notebooks.py [NAME...]`.
 
-An op's notebook is its own lesson, followed by the cells of any_op.ipynb from the parameters' heading on. This copies
-those cells in, formats the code, runs each notebook in a fresh kernel, and keeps only what nbval and readers need.
+An op's notebook is its own introduction, followed by the cells of any_op.ipynb from the parameters' heading on, and
+one tagged `lesson` that names a wrong kernel. This copies those cells in, formats the code, runs each notebook in a fresh
+kernel, and keeps only what nbval and readers need.
 """
 
 import copy
@@ -15,9 +16,11 @@ import nbformat
 import typer
 from nbclient import NotebookClient
 from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Op
+from npu_kit_zoo import specimens
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 TEMPLATE = FOLDER / "any_op.ipynb"
@@ -26,6 +29,10 @@ METADATA = {
     "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
     "language_info": {"name": "python"},
 }
+LESSON = (
+    "## A wrong kernel\n\nWould a fault have been seen? This runs a plausible wrong kernel from the zoo on the CPU, on "
+    "your case where that shows its fault. Two fixed tolerances get the same tensors. It has no bearing on the verdict."
+)
 MACHINE_PATH = re.compile(
     rf"(?<![\w.])(/(home|Users|root|tmp|var|opt|usr|mnt)/|[A-Z]:\\\w)|site-packages|{re.escape(f'{FOLDER.parent}/')}"
 )
@@ -50,6 +57,12 @@ def in_step(notebook: NotebookNode, op: Op) -> list[NotebookNode]:
     template = read(TEMPLATE)
     shared = template.cells[_shared_from(template) :]
     shared[1].source = _parameters(shared[1].source, op)
+    own = next((cell for cell in notebook.cells if tagged(cell, "lesson")), None)
+    lesson = own.source if own else f'notebook.wrong_kernel(case, "{specimens(op.name)[-1].name}")'
+    shared[-2:-2] = [
+        new_markdown_cell(LESSON),
+        new_code_cell(lesson, metadata={"tags": ["lesson", "nbval-ignore-output"]}),
+    ]
     return copy.deepcopy(notebook.cells[: _shared_from(notebook)]) + shared
 
 

@@ -204,6 +204,7 @@ class Findings(Outcome):
         lines += notable[:_SHOWN]
         if len(notable) > _SHOWN:
             lines.append(f"... and {len(notable) - _SHOWN} more")
+        lines += [f"known means: {Verdict.KNOWN.meaning}."] * any(r.verdict is Verdict.KNOWN for r in excused)
         if sampled := sum(bool(f.result.sampled) for f in calls):
             lines.append(f"{sampled} large calls were judged on sampled rows.")
         if len(most) > 3:

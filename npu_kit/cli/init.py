@@ -7,14 +7,14 @@ import typer
 
 from npu_kit.cli.summary import console
 from npu_kit.errors import BadInput, path_of
-from npu_kit.grids.bundled import BUNDLED, bundled_files
+from npu_kit.grids.bundled import bundled_files
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]) -> None:
-    """Copy the notebooks and grids out of the package. No file is ever overwritten."""
+    """Copy the notebooks, grids and manual out of the package. No file is ever overwritten."""
     out, copied = console(), 0
-    for name in bundled_files():
-        target, content = path_of(folder) / name, (BUNDLED / name).read_bytes()
+    for name, content in bundled_files():
+        target = path_of(folder) / name
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if not target.exists() and not target.is_symlink():

@@ -72,6 +72,8 @@ class Summary:
         lines += [f"... and {self.failed - _LISTED} more."] if self.failed > _LISTED else []
         if gone := sorted(self.absent - self.known):
             lines.append(f"Known issues that apply to this run, but that no case shows: {', '.join(gone)}.")
+        if self.total["known"]:
+            lines.append(f"known means: {Verdict.KNOWN.meaning}.")
         if self.emulated:
             lines.append("Results on an emulated device are no evidence about hardware.")
         return lines

@@ -1,12 +1,13 @@
-"""The notebooks and grids that come with the package."""
+"""The notebooks, grids and manual that come with the package."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from npu_kit.errors import BadInput, path_of, unknown
 from npu_kit.ops import find_op
 
+_MANUAL = "npu-kit-docs"
 PACKAGE = Path(__file__).parents[1]
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 
@@ -24,10 +25,12 @@ def find_grid(name: str) -> Path:
     raise BadInput(f"There is no file {name}. {unknown('bundled grid', name, grids)}")
 
 
-def bundled_files() -> list[Path]:
-    """Relative to `BUNDLED`."""
-    found = (path for folder in ("notebooks", "params") for path in sorted((BUNDLED / folder).iterdir()))
-    return [path.relative_to(BUNDLED) for path in found if path.is_file() and not path.name.startswith(".")]
+def bundled_files() -> Iterator[tuple[Path, bytes]]:
+    """For a user's project. The manual gets a folder whose name the project's own docs will not have."""
+    for folder, name in {"notebooks": "notebooks", "params": "params", "docs": _MANUAL}.items():
+        for path in sorted((BUNDLED / folder).iterdir()):
+            if path.suffix in (".ipynb", ".yml", ".md", ".png"):
+                yield Path(name, path.name), path.read_bytes().replace(b"](../docs/", f"](../{_MANUAL}/".encode())
 
 
 def bundled_template(op: str) -> Path:

@@ -29,6 +29,7 @@ from npu_kit.grids.workers import Done, Rules, error_record
 from npu_kit.judging.known import USER_VARIABLE, known_issue_files
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
+_VISIBLE = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
 _SCHEDULE_SECONDS = 600  # to wait for a free device
 _REAL_HOME = "NPU_KIT_REAL_HOME"  # a local Ray has a home folder of its own, but kernels get the user's
 _LOCAL_RAY = """
@@ -45,6 +46,11 @@ class Station:
     """The actor. Cases run in its child process as they do without Ray, so a crash or a hang leaves it standing."""
 
     def __init__(self, device: str, rules: Rules, files: dict[str, bytes]) -> None:
+        import ray
+
+        cards = ray.get_runtime_context().get_accelerator_ids()
+        for resource, variable in _VISIBLE.items():  # a cluster may tell Ray not to, and all would share card 0
+            os.environ.update({variable: ",".join(cards[resource])} if cards.get(resource) else {})
         self._home = Child(())  # its folder goes when this process does, however that ends
         for name, content in files.items():
             (self._home.folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -76,6 +76,7 @@ class Audit(Outcome):
 
     def __repr__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        lines += [f"known means: {self.verdict.meaning}."] * (self.verdict is Verdict.KNOWN)
         judged = f"judged {len(self.results) - len(self.unjudged)} of {len(self.results)} cases"
         lines += [judged + (f"; on ordinary values {seen(self.sensitivity)}" if self and self.sensitivity else "")]
         lines += ["This ran on an emulated device: it is no evidence about hardware."] * self.emulated

@@ -223,7 +223,9 @@ def _decide(
 ) -> None:
     standard = Standard(case.require, hf32, observed.autocast)
     try:
-        decide(result, call, observed, standard, OtherRules(case.prec, case.prec16, always=rules), known)
+        decide(
+            result, call, observed, standard, OtherRules(case.prec, case.prec16, op=call.op.name, always=rules), known
+        )
     except Exception as error:
         if not call.op.as_written:
             raise

@@ -52,6 +52,17 @@ class Verdict(str, Enum):
         return WORST_FIRST.index(self)
 
     @property
+    def meaning(self) -> str:
+        return {
+            "pass": "every output and gradient is within the error that sound rounding can explain",
+            "known": "outside the budget, but within a documented deviation or your allowance. Only strict fails it",
+            "fail": "further off than sound rounding can explain",
+            "inconclusive": "too little could be judged, so it is no pass",
+            "unsupported": "this device or kernel cannot run the case, so nothing was judged",
+            "error": "the kernel raised, crashed or hung, so nothing was judged",
+        }[self.value]
+
+    @property
     def place(self) -> int:
         """In a list for people. An error comes first there, since it hides whatever else is wrong."""
         return -1 if self is Verdict.ERROR else self.rank
@@ -235,6 +246,7 @@ class Result(Outcome):
 
     def __repr__(self) -> str:
         lines = [f"{self.verdict.upper()}: {self.title}", *filter(None, [self.cause])]
+        lines += [f"known means: {self.verdict.meaning}."] * (self.verdict is Verdict.KNOWN)
         if self.passed and self.sensitivity is not None:
             lines.append(f"{'passed' if self.verdict is Verdict.PASS else 'beyond that'}; {seen(self.sensitivity)}")
         if self.emulated:

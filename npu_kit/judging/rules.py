@@ -20,6 +20,7 @@ _F16, _BF16, _F32 = torch.float16, torch.bfloat16, torch.float32
 _CLOSE_RTOL, _CLOSE_ATOL = {_F16: 1e-3, _BF16: 1.6e-2, _F32: 1.3e-6}, 1e-5
 _MSPROBE_EPS = {_F16: 2.0**-23, _BF16: 2.0**-8, _F32: 2.0**-52}
 _MSPROBE_LIMITS = {_F16: (1e-2, 1e-3), _BF16: (1e-2, 1e-3), _F32: (1e-3, 1e-4)}  # of an error, and of a warning
+_MSPROBE_QUANTISERS = ("dynamic_quant", "group_quant")  # both are npu_dynamic_quant, whose integers may be 1 off
 _MSPROBE_ZERO = 2.0**-52  # a tensor with nothing larger counts as all zero
 _CANN_THRESHOLD = {_F16: 2.0**-10, _BF16: 2.0**-7, _F32: 2.0**-13}
 _CANN_MIXED = {_F16: (2.0**-9, 2.0**-9, 0.1), _BF16: (2.0**-6, 2.0**-6, 1.0), _F32: (2.0**-10, 2.0**-16, 0.01)}
@@ -40,6 +41,7 @@ class _Counts:
         if not got.is_floating_point():
             rounded = scores.want.nan_to_num().round().to(self.dtype)
             self.sums["unequal"] += int((got != rounded).sum())
+            self.sums["beyond one"] += int(((got.long() - rounded.long()).abs() > 1).sum())
             self._add_rtol_equal(got, rounded)
             return
         rounded = scores.want.to(self.dtype)
@@ -99,11 +101,12 @@ class _Counts:
         rtol, atol, _ = _CANN_MIXED[self.dtype]
         sums["within mixed"] += len(error) if error[worst] <= atol else np.count_nonzero(error <= atol + rtol * size)
 
-    def verdicts(self) -> dict[str, str]:
+    def verdicts(self, within_one: bool) -> dict[str, str]:
         sums, n = self.sums, self.sums["elements"]
         rtol_equal = not sums["never allowed"] and min(sums["absolute"], sums["relative"]) <= n * self.p
         if not self.dtype.is_floating_point:
-            return dict(zip(RULES, map(_word, [rtol_equal, *[not sums["unequal"]] * 4]), strict=True))
+            equal, msprobe = not sums["unequal"], not sums["beyond one" if within_one else "unequal"]
+            return dict(zip(RULES, map(_word, [rtol_equal, equal, msprobe, equal, equal]), strict=True))
         threshold, cap = _CANN_THRESHOLD[self.dtype], max(_CANN_MIXED[self.dtype][2], 32 * self.ulp_at_max)
         mere_mare = sums["relative error"] / n < threshold and self.max_relative < 10 * threshold
         mixed = 100 * sums["within mixed"] >= 99 * n and self.max_error <= cap and math.isfinite(self.max_error)
@@ -128,9 +131,10 @@ def _word(passed: object) -> str:
 class OtherRules:
     """An observer for `assess`. The golden value is our float64 truth, rounded to the dtype where a rule wants that."""
 
-    def __init__(self, prec: float, prec16: float, *, always: bool = True) -> None:
+    def __init__(self, prec: float, prec16: float, *, op: str = "", always: bool = True) -> None:
         """Unless `always`, they are asked only about a failure."""
         self._precs, self.always = (prec, prec16), always
+        self._within_one = op in _MSPROBE_QUANTISERS
         self._counts: dict[str, _Counts] = {}
         self._apply = True
 
@@ -143,7 +147,7 @@ class OtherRules:
         """For each rule, its worst verdict on any tensor: pass, warning or fail. Empty for float8 and float64."""
         if not self._apply:
             return {}
-        each = [counts.verdicts() for counts in self._counts.values()]
+        each = [counts.verdicts(self._within_one) for counts in self._counts.values()]
         return {
             rule: max((v[rule] for v in each), key=("pass", "warning", "fail").index, default="pass") for rule in RULES
         }

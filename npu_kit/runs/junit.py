@@ -27,13 +27,10 @@ def _test_case(record: Record, strict: bool) -> Element:
     )
     again = [record.get("source"), record.get("entry"), line_of(record)]
     story = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
-    properties = SubElement(case, "properties")
-    facts = {"device": stub.environment["device"], "sensitivity": record.get("sensitivity")}
-    for key, value in (facts | {"emulated": "true" if stub.emulated else None}).items():
-        properties.extend([Element("property", name=key, value=str(value))] * (value is not None))
     if tag := _tag(record, strict):
         SubElement(case, tag, type=record["verdict"], message=cause).text = story
-    said = [f"known: {story}"] * (record["verdict"] == "known" and not tag)
+    said = [f"known ({Verdict.KNOWN.meaning}): {story}"] * (record["verdict"] == "known" and not tag)
+    said += [f"sensitivity: {record['sensitivity']}"] if record.get("sensitivity") else []
     if said := said + ["This ran on an emulated device: it is no evidence about hardware."] * stub.emulated:
         SubElement(case, "system-out").text = "\n".join(said)
     return case
@@ -42,9 +39,11 @@ def _test_case(record: Record, strict: bool) -> Element:
 def _lines(folder: Path) -> Iterator[str]:
     about, tags = read_about(folder), Counter[str | None]()
     strict, seconds, emulated = bool(about.get("strict")), 0.0, False
+    devices: dict[str, None] = {}
     for record in read_records(folder):
         tags[_tag(record, strict)] += 1
         seconds += record.get("seconds", 0)
+        devices[stub_of(record).environment["device"]] = None
         emulated |= bool(record.get("emulated"))
     doubts = doubts_of(about, tags.total())
     if tags.total() == tags["skipped"] and not doubts:
@@ -53,11 +52,15 @@ def _lines(folder: Path) -> Iterator[str]:
     counts = f'tests="{tags.total()}" failures="{tags["failure"]}" errors="{tags["error"]}" skipped="{tags["skipped"]}"'
     yield '<?xml version="1.0" encoding="utf-8"?>'
     yield f'<testsuites><testsuite name="npu_kit{" (emulated)" * emulated}" {counts} time="{seconds:.3f}">'
+    properties = Element("properties")  # Jenkins's schema allows none within a case
+    facts = [("device", device) for device in devices] + [("emulated", "true")] * emulated
+    properties.extend([Element("property", name=name, value=value) for name, value in facts])
+    yield from [tostring(properties, "unicode")] * bool(facts)
     names = Counter[str]()
     for record in read_records(folder):
         case = _test_case(record, strict)
         names[name := case.attrib["name"]] += 1
-        case.set("name", name + f" ({names[name]})" * (names[name] > 1))  # or a server may show only the last
+        case.set("name", name + f" ({names[name]})" * (names[name] > 1))  # GitLab shows only the first of a name
         yield tostring(case, "unicode")
     for number, doubt in enumerate(doubts, 1):
         case = Element("testcase", classname="npu_kit", name="the run as a whole" + f" ({number})" * (number > 1))

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader
 
-from npu_kit.judging.result import Result, percent, seen
-from npu_kit.runs.records import Record, extremes, stub_of
+from npu_kit.judging.result import Result, Verdict, percent, seen
+from npu_kit.runs.records import Record, extremes, line_of, title_of
 from npu_kit.views import sketch, style
 
 _WORST_ELEMENTS = 5
@@ -15,12 +15,13 @@ _LISTED_CASES = 8  # of an audit, for each verdict: many failures must not hide 
 TEMPLATES = Environment(
     loader=PackageLoader("npu_kit.views"), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
 )
-TEMPLATES.globals.update(seen=seen, style=style, sketch=sketch, extremes=extremes)
+TEMPLATES.globals.update(seen=seen, style=style, sketch=sketch, extremes=extremes, Verdict=Verdict)
 TEMPLATES.filters.update(
     number=style.number,
     count="{:,}".format,
     percent=percent,
     link=lambda path: quote(str(path), errors="replace").lstrip("/"),  # always a file, below the page
+    page=lambda notebook: notebook.removesuffix(".ipynb") + ".html",
 )
 
 
@@ -57,10 +58,4 @@ def audit_html(audit: Any) -> str:
 
 def card_html(record: Record, *, opened: bool) -> str:
     """All that a record of a run holds, with its plot and the ways to see it again."""
-    stub = stub_of(record)
-    if "saved" in record or stub.environment["device"] == "given tensors":  # its case cannot draw those tensors again
-        line = record.get("saved") and f"nk.reopen({record['saved']!r})"
-        script = record.get("reproducer") if "kernels" in record else None
-    else:
-        line, script = None if stub.is_verified else stub.as_python(), record.get("reproducer")
-    return str(macros().card(record, stub.title, line, script, opened))
+    return str(macros().card(record, title_of(record), line_of(record), opened))

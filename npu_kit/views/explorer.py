@@ -21,6 +21,7 @@ from npu_kit.views.vary import USUAL_SETTINGS, parameters_of, read_settings, tre
 
 LARGEST = 2**25  # elements of an input or an intermediate: the widgets are frozen while a case runs
 _NOTHING, _WORST = "nothing", "the worst"
+_OVERLAID = ("device", "dtype", "kernel", "variant")
 _Shown = tuple[Chart, str, str]  # with the figures as HTML, and the Python that gives the same
 
 
@@ -36,7 +37,7 @@ class Explorer(VBox):
         self.results: list[Result] = []
         self._form = CaseForm(start, self._changed)
         self._view = {
-            "overlay": control(Dropdown, "overlay another", 185, options=[_NOTHING, "device", "dtype", "kernel"]),
+            "overlay": control(Dropdown, "overlay another", 185, options=[_NOTHING, *_OVERLAID]),
             "other": control(Dropdown, "namely", 190),
             "vary": control(Dropdown, "or vary", 180),
             "over": control(Text, "over", 180),
@@ -80,7 +81,10 @@ class Explorer(VBox):
             return [""]
         chosen = self._form.controls[key]
         choices = [DEFAULT] * (key == "kernel") + list(chosen.options)
-        return [choice for choice in choices if choice != (chosen.value or DEFAULT)] or [DEFAULT]
+        same = {chosen.value or DEFAULT}
+        if key == "variant" and chosen.value in choices[:2]:  # the default is the first of the variants
+            same = set(choices[:2])
+        return [choice for choice in choices if choice not in same] or [DEFAULT]
 
     def _refresh(self) -> None:
         self.message.value = "Running…"
@@ -101,7 +105,10 @@ class Explorer(VBox):
         key, cases = self._view["overlay"].value, [self._form.case()]
         cases += [] if key == _NOTHING else [self._form.case(**{key: self._view["other"].value})]
         self.results = _run(cases)
-        python = "\n".join(result.as_python() for result in self.results)
+        python = self.results[0].as_python()
+        if len(cases) > 1:
+            lines = [f"    {result.as_python()}," for result in self.results]
+            python = "\n".join(["results = [", *lines, "]", "nk.plot_results(results)"])
         return overlay_of(self.results, self._tensor()), "<br>".join(map(result_html, self.results)), python
 
     def _varied(self) -> _Shown:

@@ -58,7 +58,7 @@ class CaseForm(VBox):
             "backward": control(Checkbox, "backward", 100, indent=False),
         }
         self._own: dict[str, Any] = {}  # for the op's options and sizes
-        super().__init__()
+        super().__init__([row(), row(), row()])
         self.listen({"op": self._op, **self._common})
         with self.quietly():
             self._fill(start.changed(device=find_backend(start.device).name))
@@ -103,8 +103,7 @@ class CaseForm(VBox):
 
     def _fill(self, case: Case) -> None:
         self.operator = op = case.operator
-        for old in self._own.values():
-            old.close()
+        outdated = self._own.values()
         self._own = {name: _control_for(name, option) for name, option in {**op.options, **op.sizes}.items()}
         self.listen(self._own)
         self._without_control = {k: v for k, v in case.keywords(brief=True).items() if k not in self.controls}
@@ -115,7 +114,10 @@ class CaseForm(VBox):
         self._common["values"].placeholder = case.inputs[0].values
         self._common["kernel"].options = [*self._kernels, *(each.path for each in specimens() if each.op == op.name)]
         shown = list(self.controls.values())
-        self.children = [row(*shown[:5]), row(*shown[5:9]), row(*shown[9:])]
+        for line, controls in zip(self.children, (shown[:5], shown[5:9], shown[9:]), strict=True):
+            line.children = controls
+        for old in outdated:  # only now: a page that is reloaded would wait for ever for a closed widget in a box
+            old.close()
 
 
 def _control_for(name: str, option: Option) -> Any:

@@ -1,7 +1,10 @@
 """The logic of the op notebooks, which hold only prose and calls to this."""
 
 import ast
+import json
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -9,12 +12,13 @@ from pydantic import TypeAdapter
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import check, run_case
-from npu_kit.judging.result import Result
+from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import Op, find_op
 from npu_kit.ops.importing import import_named
 from npu_kit.ops.own.example import Example
 from npu_kit.runs.records import extremes
 from npu_kit.views.style import number
+from npu_kit_zoo import specimens
 
 _OWN_PARAMETERS = ("options", "saved", "strict", "reference", "example")
 _DEVICE_KEYS = (
@@ -27,6 +31,8 @@ _DEVICE_KEYS = (
     "require",
     "hf32",
 )  # they say nothing about the CPU's kernel
+_FIXED_TOLERANCES = ("assertRtolEqual", "assert_close")
+_LESSON_WORK = 2**19
 _CPU_WORK = 2**20  # elements: a larger case is not run a second time
 
 
@@ -100,6 +106,41 @@ def side_by_side(*results: Result | None) -> None:
         worst = {key: number(value) for key, value in extremes(result.record()).items() if value is not None}
         figures = "; z up to {max_z}, absolute error up to {max_abs}".format(**worst) if worst else ""
         print(f"{result.title}: {result.verdict}{figures}")
+
+
+def verdict_in_words(result: Result) -> str:
+    emulated = ["The device is emulated, so this is no evidence about hardware."] * result.emulated
+    lines = [f"{result.verdict}: {result.title}", f"That means: {result.verdict.meaning}."]
+    return "\n".join([*lines, *filter(None, [result.cause]), *emulated])
+
+
+def wrong_kernel(case: Mapping[str, Any], name: str, **needs: Any) -> None:
+    """Print what the budget and two fixed tolerances say of a faulty kernel of the zoo, which runs on the CPU.
+
+    It gets the case's dtype, shape, values and options, unless its fault `needs` others.
+    """
+    (specimen,) = specimens(name)
+    own = Case.parse(specimen.op, device="cpu", kernel=specimen.path, **{"dtype": specimen.dtypes[0]} | needs)
+    followed = {key: case[key] for key in ("dtype", "shape", "values", *own.settings) if key in case}
+    if followed.get("dtype") not in specimen.dtypes:
+        followed.pop("dtype", None)
+    print(f"{specimen.path}: {specimen.description}")
+    with suppress(BadInput):
+        mine = own.changed(**{key: value for key, value in followed.items() if key not in needs})
+        if size_of(mine) <= _LESSON_WORK and (lesson := _lesson(json.dumps(mine.keywords(brief=True)))):
+            return print(lesson)
+    if not (lesson := _lesson(json.dumps(own.keywords(brief=True)))):
+        raise BadInput(f"{own} does not show the fault. Give the keywords that it needs.")
+    return print(f"Your case does not show this fault, or is too large for a lesson. This one does:\n{lesson}")
+
+
+@lru_cache(maxsize=64)  # the notebooks of a grid share a process
+def _lesson(keywords: str) -> str | None:
+    result = check(**json.loads(keywords))
+    if result.verdict is not Verdict.FAIL:
+        return None
+    rules = (f"  {rule:<16} {result.rules.get(rule, 'cannot compare this dtype')}" for rule in _FIXED_TOLERANCES)
+    return "\n".join([result.as_python(), *rules, f"  {'npu_kit':<16} fail: {result.cause}"])
 
 
 def is_on(switch: object) -> bool:

@@ -16,6 +16,7 @@ from npu_kit.judging.result import Verdict
 from npu_kit.runs.folder import doubts_of, ensure_ours, read_about, replacing
 from npu_kit.runs.records import Record, extremes, folder_of, read_records, stub_of
 from npu_kit.views.display import TEMPLATES, card_html
+from npu_kit.views.notebook_page import write_notebook_page
 from npu_kit.views.tree import Branch
 
 # A browser lays out only so much at first. The page's script brings in the rest when it is asked for.
@@ -113,7 +114,7 @@ class Table:
 
     def _row(self, record: Record) -> Row:
         stub, verdict, figures = stub_of(record), record["verdict"], extremes(record)
-        places = [str(record[key]) for key in ("module", "source", "entry") if record.get(key)]
+        places = [str(record[key]) for key in ("title", "module", "source", "entry") if record.get(key)]
         rest = [f"{key}={value}" for key, value in stub.case.items() if key not in ("op", "dtype", "shape", "device")]
         kind = verdict, stub.op, stub.case["dtype"], stub.case.get("kernel"), *places
         if verdict in self._failing:
@@ -152,6 +153,8 @@ def write_report(folder: str | Path) -> Path:
     for record in read_records(folder):
         for part in (overview, table, deck):
             part.add(record)
+        if record.get("notebook"):
+            write_notebook_page(folder, record)
         if tree.children:
             tree.add_verdict(record.get("module"), record["verdict"])
     return _write(
@@ -177,7 +180,7 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
     """
     path, deck = path_of(path), Deck()
     changes = sorted(diff["changes"], key=lambda change: change["kind"] != "regression")
-    records = [_seen_from(path.parent, change.get("record"), folder_of(diff["after"])) for change in changes]
+    records = [_seen_from(path.parent, change, folder_of(diff["after"])) for change in changes]
     for record in records:
         deck.add(record)
     kinds = Counter(change["kind"] for change in changes)
@@ -194,10 +197,15 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
     )
 
 
-def _seen_from(here: Path, record: Record | None, run: Path) -> Record | None:
-    """The record, with paths that lead from `here` to its files."""
-    files = [key for key in ("notebook", "saved") if record and record.get(key)]
-    return record and record | {key: Path(os.path.relpath(run / record[key], here)).as_posix() for key in files}
+def _seen_from(here: Path, change: dict[str, Any], run: Path) -> Record | None:
+    """Its record, with what changed, and with paths that lead from `here` to its files."""
+    if not (record := change.get("record")):
+        return None
+    if record.get("notebook"):
+        write_notebook_page(run, record)
+    files = [key for key in ("notebook", "saved") if record.get(key)]
+    paths = {key: Path(os.path.relpath(run / record[key], here)).as_posix() for key in files}
+    return record | paths | {"changes": change["details"]}
 
 
 def _cards(records: Iterable[Record]) -> list[str]:

@@ -92,15 +92,17 @@ def ratio_budget(x: Scale, y: Scale) -> list[Dots | Boxes]:
 
 
 def distribution(layers: Sequence[Layer]) -> Panel:
-    x = ratio_scale(np.concatenate([layer.ratio for layer in layers]))
+    """Layers have budgets of their own, so an overlay is drawn in absolute error, where less is more accurate."""
+    is_overlay, errors = len(layers) > 1, [layer.error if len(layers) > 1 else layer.ratio for layer in layers]
+    x = absolute_scale(np.hstack(errors), np.array([np.nan])) if is_overlay else ratio_scale(errors[0])
     count = max(layer.figures.count for layer in layers)
     sampled = any(len(layer.ratio) < layer.figures.count for layer in layers)
     y = replace(log_scale("elements (estimated)" if sampled else "elements", 1, count * 1.01), low=0.5, margin=0)
-    decades = round(math.log10(x.high / x.low))
+    decades = max(1, round(math.log10(x.high / x.low)))
     bins = decades * max(2, 32 // decades)  # so that an edge falls on the budget
-    marks: list[Dots | Boxes] = [Boxes(style.BEYOND_BUDGET, np.array([[1, x.limits[1], *y.limits]]))]
-    for position, layer in enumerate(layers):
-        slot = np.floor(x.share(x.place(layer.ratio)) * bins - 1e-9).clip(0).astype(int)
+    marks: list[Dots | Boxes] = []
+    for position, (layer, error) in enumerate(zip(layers, errors, strict=True)):
+        slot = np.floor(x.share(x.place(error)) * bins - 1e-9).clip(0).astype(int)
         typical = layer.points.typical
         weights = np.where(typical, layer.figures.count / typical.sum(), 0)
         # A block's worst element stands for itself alone: it shows only where the even sample found nothing.
@@ -112,9 +114,10 @@ def distribution(layers: Sequence[Layer]) -> Panel:
         sides = x.value_at(np.stack([left + 0.05, left + 1 / len(layers) - 0.05], 1) / bins)
         bars = np.column_stack([sides, np.full(len(heights), y.low), heights])
         marks += _boxes(bars[heights > 0], fates[heights > 0], layer.own)
-    return Panel(
-        f"How far off is {layers[0].figures.name}?", x, y, [*marks, Line(style.BUDGET, np.ones(2), np.array(y.limits))]
-    )
+    if not is_overlay:
+        zone = Boxes(style.BEYOND_BUDGET, np.array([[1, x.limits[1], *y.limits]]))
+        marks = [zone, *marks, Line(style.BUDGET, np.ones(2), np.array(y.limits))]
+    return Panel(f"How far off is {layers[0].figures.name}?", x, y, marks)
 
 
 def _boxes(edges: np.ndarray, fates: np.ndarray, own: Style | None = None) -> list[Boxes]:
@@ -212,6 +215,8 @@ def along_axis(layers: Sequence[Layer]) -> Panel:
     ]
     axis = min(reversed(range(len(shape))), key=spread.__getitem__)
     x, y = index_scale(f"index along axis {axis}", shape[axis]), ratio_scale(np.hstack([a.ratio for a in layers]))
+    if len({layer.figures.dtype for layer in layers}) > 1:  # a coarse dtype may well use less of its wider budget
+        return _against("At which index?", x, [layer.points.index[:, axis] for layer in layers], layers)
     zone, line = ratio_budget(x, y)
     dots = []
     for layer in layers:

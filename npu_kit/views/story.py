@@ -11,6 +11,7 @@ from npu_kit.judging.assessment import Assessment
 from npu_kit.judging.result import WORST_FIRST, Result
 from npu_kit.views import panels
 from npu_kit.views.charts import Chart
+from npu_kit.views.labels import labels_of
 from npu_kit.views.panels import Layer
 from npu_kit.views.style import OVERLAY_COLOURS, Style, number
 
@@ -62,6 +63,7 @@ def overlay_of(results: Sequence[Result], tensor: str | None = None) -> Chart:
         f"{label}: {result.verdict}. {_finding(layer) if layer else result.cause or _finding(None)}"
         for label, result, layer in zip(labels, results, each, strict=True)
     ]
+    summary[:0] = [_ranking(layers)] if len(layers) > 1 else []
     shown = [panels.distribution(layers), panels.against_input(layers)] if layers else []
     if layers and layers[0].figures.shape:
         shown.append(_last_panel([result for result, layer in zip(results, each, strict=True) if layer], layers))
@@ -69,20 +71,10 @@ def overlay_of(results: Sequence[Result], tensor: str | None = None) -> Chart:
     return Chart(title, worst_verdict(results), summary, any(result.emulated for result in results), shown)
 
 
-def labels_of(results: Sequence[Result]) -> list[str]:
-    """What sets each result apart from the others."""
-    facts = [
-        {key: f"{key}={value}" for key, value in result.case.items()}
-        | {
-            "dtype": result.case["dtype"],
-            "device": result.environment["device"] + " (emulated)" * result.emulated,
-            "kernel": result.case.get("kernel", "the device's kernel").rpartition(":")[2],
-        }
-        for result in results
-    ]
-    keys = dict.fromkeys(key for fact in facts for key in fact if len({other.get(key) for other in facts}) > 1)
-    labels = [", ".join(fact.get(key, f"default {key}") for key in keys) for fact in facts]
-    return labels if len(set(labels)) == len(labels) else [f"#{n} {label}".strip() for n, label in enumerate(labels, 1)]
+def _ranking(layers: Sequence[Layer]) -> str:
+    ranked = sorted(layers, key=lambda layer: -layer.figures.correct_bits)
+    each = (f"{a.own and a.own.label} ({number(a.figures.correct_bits).replace('Inf', 'all')})" for a in ranked)
+    return f"The most accurate first, with its correct bits: {', then '.join(each)}."
 
 
 def _last_panel(results: Sequence[Result], layers: Sequence[Layer]) -> panels.Panel:

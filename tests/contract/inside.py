@@ -9,6 +9,9 @@ import pytest
 import torch
 import torch_npu
 import yaml
+from hypothesis import given, settings
+from test_rules import results, streamed
+from torch_npu.testing import testcase
 
 import npu_kit as nk
 from npu_kit.cases.call import Call
@@ -165,8 +168,22 @@ def test_watch_names_the_entry_point_that_is_wrong(monkeypatch):
         assert [finding.op for finding in step().failures] == [op]
 
 
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(results())
+def test_our_assert_rtol_equal_says_what_the_real_one_does(pair):
+    got, golden = pair
+    try:
+        testcase.TestCase().assertRtolEqual(golden.to(got.dtype), got)
+    except AssertionError:
+        assert streamed(got, golden)["assertRtolEqual"] == "fail"
+    else:
+        assert streamed(got, golden)["assertRtolEqual"] == "pass"
+
+
 def test_a_strided_linear_adds_its_bias_apart():
-    assert {"Matmul", "InplaceAdd"} <= launched(op="linear", shape=(2, 5, 16), layout={"x": "transposed"}, backward=False)[0].keys()
+    assert {"Matmul", "InplaceAdd"} <= launched(
+        op="linear", shape=(2, 5, 16), layout={"x": "transposed"}, backward=False
+    )[0].keys()
     assert "Addmm" in launched(op="linear", shape=(2, 5, 16))[0]
 
 

@@ -36,7 +36,8 @@ Argument *aclCreateScalar(const char *value, int dtype) {
 Argument *aclCreateTensorList(Argument **tensors, uint64_t count) { return count ? tensors[0] : NULL; }
 static Argument *opaque(void) { return new_argument((Argument){OPAQUE}); }
 extern __typeof(opaque) __attribute__((alias("opaque"))) aclCreateFloatArray, aclCreateBoolArray, aclCreateScalarList,
-    aclCreateTensorDesc, aclCreateDataBuffer, aclopCreateAttr;
+    aclCreateTensorDesc, aclopCreateAttr;
+Argument *aclCreateDataBuffer(char *data, size_t bytes) { return new_argument((Argument){OPAQUE, .shape = {bytes}, .data = data}); }
 
 static int destroy(Argument *argument) { return argument ? argument->kind = 0 : 0; }
 extern __typeof(destroy) __attribute__((alias("destroy"))) aclDestroyTensor, aclDestroyScalar, aclDestroyIntArray;
@@ -119,8 +120,10 @@ int launch(const char *name) {
 }
 
 // The older route, by an operator's name.
-int aclopCompileAndExecute(const char *name) {
+int aclopCompileAndExecute(const char *name, int count, void *kinds, Argument **inputs, int results, void *result_kinds,
+                           Argument **outputs) {
     write_launch(name, NULL);
+    if (!strcmp(name, "Identity")) memmove(outputs[0]->data, inputs[0]->data, inputs[0]->shape[0]);  // a format's cast
     return injected(name);
 }
-int aclopCompileAndExecuteV2(const char *name) { return aclopCompileAndExecute(name); }
+extern __typeof(aclopCompileAndExecute) __attribute__((alias("aclopCompileAndExecute"))) aclopCompileAndExecuteV2;

@@ -7,37 +7,61 @@ const body = one("#table > tbody");
 const rows = [...body.rows, ...one("#later-rows").content.children];
 const selects = all("select[data-filter]");
 const step = Number(one("#more-rows").dataset.step);
+const headings = all("#table > thead th");
 const texts = new Map();
+let cardTexts = null; // by card, once a search has needed them
 let order = rows;
 let limit = step;
 
 function textOf(row) {
-  if (!texts.has(row)) texts.set(row, [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
+  if (!texts.has(row)) texts.set(row, all("td:not(.rule)", row).map((cell) => cell.textContent).join(" ").toLowerCase());
   return texts.get(row);
+}
+
+function testFor(word) {
+  // "float16" must not find bfloat16, nor "fail" a pass that another rule fails.
+  if (selects.some((select) => [...select.options].some((option) => option.value === word))) {
+    return (row) => textOf(row).split(word).slice(0, -1).some((before) => !/[a-z]$/.test(before));
+  }
+  if (!cardTexts) readCards();
+  return (row) => textOf(row).includes(word) || cardTexts[row.dataset.card]?.includes(word);
 }
 
 function show(count = step) {
   limit = count;
-  const words = one("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const tests = one("#search").value.toLowerCase().split(/\s+/).filter(Boolean).map(testFor);
   const chosen = selects.filter((select) => select.value);
-  // "float16" must not find bfloat16, nor "fail" a pass that another rule fails.
-  const facets = (word) => selects.filter((select) => [...select.options].some((option) => option.value === word));
-  const tests = words.map((word) => {
-    const [select] = facets(word);
-    return select ? (row) => row.dataset[select.dataset.filter] === word : (row) => textOf(row).includes(word);
-  });
   tests.push(...chosen.map((select) => (row) => row.dataset[select.dataset.filter] === select.value));
   const matches = order.filter((row) => tests.every((test) => test(row)));
   body.replaceChildren(...matches.slice(0, limit));
   const shown = matches.length > limit ? `; the first ${limit.toLocaleString("en")} are shown` : "";
-  one("#shown").textContent = `${matches.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} match${shown}`;
+  const more = body.ariaBusy ? "; still searching the details" : "";
+  one("#shown").textContent = `${matches.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} match${shown}${more}`;
   one("#more-rows").hidden = matches.length <= limit;
 }
 
-function sortBy(heading) {
+// The filters and the order belong to an entry of the browser's history.
+const controls = [one("#search"), ...selects];
+const state = () => ({ values: controls.map((control) => control.value), sorted: headings.map((heading) => heading.ariaSort) });
+
+function changed() {
+  history.replaceState(state(), "");
+  show();
+}
+
+function restore() {
+  const { values, sorted } = history.state ?? state();
+  controls.forEach((control, at) => (control.value = values[at]));
+  const at = sorted.findIndex(Boolean);
+  sortBy(headings[at], sorted[at] === "ascending");
+  changed();
+}
+
+function sortBy(heading, ascending) {
+  headings.forEach((other) => (other.ariaSort = null));
+  order = rows;
+  if (!heading) return;
   const numeric = !heading.classList.contains("text");
-  const ascending = heading.ariaSort ? heading.ariaSort === "descending" : !numeric;
-  all("#table > thead th").forEach((other) => (other.ariaSort = null));
   heading.ariaSort = ascending ? "ascending" : "descending";
   const compare = numeric ? (a, b) => (a > b) - (a < b) : new Intl.Collator("en", { numeric: true }).compare;
   const keyed = rows.map((row) => {
@@ -47,21 +71,33 @@ function sortBy(heading) {
   });
   keyed.sort((a, b) => a.empty - b.empty || (ascending ? 1 : -1) * compare(a.key, b.key));
   order = keyed.map(({ row }) => row);
-  show();
 }
 
 // The cards were escaped when the page was written, and are kept in compressed blocks.
 const blocks = all("script[data-cards]");
 const unpacked = [];
 
+async function unpack(block) {
+  const bytes = Uint8Array.from(atob(block.textContent), (letter) => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
 async function cardOf(row) {
   const size = Number(blocks[0].dataset.cards);
   const block = Math.floor(row.dataset.card / size);
-  if (!unpacked[block]) {
-    const bytes = Uint8Array.from(atob(blocks[block].textContent), (letter) => letter.charCodeAt(0));
-    unpacked[block] = new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  }
-  return (await unpacked[block])[row.dataset.card % size];
+  return (await (unpacked[block] ??= unpack(blocks[block])))[row.dataset.card % size];
+}
+
+const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
+const wordsOf = (html) =>
+  html.replace(/<[^>]*>|b64decode[^)]*/g, " ").replace(/&[#\w]+;/g, (entity) => ENTITIES[entity] ?? entity).toLowerCase();
+
+async function readCards() {
+  cardTexts = [];
+  body.ariaBusy = "true";
+  cardTexts = (await Promise.all(blocks.map(async (block) => (await unpack(block)).map(wordsOf)))).flat();
+  body.ariaBusy = null;
+  show(limit);
 }
 
 body.addEventListener("click", async ({ target }) => {
@@ -83,13 +119,20 @@ one("#more-cards")?.addEventListener("click", async ({ target }) => {
 });
 
 for (const link of all('a[href="#cases"]')) {
-  link.addEventListener("click", () => {
-    one("#search").value = "";
-    selects.forEach((select) => (select.value = link.dataset[select.dataset.filter] ?? ""));
-    show();
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    history.pushState(null, "", "#cases");
+    controls.forEach((control) => (control.value = link.dataset[control.dataset.filter] ?? ""));
+    changed();
+    one("#cases").scrollIntoView();
   });
 }
-all("#table > thead th").forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
-[one("#search"), ...selects].forEach((control) => control.addEventListener("input", () => show()));
+for (const heading of headings) {
+  heading.addEventListener("click", () => {
+    sortBy(heading, heading.ariaSort ? heading.ariaSort === "descending" : heading.classList.contains("text"));
+    changed();
+  });
+}
+controls.forEach((control) => control.addEventListener("input", changed));
 one("#more-rows").addEventListener("click", () => show(limit + 5 * step));
-show();
+["popstate", "pageshow"].forEach((event) => addEventListener(event, restore));

@@ -8,7 +8,7 @@ FIND_TORCH := from importlib.metadata import distribution; torch = distribution(
 	assert [*map(int, torch.version.split(".")[:2])] >= [2, 7]; \
 	print("import site; site.addsitedir(%r)" % str(torch.locate_file("")))
 
-.PHONY: run test contract lab lint notebooks
+.PHONY: run test contract docs lab lint notebooks
 
 run: $(VENV)/.run  ## the founding cases; ARGS="--device npu" adds options
 	$(BIN)/npu-kit run params/founding.yml --out runs/founding $(ARGS)
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/manual
 
 notebooks: $(VENV)/.dev  ## execute the committed notebooks again
 	$(BIN)/python tools/notebooks.py $(ARGS)

@@ -5,13 +5,16 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import npu_kit as nk
 from npu_kit.runs.diff import diff_runs
@@ -22,6 +25,11 @@ playwright = pytest.importorskip("playwright.sync_api", reason="playwright is no
 expect = playwright.expect
 PATIENCE = 180_000  # milliseconds: it only matters on a busy machine
 HOSTILE = '</script></pre></template><img src=x onerror="window.hacked=1">'
+WRAPPED_NUMBERS = """[...document.querySelectorAll('.nk table:not(.words) td:not(.text, [colspan])')].filter(cell => {
+    const range = document.createRange();
+    range.selectNodeContents(cell);
+    return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
+}).map(cell => cell.textContent)"""
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 
@@ -45,13 +53,13 @@ def page(browser):
 
 @pytest.fixture
 def show(page):
-    """Opens a report offline. It must ask for nothing but itself, and its script must not fail."""
+    """Opens a report offline. It must ask for nothing but pages, and its script must not fail."""
     asked, errors = [], []
     page.context.set_offline(True)
-    page.on("request", lambda request: asked.append(request.url))
+    page.on("request", lambda request: asked.append(request.resource_type))
     page.on("pageerror", lambda error: errors.append(error))
     yield lambda report: page.goto(report.as_uri())
-    assert len(asked) == 1 and not errors
+    assert set(asked) == {"document"} and not errors
 
 
 @pytest.fixture(scope="module")
@@ -85,20 +93,21 @@ def test_the_report_leads_with_the_device_the_map_and_the_failures(page, show, r
     expect(page.get_by_role("alert")).to_contain_text("EMULATED")
     tops = [page.locator(part).bounding_box()["y"] for part in (".devices", "#map", "#cards", "#table")]
     assert tops == sorted(tops)
-    first = page.locator("#cards .card").first
+    expect(page.locator("#cards .card > summary > .badge")).to_have_text(["ERROR", "FAIL"])
+    first = page.locator("#cards .card").last
     expect(first).to_contain_text(records["fail"]["cause"])
     expect(first.get_by_role("img", name="At which inputs?")).to_be_visible()
     namespace = {}
-    exec(first.locator(".reproducer").inner_text().replace("nk.check", "again = nk.check"), namespace)
+    exec(first.locator("pre").last.inner_text().replace("print", "again = "), namespace)
     assert namespace["again"].case == records["fail"]["case"]
     link = first.get_by_role("link", name="Its notebook").evaluate("link => link.href")
-    assert link == (tmp_path / "notebooks" / "fail #1.ipynb").as_uri()
+    assert link == (tmp_path / "notebooks" / "fail #1.html").as_uri()
 
 
 def test_the_table_filters_sorts_and_opens(page, show, records, tmp_path):
     show(write_report(run_of(tmp_path, records.values())))
     verdicts = rows(page).locator(".badge")
-    expect(verdicts).to_have_text(["fail", "error", "known", "pass", "pass"])
+    expect(verdicts).to_have_text(["error", "fail", "known", "pass", "pass"])
     page.get_by_role("button", name="max z").click()
     expect(verdicts.last).to_have_text("error")  # it has no z
     page.get_by_role("button", name="max z").click()
@@ -138,7 +147,7 @@ def test_ten_thousand_cases_stay_usable(page, show, records, tmp_path):
     expect(page.locator("#cards .card").last).to_contain_text("seed=9900")
     page.get_by_role("button", name="case and cause").click()
     page.get_by_label("Filter").fill("seed=9999")
-    expect(rows(page)).to_have_count(1)
+    expect(page.locator("#shown")).to_have_text("1 of 10,000 match")
     rows(page).click()
     expect(page.locator("tr.opened .reproducer")).to_contain_text("seed=9999")
 
@@ -151,9 +160,117 @@ def test_the_report_of_a_diff(page, show, records, tmp_path):
     card = page.locator("#cards .card")
     expect(card.get_by_role("img", name="At which inputs?")).to_be_visible()
     link = card.get_by_role("link", name="Its notebook").evaluate("link => link.href")
-    assert link == (after / "notebooks" / "fail #1.ipynb").as_uri()
+    assert link == (after / "notebooks" / "fail #1.html").as_uri()
     page.get_by_label("change").select_option("removed")
     expect(page.locator("#table > tbody > tr")).to_contain_text(["relu float16"])
+
+
+CONTRAST = """selector => [...document.querySelectorAll(selector)].map(element => {
+    const colours = [];
+    for (let at = element; at; at = at.parentElement) colours.push(getComputedStyle(at).backgroundColor);
+    const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(v => ((v / 255 + 0.055) / 1.055) ** 2.4)
+        .reduce((sum, v, at) => sum + v * [0.2126, 0.7152, 0.0722][at], 0.05);
+    const [a, b] = [getComputedStyle(element).color, colours.find(c => c.startsWith('rgb('))].map(light);
+    return Math.max(a / b, b / a);
+})"""
+KERNELS = """
+import os
+
+def crashes(x):
+    os.abort()
+
+def wrong_at_one_value(x):
+    return x.relu() + (x == x.max()) * (x > 4)
+
+def wordy(x):
+    raise ValueError("blah " * 100 + "needle<3")
+"""
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """A folder with a real run, a real watch, and the difference from a better watch."""
+    folder = tmp_path_factory.mktemp("real")
+    (folder / "mine.py").write_text(KERNELS)
+    (folder / "grid.yml").write_text(
+        "defaults: {op: relu, device: cpu}\n"
+        "grids: [{kernel: ['mine:wrong_at_one_value', 'mine:wordy', 'mine:crashes'], shape: 256x4096},"
+        " {op: gelu, device: emu}, {dtype: bfloat16}]"
+    )
+    subprocess.run([sys.executable, "-m", "npu_kit.cli", "run", "grid.yml", "--out", "run"], cwd=folder, timeout=600)
+    model = torch.nn.Sequential(OrderedDict(encoder_layer_7=torch.nn.GELU()))
+    for name, x in {"before": torch.linspace(10, 20, 4096), "watch": torch.linspace(-3, 3, 4096)}.items():
+        with nk.watch(folder / name, require="exact", quiet=True):  # which gelu is only where it returns x
+            model(x)
+    write_diff_report(diff_runs(folder / "before", folder / "watch"), folder / "diff.html")
+    return folder
+
+
+@pytest.fixture(params=["390 light", "390 dark", "1280 light", "1280 dark"])
+def screen(request, page):
+    width, theme = request.param.split()
+    page.set_viewport_size({"width": int(width), "height": 800})
+    page.emulate_media(color_scheme=theme)
+
+    def assert_readable():
+        assert page.evaluate("document.documentElement.scrollWidth") <= int(width)
+        assert page.evaluate(WRAPPED_NUMBERS) == []
+        paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        assert (paper == "rgb(255, 255, 255)") == (theme == "light")
+        assert min(page.evaluate(CONTRAST, "p, a:not(:has(.badge)), td, th, pre, .badge, .bad, figcaption")) > 4.5
+
+    return assert_readable
+
+
+def test_a_real_report_on_every_screen(page, show, screen, real):
+    show(real / "run/report.html")
+    expect(page.locator("#cards .card > summary > .badge")).to_have_text(["ERROR", "ERROR", "FAIL"])
+    expect(page.locator("body > p", has_text="“known” means")).to_be_visible()
+    page.locator('tr[data-verdict="known"] button').click()
+    expect(page.locator("tr.opened summary").first).to_contain_text("“known” means")
+    screen()
+
+    for words, count in {"needle<3": 1, "SIGABRT crashes": 1, "float16": 0, "manual for torch_npu": 1}.items():
+        page.get_by_label("Filter").fill(words)
+        expect(page.locator("#shown")).to_have_text(f"{count} of 5 match")
+
+    page.locator('.totals a[data-verdict="error"]').click()
+    expect(rows(page)).to_have_count(2)
+    page.go_back()
+    expect(page.get_by_label("Filter")).to_have_value("manual for torch_npu")
+    expect(rows(page)).to_have_count(1)
+
+    rows(page).get_by_role("link", name="open").click()
+    expect(page.get_by_role("heading", name="Does gelu compute the right numbers?")).to_be_visible()
+    expect(page.locator("math").first).to_be_visible()
+    expect(page.locator("pre.output").last).to_contain_text("known: gelu float32 64x257 on emu:a2 (emulated)")
+    assert page.get_by_role("img").first.evaluate("image => image.naturalWidth") == 1000
+    screen()
+    page.go_back()
+    expect(page.get_by_label("Filter")).to_have_value("manual for torch_npu")
+    expect(rows(page)).to_have_count(1)
+
+
+def test_a_watch_and_a_diff_on_every_screen(page, show, screen, real):
+    show(real / "watch/report.html")
+    expect(page.locator("#cards .card > summary > b")).to_contain_text("in encoder_layer_7")
+    screen()
+    show(real / "diff.html")
+    expect(page.locator("#cards .card > summary")).to_contain_text("Changed: pass -> fail: ")
+    screen()
+
+
+@pytest.mark.parametrize(
+    ("run", "card", "words"),
+    [("run", 0, "needle<3"), ("run", 1, ""), ("run", 2, "AssertionError: y["), ("watch", 0, "AssertionError: y[")],
+)
+def test_the_script_on_the_page_shows_the_failure_without_npu_kit(page, show, real, tmp_path, run, card, words):
+    show(real / run / "report.html")
+    script = page.locator("#cards .reproducer").nth(card).inner_text()
+    assert "npu_kit" not in script.replace(str(real), "") and len(script) < 8000
+    (tmp_path / "script.py").write_text(script)
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], cwd=real, capture_output=True, text=True)
+    assert done.returncode == (1 if words else -signal.SIGABRT) and words in done.stderr
 
 
 @pytest.fixture
@@ -197,8 +314,9 @@ def test_the_explorer_in_jupyterlab(lab, page):
 
     page.goto(lab)
     expect(page.get_by_text("(ipykernel) | Idle")).to_be_visible()  # before that, running a cell only clears it
-    page.locator(".jp-CodeCell .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
+    for cell in reversed(page.locator(".jp-CodeCell .cm-content").all()):  # all, so that the notebook is trusted
+        cell.click()
+        page.keyboard.press("Control+Enter")
     control("device").select_option("emu:a2")
     verdict, picture = page.locator(".widget-html .nk"), page.locator("img.widget-image")
     expect(verdict).to_contain_text("gelu float16 64x257 on emu:a2 (emulated)")
@@ -213,6 +331,14 @@ def test_the_explorer_in_jupyterlab(lab, page):
 
     control("overlay another").select_option("kernel")
     expect(verdict).to_contain_text(["FAIL", "PASS"])
+    expect(control("Python")).to_have_value(re.compile(r"nk.check.*unbiased.*nk.check.*plot_results", re.DOTALL))
+    page.set_viewport_size({"width": 900, "height": 1600})
+    assert page.evaluate(WRAPPED_NUMBERS) == []
+
+    with page.expect_response(lambda answer: answer.request.method == "PUT" and "/contents/" in answer.url):
+        page.get_by_role("button", name="Save and create checkpoint").click()
+    page.reload()
+    expect(control("eps")).to_have_value("1e-05")
 
     enter("shape", "4 by 8")
     expect(page.get_by_text("Cannot read the shape '4 by 8'")).to_be_visible()

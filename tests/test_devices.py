@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -213,3 +215,43 @@ def test_elements_lie_where_the_manual_puts_them():
 def test_a_format_that_the_rank_cannot_have_is_read_back():
     assert nk.check("relu", device="emu", shape=(7,), format=29).formats == {"x": 2}
     assert nk.check("relu", device="emu", shape=(7, 3), format=29).formats == {"x": 29}
+
+
+@pytest.mark.parametrize(
+    ("op", "keywords", "words"),
+    [
+        ("rotary", {"values": {"cos": "uniform(0, 2)"}}, "within [-1, 1]"),
+        ("rotary", {"shape": (33, 32, 64, 8)}, "batch × heads of 1024"),
+        ("attention", {"shape": (0, 2, 4, 16)}, "no empty"),
+        ("swiglu", {"layout": "transposed"}, "no strided"),
+    ],
+)
+def test_a_fused_kernel_gets_nothing_that_its_manual_excludes(op, keywords, words):
+    result = nk.check(op, device="emu", dtype="float16", variant="fused", **keywords)
+    assert result.verdict == "unsupported" and words in result.cause
+
+
+def test_an_audit_counts_what_the_manual_excludes():
+    found = nk.audit("swiglu", device="emu", dtype="float16", variant="fused")
+    assert found.verdict == "pass" and any(
+        "more: Ascend's npu_swiglu takes no strided" in line for line in found.left_out
+    )
+
+
+def test_tf32_is_read_for_each_unit_whichever_way_it_was_set():
+    script = """
+import torch
+from npu_kit.devices.base import Backend
+gpu = Backend("cuda", torch.device("cuda"))
+torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision = "ieee", "tf32"
+print([op for op in "relu conv2d convolution gru _cudnn_rnn lstm_cell bmm grouped_matmul".split() if gpu.hf32(op)])
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == str(["gru", "_cudnn_rnn", "lstm_cell", "bmm", "grouped_matmul"])
+
+
+def test_a_late_bias_is_known_on_an_accelerator_only_for_a_strided_x():
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((2, 8, 64), (32, 64), 32))
+    tensors = {"inputs": [x, weight, bias], "outputs": [x @ weight.T + bias], "environment": {"device": "npu:0"}}
+    assert nk.judge("linear", **tensors, variant="torch").verdict == "fail"
+    assert nk.judge("linear", **tensors, variant="torch", layout="transposed").known == ["torch-linear-adds-bias-late"]

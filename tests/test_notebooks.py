@@ -1,6 +1,7 @@
 """What nbval does not check of the committed notebooks, and that it does turn red."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -145,3 +146,18 @@ def test_the_cpu_path_leaves_out_a_huge_case(capsys):
 
 def test_the_cpu_path_never_calls_the_users_kernel():
     assert notebook.cpu_path({"op": "gelu", "kernel": lambda x: 1 / 0, "variant": "fused", "device": "emu"}).passed
+
+
+@pytest.mark.parametrize("op", CATALOGUE)
+def test_a_lesson_catches_its_wrong_kernel_beside_a_fixed_tolerance(op):
+    lesson = next(cell for cell in read(FOLDER / f"{op}.ipynb").cells if tagged(cell, "lesson"))
+    assert re.search(rf"nk.check\('{op}'.*assert_close .*npu_kit +fail", lesson.outputs[0].text, re.DOTALL)
+
+
+def test_a_lesson_follows_the_parameters_and_the_end_says_what_the_verdict_was(capsys):
+    run_cells(FOLDER / "gelu.ipynb", shape=[5, 70], device="emu:a2")
+    printed = capsys.readouterr().out
+    assert "shape=[5, 70], device='cpu', kernel='npu_kit.zoo.gelu:short_series'" in printed
+    assert "known: gelu float32 5x70 on emu:a2 (emulated)\nThat means: outside the budget" in printed
+    run_cells(FOLDER / "gelu.ipynb", values="uniform(8, 9)", device="cpu")
+    assert "Your case does not show this fault" in capsys.readouterr().out

@@ -1,7 +1,9 @@
 import io
 import json
 import math
+import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ import npu_kit as nk
 from npu_kit.ops import CATALOGUE
 from npu_kit.views import style
 from npu_kit.views.charts import Boxes, Dots
+from npu_kit.views.labels import labels_of
 from npu_kit.views.plots import plot_results
 from npu_kit.views.scales import index_scale, value_scale
 from npu_kit.views.sketch import sketch_of
@@ -210,3 +213,18 @@ def test_an_index_scale_labels_its_last_index(length):
 @given(st.floats(allow_nan=False, allow_infinity=False, min_value=-1e300, max_value=1e300), st.integers(2, 9))
 def test_a_short_number_reads_back(value, digits):
     assert float(style.number(value, digits)) == pytest.approx(value, rel=10 ** (1 - digits), abs=1e-320)
+
+
+def test_an_overlay_shows_which_dtype_is_more_accurate():
+    chart = overlay_of([nk.check("gelu", dtype=dtype, device="cpu") for dtype in ("bfloat16", "float32")])
+    assert re.search(r"most accurate first.*: float32 \(2\d.*then bfloat16", chart.summary[0])
+    assert all("absolute error" in panel.x.label + panel.y.label for panel in chart.panels)
+
+
+def test_an_overlay_names_lambdas_partials_and_variants():
+    kernels = [lambda x: x.relu(), lambda x: x.relu() * 2, lambda x: x.relu() + 2, partial(torch.clamp, min=0)]
+    assert labels_of([nk.check("relu", device="cpu", kernel=kernel, shape=8) for kernel in kernels]) == [
+        *("lambda x: x.relu()", "lambda x: x.relu() * 2", "lambda x: x.relu() + 2", "clamp(min=0)")
+    ]
+    variants = [nk.check("gelu", device="emu", variant=variant, shape=8) for variant in (None, "fused")]
+    assert labels_of(variants) == ["variant=torch", "variant=npu_gelu"]

@@ -1,8 +1,8 @@
 """Keep the committed notebooks in step, executed and clean: `python tools/notebooks.py [NAME...]`.
 
 An op's notebook is its own introduction, followed by the cells of any_op.ipynb from the parameters' heading on, and
-one tagged `lesson` that names a wrong kernel. This copies those cells in, formats the code, runs each notebook in a fresh
-kernel, and keeps only what nbval and readers need.
+one tagged `lesson` that names a wrong kernel. This copies those cells in, formats the code, runs each notebook in a
+fresh kernel, and keeps only what nbval and readers need.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -37,7 +38,18 @@ def _import_torch_for(arguments: list[str]) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Without `arguments`, the command is all that this process does."""
+    try:
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except SystemExit as stop:
+        waited_for = [thread for thread in threading.enumerate() if not thread.daemon]
+        if arguments is None and sys.argv[1:2] in (["run"], ["audit"], ["sweep"]) and len(waited_for) > 1:
+            sys.stdout.flush()  # a kernel's module has started a thread, which may never end
+            os._exit(int(stop.code or 0))
+        raise
+
+
+def _run(arguments: list[str]) -> None:
     try:
         _import_torch_for(arguments)
         from npu_kit.cli.commands import app

@@ -48,9 +48,9 @@ def run(
     """Run a grid, one notebook a case. The same command resumes it."""
     path, device = find_grid(params), device and device.strip().lower()
     list(known_issues())  # a broken file of known issues is bad input too
+    check_device = str if device or ray or list_only else ThisMachine().check_device
     with undone():  # workers inherit this process's environment
-        cases = read_grid(path, str if device or ray or list_only else ThisMachine().check_device)
-        grid, repeats = jobs_of(cases, device)
+        grid, repeats = jobs_of(read_grid(path, check_device), device)
     chosen = pick(grid, select or (), exclude or (), shard)
     if list_only:
         for job in chosen:

@@ -12,11 +12,12 @@ from npu_kit.cases.case import Case
 from npu_kit.devices import find_backend
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported
-from npu_kit.hunt.script import MAX_LENGTH, PERIOD, elements_in, needs_npu_kit, reproducer
+from npu_kit.hunt.script import PERIOD, elements_in, fits_a_script, needs_npu_kit, reproducer
 from npu_kit.judging.checking import kernel_for, run_case, variant_of
 from npu_kit.judging.result import Result, Verdict
 
 _FEW = 512  # elements
+_NOT_DRAWN = 2**26  # elements: the crash may have been for want of memory
 
 
 def _repeating(call: Call, result: Result) -> Call:
@@ -75,5 +76,10 @@ def script_for_failure(result: Result) -> str | None:
 
 
 def script_for_crash(result: Result) -> str:
-    """The kernel is not run, so the inputs must be the very same. Very large ones are not drawn."""
-    return reproducer(_with_launch(result) if math.prod(result.case["shape"]) < MAX_LENGTH else result)
+    """The kernel is not run again, so the inputs stay the very same if a script can hold them."""
+    launch = _with_launch(result).launch if math.prod(result.case["shape"]) < _NOT_DRAWN else None
+    if not launch or fits_a_script(launch):
+        return reproducer(replace(result, launch=launch))
+    launch.call = _repeating(launch.call, result)
+    cause = f"{result.cause} The inputs below have the same shapes but repeat a few values, and were not tried."
+    return reproducer(replace(result, launch=launch, cause=cause))

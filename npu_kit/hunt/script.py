@@ -51,7 +51,7 @@ def saved(name, dtype):
 """
 _SPELLED_OUT = 512  # elements: more are given as bytes
 PERIOD = 31  # a longer tensor that repeats itself after at most this many values is spelled by them
-MAX_LENGTH = 2**21  # characters, of a script in a report
+_MAX_LENGTH = 2**21  # characters, of a script in a report
 
 
 def needs_npu_kit(result: Result) -> bool:
@@ -59,22 +59,28 @@ def needs_npu_kit(result: Result) -> bool:
     return result.emulated and "kernel" not in result.case
 
 
+def _tensors(launch: Launch) -> list[Tensor]:
+    return [x for x in (*launch.call.inputs, *(launch.call.grad_outputs or ())) if x is not None]
+
+
 def elements_in(launch: Launch) -> int:
-    return sum(x.numel() for x in (*launch.call.inputs, *(launch.call.grad_outputs or ())) if x is not None)
+    return sum(x.numel() for x in _tensors(launch))
 
 
-def reproducer(result: Result, max_length: float = MAX_LENGTH, *, saved: Path | None = None) -> str:
+def fits_a_script(launch: Launch, max_length: float = _MAX_LENGTH) -> bool:
+    return sum(_period_of(x) * x.element_size() for x in _tensors(launch)) < max_length * 3 / 4
+
+
+def reproducer(result: Result, max_length: float = _MAX_LENGTH, *, saved: Path | None = None) -> str:
     """It ends in an AssertionError, or in the kernel's own error, while the fault is there.
 
     It reads large tensors from the call that was `saved`, if one was. Where torch alone cannot show the fault (the
     emulator's kernel, a call too large to spell), it is a line of npu_kit.
     """
     launch = result.launch
-    if launch and not (launch.backend.emulated and launch.case.kernel is None):
-        tensors = (x for x in (*launch.call.inputs, *(launch.call.grad_outputs or ())) if x is not None)
-        if saved or sum(_period_of(x) * x.element_size() for x in tensors) < max_length * 3 / 4:
-            body = "\n".join(_lines(result, launch, saved if elements_in(launch) > _SPELLED_OUT else None))
-            return "\n".join([*_heading(result, launch, body), body, ""])
+    if launch and not needs_npu_kit(result) and (saved or fits_a_script(launch, max_length)):
+        body = "\n".join(_lines(result, launch, saved if elements_in(launch) > _SPELLED_OUT else None))
+        return "\n".join([*_heading(result, launch, body), body, ""])
     if result.is_verified and not saved:
         return "raise SystemExit('The call is too large for a page. `result.reproducer` is a script with it.')\n"
     line = f"nk.reopen({str(saved)!r})" if saved else result.as_python()

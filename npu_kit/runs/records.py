@@ -79,6 +79,9 @@ class _Record(BaseModel):
     formats: dict[str, int] = {}
     sensitivity: float | None = None
     seconds: StrictFloat = 0
+    plot: dict[str, Any] = {}
+    stack: list[str] = []
+    loaded: dict[str, Any] = {}
 
 
 def record_of(result: Result, script: Callable[[Result], str | None] = reproducer) -> Record:

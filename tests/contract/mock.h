@@ -1,5 +1,5 @@
 // A mock of CANN's libraries, on which the real torch_npu runs. It shows which entry points a call reaches, and with
-// what. It says nothing of Ascend's numbers. docs/contributing.md lists its variables.
+// what. It says nothing of Ascend's numbers. CONTRIBUTING.md lists its variables.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -20,7 +20,7 @@ function textOf(row) {
 
 function testFor(word) {
   // "float16" must not find bfloat16, nor "fail" a pass that another rule fails.
-  if (selects.some((select) => [...select.options].some((option) => option.value === word))) {
+  if (word === "float16" || selects.some((select) => [...select.options].some((option) => option.value === word))) {
     return (row) => textOf(row).split(word).slice(0, -1).some((before) => !/[a-z]$/.test(before));
   }
   if (!cardTexts) readCards();

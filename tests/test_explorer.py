@@ -67,7 +67,10 @@ def test_an_overlay_runs_on_the_same_inputs(explorer, key, other):
 def test_the_state_copies_out_as_python_and_as_a_grid(explorer, tmp_path):
     change(explorer, values="normal(0, 1) with (nan)", dim="0", overlay="dtype")
     cases = [result.case for result in explorer.results]
-    assert [eval(line, {"nk": nk}).case for line in explorer.python.value.splitlines()] == cases
+    *made, shown = explorer.python.value.splitlines()
+    exec("\n".join(made), names := {"nk": nk})
+    assert [result.case for result in names["results"]] == cases
+    assert eval(shown, names).png() == explorer.picture.value  # a notebook shows only the last line's value
     (tmp_path / "grid.yml").write_text(f"grids:\n{explorer.grid.value}")
     assert [case.keywords(brief=True) for case in read_grid(tmp_path / "grid.yml")] == cases
 

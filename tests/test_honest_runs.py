@@ -98,7 +98,7 @@ def test_saved_calls_go_only_with_the_command_that_saved_them(cli):
     watch_a_failure("other", 16)
     for source in (calls[0], "other", "other"):
         assert cli("judge", source, "--out", "out")[0] == 1
-    assert all(path.exists() for path in (*calls, mine)) and len(list(mine.parent.iterdir())) == 5
+    assert all(path.exists() for path in (*calls, mine)) and len(list(mine.parent.iterdir())) == 3
 
 
 def test_an_audit_keeps_an_edited_script_and_the_run_beside_it(cli):

@@ -88,6 +88,22 @@ def test_a_file_as_windows_saves_it(issues, encoding):
     assert check().verdict == "known"
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ENTRY.replace("device: cpu", "Device: ＣＰＵ").encode(),
+        ENTRY.replace("{kernel: any}", "{kernel: any, backward: yes}").encode(),
+        ENTRY.replace("approximate: tanh", "Approximate: Tanh").encode(),
+        ENTRY.replace("- name", "  name").encode(),
+        f"# 已知问题\n{ENTRY}".encode("gbk"),
+    ],
+    ids=["letter case and width", "yes", "an option", "no dash", "a comment in GBK"],
+)
+def test_a_file_as_people_type_it(issues, typed):
+    issues.write_bytes(typed)
+    assert check().known == ["our-gelu-is-tanh"]
+
+
 def test_an_issue_excuses_only_the_deviation_that_it_describes(issues):
     def overwrites(x):
         y = tanh_gelu(x)
@@ -166,7 +182,10 @@ def test_an_issue_without_a_behaviour_excuses_one_percent(issues):
         (ENTRY.replace("op: gelu", "versions: {torch: newest}"), "newest"),
         (ENTRY.replace("approximate: tanh", "aproximate: tanh"), "aproximate"),
         ("name: no list", "list"),
-        ("- [", "Cannot read"),
+        ("- [", "Not valid YAML"),
+        ("- name: a\n\tdevice: cpu", "line 2, column 1.*not tabs"),
+        ("- name: a\n  device： cpu\n  op: gelu", "full-width"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_file_names_its_cause(issues, text, named):

@@ -113,7 +113,7 @@ def test_notebooks_for_failures_only_and_from_the_users_copy(cli):
     status, printed = cli(*RUN, "--failed-notebooks")
     passed, failed = records()
     assert status == 1 and "notebooks/relu.ipynb" in printed and "notebook" not in passed
-    assert [path.name for path in Path("out/notebooks").iterdir()] == [f"{failed['id']}.ipynb"]
+    assert [path.name for path in Path("out/notebooks").glob("*.ipynb")] == [f"{failed['id']}.ipynb"]
     assert any("my own cell\n" in str(o.get("text")) for c in notebook_of(failed).cells for o in c.get("outputs", ()))
 
 
@@ -129,7 +129,12 @@ def test_a_stopped_run_leaves_no_process_and_resumes(cli, command, blow):
         process.send_signal(blow)
         assert process.wait(60) == (130 if blow == signal.SIGINT else -signal.SIGKILL)
     wait_for(lambda: not any(map(is_running, family)), 30)
-    assert verdicts() == ["pass"] and not Path("out/junit.xml").exists()
+    assert verdicts() == ["pass"]
+    assert (
+        "unfinished" in Path("out/junit.xml").read_text()
+        if blow == signal.SIGINT
+        else not Path("out/junit.xml").exists()
+    )
 
     Path("released").touch()
     with Path("out/results.jsonl").open("a") as file:

@@ -118,7 +118,7 @@ class Findings(Outcome):
 
     @property
     def calls(self) -> list[Finding]:
-        return sorted(self._found, key=lambda finding: (finding.result.verdict.place, -finding.result.max_z))
+        return sorted(self._found, key=lambda finding: _rank(finding.result))
 
     @property
     def results(self) -> list[Result]:
@@ -197,7 +197,8 @@ class Findings(Outcome):
         ]
         if any(f.result.emulated for f in calls):
             lines.append("This ran on an emulated device: it is no evidence about hardware.")
-        notable = [*(self.doubts or [self.cause or ""] * (not calls)), *map(str, self.failures)]
+        failures = sorted(self.failures, key=lambda finding: finding.result.verdict.place)
+        notable = [*(self.doubts or [self.cause or ""] * (not calls)), *map(str, failures)]
         excused = [f.result for f in calls if f.result.verdict in (Verdict.KNOWN, Verdict.UNSUPPORTED)]
         for (verdict, op, cause), n in Counter((r.verdict, r.op, r.cause) for r in excused).items():
             notable.append(f"{verdict.upper()}: {op} ×{n}\n  {cause}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationError
 
-from npu_kit.cases.letters import plain
+from npu_kit.cases.typed import plain
 from npu_kit.cases.values import parse_values
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops.importing import import_named

@@ -7,14 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, ScalarNode, SequenceNode
+from yaml import CBaseLoader, MappingNode, Node, ScalarNode, SequenceNode
 from yaml.composer import Composer
-from yaml.reader import ReaderError
 
-from npu_kit.cases.letters import plain
+from npu_kit.cases.typed import as_yaml, place_of, plain, read_text
 from npu_kit.errors import BadInput
 
-MAX_BYTES = 4 * 2**20
 _MAX_ITEMS = 100_000  # in one value; aliases can make a small file hold billions
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "int", "float", "bool", "null")}
@@ -35,35 +33,15 @@ class GridFile:
         self.root = self._compose()
 
     def _compose(self) -> Node:
-        try:
-            with self.path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise BadInput(f"Cannot read {self.path}: {error.strerror}.") from None
-        if len(data) > MAX_BYTES:
-            raise BadInput(f"{self.path} is past the limit of {MAX_BYTES // 2**20} MiB for a grid file.")
-        text = plain(data.decode(json.detect_encoding(data), errors="replace"))  # a comment may be in any encoding
-        try:
+        text = plain(read_text(self.path))
+        with as_yaml(self.path, text):
             root = _Loader(text).get_single_node()
-        except MarkedYAMLError as error:
-            mark, problem = error.problem_mark, ", ".join(filter(None, (error.context, error.problem)))
-            line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
-            hint = " Indent with spaces, not tabs." if "\t" in line else ""
-            raise BadInput(f"{self._place(mark)}: Not valid YAML or JSON: {problem}.{hint}") from None
-        except ReaderError as error:
-            line_number = text.encode()[: error.position].count(b"\n") + 1
-            raise BadInput(f"{self.path}, line {line_number}: Not a text file: {error.reason}.") from None
-        except RecursionError:
-            raise BadInput(f"{self.path} is nested too deeply.") from None
         if root is None:
             raise BadInput(f"{self.path} is empty. It needs a list `grids`.")
         return root
 
-    def _place(self, mark: Any) -> str:
-        return f"{self.path}, line {mark.line + 1}, column {mark.column + 1}"
-
     def error(self, node: Node, complaint: object) -> BadInput:
-        return BadInput(f"{self._place(node.start_mark)}: {complaint}")
+        return BadInput(f"{place_of(self.path, node.start_mark)}: {complaint}")
 
     @contextmanager
     def at(self, node: Node) -> Iterator[None]:

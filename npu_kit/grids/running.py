@@ -35,8 +35,9 @@ class Run:
         code = judging_code()
         users = {names: UserCode(names) for names in {job.user_names for job in grid}}
         digests = {names: user.digest() if names else "" for names, user in users.items()}
-        # Ray lays the imported files out in a folder of its own, where they seem to have been loaded from.
-        self._imported = {name for user in users.values() for name in user.files if not Path(name).exists()}
+        # What kernels import by statements has been accounted for, unless another kernel may reach it by name.
+        stated = {name for user in users.values() for name in user.spellings}
+        self._stated = {names: user.spellings if user.imports_by_name else stated for names, user in users.items()}
         self._file, self._library = cache(state_of), cache(lambda name: UserCode([name]).digest())
         self._basis = cache(lambda device, names: digest(code, digests[names], self.environments[device]))
         self._bundled = cache(lambda op: bundled_template(op).read_text(encoding="utf-8"))
@@ -57,10 +58,10 @@ class Run:
         return digest(self._digest(template), may_differ, self._rules.strict and verdict == "known")
 
     def _is_current(self, job: Job, record: Record) -> bool:
-        files = record.get("loaded", {}).get("files", {})
+        files, stated = record.get("loaded", {}).get("files", {}), self._stated[job.user_names]
         return (
             record.get("stamp") == self._stamp(job, record)
-            and all(self._file(Path(name)) == state for name, state in files.items() if name not in self._imported)
+            and all(self._file(Path(name)) == state for name, state in files.items() if name not in stated)
             and ("notebook" not in record or record.get("notebook_stamp") == self._notebook_stamp(job, record))
         )
 

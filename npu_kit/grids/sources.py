@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from npu_kit.judging.known import known_issue_files
 _INSTALLED = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
 _CODE = (*all_suffixes(), ".cpp", ".cc", ".c", ".h", ".cu", ".cuh", ".asc")  # kernels may be compiled on import
 _ACCOUNTED_FOR = {"npu_kit", "torch", "numpy", "__main__", *sys.stdlib_module_names}
+_BY_NAME = re.compile(rb"importlib|pkgutil|__import__")
 _LARGE = 2**24  # bytes: such a file is known by its size and time
 
 
@@ -75,6 +77,15 @@ class UserCode:
                 imported += [name for path in files if path.suffix == ".py" for name in _imports(path)]
         return imported
 
+    @property
+    def imports_by_name(self) -> bool:
+        return any(_BY_NAME.search(path.read_bytes()) for path in self.files.values() if path.suffix == ".py")
+
+    @property
+    def spellings(self) -> set[str]:
+        """Of its files, as `Loads` gives them here, and on a Ray node that they were sent to."""
+        return {*self.files, *(_spelled(path, Path.cwd()) for path in self.files.values())}
+
     def digest(self) -> str:
         built = [*self._installed, *map(Path, sorted(torch.ops.loaded_libraries))]
         stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in built if path.exists()]
@@ -89,7 +100,7 @@ class Loads:
 
     def __init__(self) -> None:
         self.is_on, self._here = False, Path.cwd()
-        self._files: dict[str, str | None] = {}  # those here by their relative paths, so that a project can move
+        self._files: dict[str, str | None] = {}
         self._libraries: set[str] = set()
         self._seen: set[str] = set()
         sys.addaudithook(self._hear)
@@ -113,7 +124,12 @@ class Loads:
         if home := next((folder for folder in _INSTALLED if path.is_relative_to(folder)), None):
             self._libraries |= {path.relative_to(home).parts[0].partition(".")[0]} - _ACCOUNTED_FOR
         elif not path.is_relative_to(PACKAGE) and "__pycache__" not in path.parts and path.is_file():
-            self._files[str(path.relative_to(self._here) if path.is_relative_to(self._here) else path)] = state_of(path)
+            self._files[_spelled(path, self._here)] = state_of(path)
+
+
+def _spelled(path: Path, here: Path) -> str:
+    """Relative where it can be, so that a project can move."""
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def state_of(path: Path) -> str | None:

@@ -196,12 +196,7 @@ def _excuses_for(case: Case, result: Result) -> list[Excuse]:
     facts = case.keywords() | result.environment | {"op": case.operator.name}
     facts |= {"strided": case.is_strided, "blocked": case.is_blocked}
     issues = [issue for issue in known_issues() if issue.covers(facts)]
-    for issue in issues:
-        try:
-            case.operator.settings(issue.behaves.options if issue.behaves else {})
-        except BadInput as error:
-            raise BadInput(f"In the known issue {issue.name}: {error}") from None
-    return [issue.excuse for issue in issues] + ([Excuse.of(case.allow)] if case.allow else [])
+    return [issue.excuse(case.operator) for issue in issues] + ([Excuse.of(case.allow)] if case.allow else [])
 
 
 def _distinct_runs(launch: Launch) -> list[Observed]:

@@ -14,17 +14,19 @@ import yaml
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 from torch import Tensor
+from yaml.composer import Composer
 
 from npu_kit.budget.estimate import underflow_variance
 from npu_kit.budget.score import Slack
 from npu_kit.cases.allowance import Allowance, Bound
 from npu_kit.cases.case import Case
 from npu_kit.cases.spellings import FORMS, LAYOUTS
+from npu_kit.cases.typed import as_yaml, plain, read_text
 from npu_kit.devices import DEVICE_KINDS, FACTS
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.assessment import Standard
-from npu_kit.ops import CATALOGUE, OWN_OPS
+from npu_kit.ops import CATALOGUE, OWN_OPS, Op
 from npu_kit.ops.op import Grade
 
 _BUNDLED = sorted(Path(__file__).parent.glob("known*.yml"))
@@ -33,11 +35,16 @@ USER_VARIABLE = "NPU_KIT_KNOWN"  # more files, separated as in PATH
 
 
 def _words(value: Any) -> list[str]:
-    return [str(word).lower() for word in (value if isinstance(value, list) else [value])]
+    return [plain(str(word)).strip().lower() for word in (value if isinstance(value, list) else [value])]
 
 
 Words = Annotated[list[str], BeforeValidator(_words)]
 Dtype = Annotated[str, BeforeValidator(parse_dtype)]
+
+
+def _is_among(fact: object, words: list[str]) -> bool:
+    spelled = {"True": ("true", "yes", "on", "1"), "False": ("false", "no", "off", "0")}.get(str(fact))
+    return not set(spelled or [str(fact).lower()]).isdisjoint(words)
 
 
 def unsaturate(got: Tensor, want: Tensor, is_direct: bool) -> Tensor:
@@ -133,16 +140,19 @@ class KnownIssue(BaseModel):
             return False
         wanted = {"op": self.op, "dtype": self.dtype, "kernel": ["none"], **self.when}
         return all(
-            not words or words == ["any"] or str(facts.get(key)).lower() in words for key, words in wanted.items()
+            not words or words == ["any"] or _is_among(facts.get(key), words) for key, words in wanted.items()
         ) and all(
             SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True) for p, s in self.versions.items()
         )
 
-    @property
-    def excuse(self) -> Excuse:
-        words = f"{self.summary} (source: {self.source}). Remedy: {self.remedy}."
-        bound = "" if self.behaves else " The entry has no `behaves`, so it excuses 1% of a value plus 1% of their rms."
-        return Excuse(self.name, self.behaves or _UNSTATED, words + bound, tuple(self.tensors))
+    def excuse(self, op: Op) -> Excuse:
+        behaves = self.behaves or _UNSTATED
+        try:
+            settings = op.settings(behaves.options)
+        except BadInput as error:
+            raise BadInput(f"In the known issue {self.name}: {error}") from None
+        options = {name: settings[name] for name in behaves.options}
+        return Excuse(self.name, behaves.model_copy(update={"options": options}), str(self), tuple(self.tensors))
 
     def typos(self) -> Iterator[BadInput]:
         """They are no errors, since an op of the user's may yet be defined. But such an entry may never apply."""
@@ -163,7 +173,8 @@ class KnownIssue(BaseModel):
             yield from (unknown(kind, word, known) for word in words if word not in known)
 
     def __str__(self) -> str:
-        return self.excuse.words
+        bound = "" if self.behaves else " The entry has no `behaves`, so it excuses 1% of a value plus 1% of their rms."
+        return f"{self.summary} (source: {self.source}). Remedy: {self.remedy}.{bound}"
 
 
 def known_issue_files() -> list[Path]:
@@ -171,15 +182,21 @@ def known_issue_files() -> list[Path]:
     return [*_BUNDLED, *named, *([Path(USER_FILE)] if Path(USER_FILE).exists() else [])]
 
 
-class _Loader(yaml.CSafeLoader):
-    """As YAML 1.2 has it, `on` and `no` are words, and a key may not be repeated."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """As YAML 1.2 has it, `on` and `no` are words, and a key may not be repeated. Keys may be in any letter case."""
 
     yaml_implicit_resolvers = {
         first: [pair for pair in resolvers if not pair[0].endswith("bool") or first in "tTfF"]
         for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)  # libyaml's own meets deep nesting with a crash
+
     def flatten_mapping(self, node: Any) -> None:
+        for key in (key for key, _ in node.value if isinstance(key.value, str)):
+            key.value = plain(key.value).strip().lower()
         keys = [key.value for key, _ in node.value if key.value != "<<" and not hasattr(node, "is_flat")]
         if repeated := [key for key, _ in node.value if keys.count(key.value) > 1]:
             raise yaml.constructor.ConstructorError(
@@ -193,20 +210,20 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 
 
 @lru_cache(maxsize=16)
-def _parse(content: bytes) -> list[KnownIssue]:
-    return TypeAdapter(list[KnownIssue]).validate_python(yaml.load(content, _Loader) or [])
+def _parse(path: Path, text: str) -> list[KnownIssue]:
+    with as_yaml(path, text):
+        entries = yaml.load(text, _Loader) or []
+    return TypeAdapter(list[KnownIssue]).validate_python([entries] if isinstance(entries, dict) else entries)
 
 
 def known_issues() -> Iterable[KnownIssue]:
     for path in known_issue_files():
         try:
-            issues = _parse(path.read_bytes())
+            issues = _parse(path, read_text(path))
         except ValidationError as error:
             first = error.errors()[0]
             place = " ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in first["loc"])
             raise BadInput(f"{path}: {place}: {first['msg']}.") from None
-        except (OSError, yaml.YAMLError) as error:
-            raise BadInput(f"Cannot read the known issues in {path}: {error}") from None
         for issue in issues if path not in _BUNDLED else ():
             for typo in issue.typos():
                 warnings.warn(f"{path}: in the known issue {issue.name}: {typo}", stacklevel=1)

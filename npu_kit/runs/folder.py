@@ -33,7 +33,7 @@ def ensure_ours(*paths: Path) -> None:
             with path.open("rb") as file:
                 head = file.read(2**16)
         if head.strip() and not _SIGNATURES.get(path.suffix, _SIGNATURES[".html"]).search(head):
-            raise BadInput(f"npu_kit did not write {path}, and will not replace it. Move it, or write elsewhere.")
+            raise BadInput(f"npu_kit did not write {path}, which would be lost. Move it, or write elsewhere.")
 
 
 def ensure_usable(folder: Path, kind: str | None) -> None:
@@ -134,7 +134,7 @@ def append_result(folder: Path, record: Record) -> int:
 def unfinished(about: dict[str, Any], results: int) -> str | None:
     """What to say of a run with so many results, if it did not get to its end."""
     if results < about.get("cases", 0):
-        return f"The run is unfinished: {about['cases']:,} cases were planned, and it has {results:,}."
+        return f"The run is unfinished: {about['cases']:,} were planned, and it has {results:,} of those cases."
     return "The run is unfinished: it was stopped, or is still going on." if about.get("unfinished") else None
 
 

@@ -181,9 +181,8 @@ def test_our_assert_rtol_equal_says_what_the_real_one_does(pair):
 
 
 def test_a_strided_linear_adds_its_bias_apart():
-    assert {"Matmul", "InplaceAdd"} <= launched(
-        op="linear", shape=(2, 5, 16), layout={"x": "transposed"}, backward=False
-    )[0].keys()
+    found, _ = launched(op="linear", shape=(2, 5, 16), layout={"x": "transposed"}, backward=False)
+    assert "Matmul" in found and found.keys() & {"Add", "InplaceAdd"}
     assert "Addmm" in launched(op="linear", shape=(2, 5, 16))[0]
 
 

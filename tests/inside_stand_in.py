@@ -75,6 +75,22 @@ def test_the_backend_reads_the_precision_switches():
     assert nk.check("matmul", device="npu").known == ["ascend-float16-operands"]
 
 
+def test_the_switch_for_convolutions_reaches_a_reference_and_an_own_op():
+    def convolve(x, weight):
+        return torch.nn.functional.conv2d(x, weight)
+
+    given = torch.randn(2, 8, 9, 9).npu(), torch.randn(4, 8, 3, 3).npu()
+    assert "switched on" in nk.verify(convolve, convolve, given).cause
+    assert [nk.verify(convolve, convolve, given, hf32=hf32).verdict for hf32 in (None, True, False)] == [
+        "known",
+        "pass",
+        "fail",
+    ]
+    assert nk.verify(lambda *both: convolve(*both) * 1.01, convolve, given).verdict == "fail"
+    own = nk.define_op(x="n c h w", weight="k c 3 3")(convolve)
+    assert nk.check(own, device="npu", inputs=[x.cpu() for x in given]).verdict == "pass"
+
+
 def test_jit_compile_narrows_the_limits_of_rotary():
     torch.npu.set_compile_mode(jit_compile=True)
     assert "jit_compile" in nk.check("rotary", device="npu", variant="fused").cause

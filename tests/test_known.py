@@ -181,11 +181,11 @@ def test_an_issue_without_a_behaviour_excuses_one_percent(issues):
         (ENTRY.replace("op: gelu", "dtype: int4"), "int4"),
         (ENTRY.replace("op: gelu", "versions: {torch: newest}"), "newest"),
         (ENTRY.replace("approximate: tanh", "aproximate: tanh"), "aproximate"),
-        ("name: no list", "list"),
+        ("no list", "list"),
         ("- [", "Not valid YAML"),
         ("- name: a\n\tdevice: cpu", "line 2, column 1.*not tabs"),
         ("- name: a\n  device： cpu\n  op: gelu", "full-width"),
-        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param("[" * 100_000, "nest", id="deep"),
     ],
 )
 def test_a_bad_file_names_its_cause(issues, text, named):

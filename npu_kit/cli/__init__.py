@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 
 from npu_kit.errors import BadInput, import_torch
 
@@ -52,10 +53,15 @@ def main(arguments: list[str] | None = None) -> None:
 def _run(arguments: list[str]) -> None:
     try:
         _import_torch_for(arguments)
-        from npu_kit.cli.commands import app
-
+        app = import_module("npu_kit.cli.commands").app
         with nullcontext() if arguments[:1] == ["emulate"] else _no_silent_exit():
             app(arguments, prog_name="npu-kit")
     except (BadInput, OSError) as error:
         print(f"npu-kit: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def __getattr__(name: str) -> object:
+    if name != "app":
+        raise AttributeError(f"module 'npu_kit.cli' has no attribute {name!r}")
+    return import_module("npu_kit.cli.commands").app

@@ -20,7 +20,7 @@ Kernel = Callable[..., Any]
 _UNITS = {  # by the names of catalogue ops and of ATen's
     "conv": re.compile(r"conv(?!ert)"),
     "rnn": re.compile(r"^(gru|lstm)$|_rnn"),
-    "matmul": re.compile(r"(mm|mv|dot)(\b|_)|matmul|^(npu_)?linear|attention|lstm_cell"),
+    "matmul": re.compile(r"(mm|mv|dot)(\b|_)|matmul|einsum|^(npu_)?linear|attention|lstm_cell"),
 }
 
 

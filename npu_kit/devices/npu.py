@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from npu_kit.errors import DeviceLost, NoRoom, Unsupported
 
 FORMAT_VARIABLE = "NPU_KIT_INTERNAL_FORMAT"  # 1 sets allow_internal_format, which cannot be read back or restored
 _LACKING = re.compile(r"not implemented for DT_|only support aclnn")
+_OUT_OF_MEMORY = "NPU out of memory"
 _RECURRENT = re.compile(r"Dynamic(RNN|GRU)")
 _RECURRENT_REMEDY = (
     " With jit_compile off, torch_npu's manual asks for torch.npu.set_option({'NPU_FUZZY_COMPILE_BLACKLIST': "
@@ -153,14 +154,17 @@ class NpuBackend(Backend):
         """
         if since := _lost.get(self.name):
             raise DeviceLost(f"Nothing ran. {self.name} runs no more kernels in this process, since {since}")
-        if not self._copies(torch.tensor([next(_CANARIES)])):
-            _lost[self.name] = f"this error: {error}".strip() if error else "an error that was caught elsewhere."
-            raise DeviceLost(f"{self.name} runs no more kernels in this process, after {_lost[self.name]}")
-
-    def _copies(self, canary: Tensor) -> bool:
-        with self._current(), suppress(RuntimeError):
-            return torch.equal(canary.to(self.device).clone().cpu(), canary)
-        return False
+        canary = torch.tensor([next(_CANARIES)], device="cpu")
+        try:
+            with self._current():
+                if torch.equal(canary.to(self.device).clone().cpu(), canary):
+                    return
+        except RuntimeError as raised:
+            if _OUT_OF_MEMORY in str(raised):
+                raise NoRoom(f"{self.name} cannot run this case: {error or raised}") from raised
+            error = error or raised
+        _lost[self.name] = f"this error: {error}".strip() if error else "an error that was caught elsewhere."
+        raise DeviceLost(f"{self.name} runs no more kernels in this process, after {_lost[self.name]}")
 
     @contextmanager
     def running(self) -> Iterator[list[str]]:
@@ -174,7 +178,7 @@ class NpuBackend(Backend):
             if _RECURRENT.search(words) and torch_npu.npu.is_jit_compile_false():
                 error.args = (words.strip() + _RECURRENT_REMEDY,)
             self.ensure_running(error)
-            if "NPU out of memory" in words:
+            if _OUT_OF_MEMORY in words:
                 raise NoRoom(f"{self.name} cannot run this case: {error}") from error
             if _LACKING.search(words):
                 raise Unsupported(f"{self.name} cannot run this case: {error}") from error

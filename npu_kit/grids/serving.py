@@ -15,7 +15,7 @@ import torch
 from npu_kit.cases.case import Case
 from npu_kit.devices import find_backend
 from npu_kit.devices.launch import LISTENERS
-from npu_kit.errors import BadInput, DeviceLost
+from npu_kit.errors import BadInput, DeviceLost, NoRoom
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.sources import Loads
 from npu_kit.grids.state import State, Switches, seed_everything
@@ -67,7 +67,7 @@ class Session:
         """False if something is left that only a new process is free of."""
         try:
             self._backend.ensure_running()
-        except DeviceLost:
+        except (DeviceLost, NoRoom):
             return False
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")

@@ -17,7 +17,7 @@ from npu_kit.dtypes import bits_of, same_bits
 from npu_kit.errors import BadInput, DeviceLost, NoRoom, Unfollowed, Unsupported
 from npu_kit.judging.assessment import Standard
 from npu_kit.judging.causes.explaining import explain
-from npu_kit.judging.known import Excuse, known_issues
+from npu_kit.judging.known import REDUCED_OPERANDS, Excuse, known_issues
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.memory import ensure_fits
 from npu_kit.judging.requests import described_by, idle_beside_tensors, untried, withhold_pass
@@ -174,7 +174,10 @@ def run_case(
     else:
         result.formats = launch.formats
         result.notes += dict.fromkeys([*launch.notes, *untried(launch)])
-        own_hf32 = case.kernel is None and any(map(backend.hf32, call.op.parts(call.inputs, call.options)))
+        is_switched_on = any(map(backend.hf32, call.op.parts(call.inputs, call.options)))
+        own_hf32 = is_switched_on and case.kernel is None
+        if is_switched_on and call.op.as_written and case.hf32 is None and backend.device.type != "cpu":
+            known = [*known, REDUCED_OPERANDS]
         _decide_runs(result, case, call, runs, own_hf32 if case.hf32 is None else case.hf32, known, rules)
         withhold_pass(result, case, launch)
     if thorough and result.passed and result.evidence:

@@ -115,6 +115,14 @@ class Excuse:
         return not self.tensors or tensor.lower() in self.tensors
 
 
+REDUCED_OPERANDS = Excuse(  # the reference would have them too, on that device
+    None,
+    Behaviour(hf32=True),
+    "Within the budget for reduced matmul operands (HF32, TF32), which the device has switched on. Remedy: pass "
+    "hf32=True to accept them, or hf32=False to refuse them.",
+)
+
+
 class KnownIssue(BaseModel):
     model_config = ConfigDict(extra="forbid")
 

@@ -17,11 +17,13 @@ from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import Unsupported
 from npu_kit.grids.jobs import Job
+from npu_kit.hunt.lengths import resized
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.runs.records import Record, record_of
 from npu_kit.survey.assumptions import ASSUMPTIONS, Card
 
 ASSUMPTION = "assumption"  # in place of an op
+_ROWS = 4  # of the first input, so that the file is small enough to send
 
 
 def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -39,7 +41,8 @@ def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) ->
         yield replace(Job.of(Case.parse("relu", device=device)), id=name, errand=partial(_tested, name))
     for keywords in kernels_of(device, ops):
         for seed in range(seeds):
-            job = Job.of(Case.parse(**keywords, device=device, seed=seed))
+            case = Case.parse(**keywords, device=device, seed=seed)
+            job = Job.of(resized(case, 0, min(case.shape[0], _ROWS)) or case)
             yield replace(job, errand=partial(_saved, folder, f"{CALLS}/{job.id}{SUFFIX}"))
 
 

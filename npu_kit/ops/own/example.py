@@ -204,6 +204,9 @@ class Example(Op):
             inputs.append(Input(name, own, role, make=partial(_resampled, x, own), dtype=None if follows else x.dtype))
         return inputs
 
+    def parts(self, inputs: Inputs, options: Options) -> set[str]:
+        return set(self._outlines[None].called)
+
     def _outline(self, inputs: Inputs) -> Outline:
         """Without values, the example's has to do."""
         if inputs[0].is_meta:

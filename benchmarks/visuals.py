@@ -9,6 +9,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import nbformat
 import typer
 
 import npu_kit as nk
+from npu_kit.hunt.repeating import script_for_failure
 from npu_kit.ops import CATALOGUE
 from npu_kit.runs.records import record_of
 from npu_kit.views.page import write_report
@@ -33,7 +35,9 @@ def notebook_cells() -> None:
     code = "\n".join(cell.source for cell in nbformat.read(GELU, 4).cells if cell.cell_type == "code")
 
     def run() -> None:
-        exec(code + "\nresult._repr_html_()", namespace := {"print": lambda *_: None})
+        namespace: dict = {}
+        with redirect_stdout(None):
+            exec(code + "\nresult._repr_html_()", namespace)
         namespace["result"].plot().png()
 
     print(f"gelu.ipynb's cells, warm: {statistics.median(seconds(run) for _ in range(5)):.2f} s")
@@ -48,7 +52,9 @@ def explorer(ops: list[str]) -> None:
 
 def report(cases: int, failing_share: float) -> None:
     kernels = (None, "npu_kit.zoo.gelu:always_tanh")
-    passing, failing = (record_of(nk.check("gelu", device="cpu", kernel=kernel)) for kernel in kernels)
+    passing, failing = (
+        record_of(nk.check("gelu", device="cpu", kernel=kernel), script_for_failure) for kernel in kernels
+    )
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "results.jsonl").open("w") as file:
             for seed in range(cases):

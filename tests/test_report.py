@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import npu_kit as nk
 from npu_kit.runs.records import read_records, record_of
@@ -126,3 +127,9 @@ assert "<svg" in page.write_report({str(tmp_path)!r}).read_text(encoding="utf-8"
 assert not {{"matplotlib", "pandas", "ipywidgets"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_long_scripts_do_not_make_the_page_heavy(tmp_path):
+    record = record_of(nk.check("relu", device="cpu", kernel=torch.abs))
+    assert len(record["reproducer"]) > 150_000
+    assert write_report(write_run(tmp_path, [record] * 100)).stat().st_size < 10_000_000

@@ -29,7 +29,7 @@ _LARGE = 2**28  # bytes: after such a case, what a device keeps cached would loo
 
 
 class Running(NamedTuple):
-    case: dict[str, Any] | None  # None once its kernel has returned
+    case: dict[str, Any] | None  # None between the kernels of an errand
 
 
 class Session:
@@ -91,14 +91,22 @@ class Session:
 
 
 def serve(address: str, device: str) -> None:
-    """A plain worker. For a job it sends `Running` as kernels start and end, then the record and whether it is fit."""
+    """A plain worker. For a job it sends `Running` as it goes, then the record and whether it is fit."""
     connection, session = Client(address), Session(device)
     connection.send(session.environment)
-    LISTENERS.append(lambda case: connection.send(Running(case.keywords(brief=True) if case else None)))
+
+    def tell(case: Case | None) -> None:
+        connection.send(Running(case.keywords(brief=True) if case else None))
+
     while True:
         try:
             case = session.prepare(job := connection.recv())
-            connection.send(session.finish(job.errand(case) if job.errand else run_case(case)))
+            LISTENERS[:] = [tell] if job.errand else []
+            tell(None if job.errand else case)
+            outcome = job.errand(case) if job.errand else run_case(case)
+            if isinstance(outcome, Result) and not outcome.passed:
+                tell(case)  # its script may run the kernel again, with a time limit of its own
+            connection.send(session.finish(outcome))
         except BadInput as error:
             connection.send(error)
 

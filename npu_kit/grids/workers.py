@@ -137,7 +137,7 @@ class PlainWorker(Worker):
         return self._answer(child, START_SECONDS)
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
-        """The time limit is for a kernel. Importing it and judging it have as long as their size needs."""
+        """The time limit is for one case. Importing the kernel, and an errand's own thinking, are not held to it."""
         limit, running = job.time_limit(self.rules.timeout), None
         patience = max(START_SECONDS, job.time_limit(None), limit)
         try:

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -224,10 +224,13 @@ def _parse(path: Path, text: str) -> list[KnownIssue]:
     return TypeAdapter(list[KnownIssue]).validate_python([entries] if isinstance(entries, dict) else entries)
 
 
+_bundled_text = cache(read_text)
+
+
 def known_issues() -> Iterable[KnownIssue]:
     for path in known_issue_files():
         try:
-            issues = _parse(path, read_text(path))
+            issues = _parse(path, (_bundled_text if path in _BUNDLED else read_text)(path))
         except ValidationError as error:
             first = error.errors()[0]
             place = " ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in first["loc"])

@@ -21,6 +21,8 @@ from npu_kit.views.tree import Branch
 
 # A browser lays out only so much at first. The page's script brings in the rest when it is asked for.
 SHOWN_ROWS, SHOWN_FAILURES, OPENED_FAILURES = 200, 50, 5
+_SHORT_SCRIPT, _LONG_SCRIPTS = 2**14, 2**22  # characters: of one script, and of all longer ones together
+_ELSEWHERE = "raise SystemExit('This script is too long for the page. It is the `reproducer` in results.jsonl.')"
 
 
 class Row(NamedTuple):
@@ -82,6 +84,14 @@ class Deck:
     def __init__(self) -> None:
         self._blocks: list[str] = []
         self._cards: list[str] = []
+        self._long_scripts = 0  # characters
+
+    def within_size(self, record: Record) -> Record:
+        """Scripts that hold whole tensors would make the page of a large run too heavy to open."""
+        if len(script := record.get("reproducer") or "") <= _SHORT_SCRIPT:
+            return record
+        self._long_scripts += len(script)
+        return record if self._long_scripts <= _LONG_SCRIPTS else record | {"reproducer": _ELSEWHERE}
 
     def add(self, record: Record | None) -> None:
         self._cards.append(card_html(record, opened=True) if record else "")
@@ -150,7 +160,7 @@ def write_report(folder: str | Path) -> Path:
     overview, table, deck = Overview(), Table(failing), Deck()
     tree = Branch()
     tree.add_counts(about.get("modules", {}))
-    for record in read_records(folder):
+    for record in map(deck.within_size, read_records(folder)):
         for part in (overview, table, deck):
             part.add(record)
         if record.get("notebook"):
@@ -181,6 +191,7 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
     path, deck = path_of(path), Deck()
     changes = sorted(diff["changes"], key=lambda change: change["kind"] != "regression")
     records = [_seen_from(path.parent, change, folder_of(diff["after"])) for change in changes]
+    records = [record and deck.within_size(record) for record in records]
     for record in records:
         deck.add(record)
     kinds = Counter(change["kind"] for change in changes)

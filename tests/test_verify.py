@@ -307,3 +307,17 @@ def test_kernel_may_round_inside_an_op_only_if_torch_does(function):
 
     rows = (torch.randn(64, 99) + 4).bfloat16()
     assert nk.verify(by_steps, lambda x: x.var(-1, correction=0), (rows,)).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "reference", [lambda i: (i ^ (i >> 30)) * 0x3F58476D1CE4E5B9, lambda i: i.cumsum(0), torch.clone]
+)
+def test_the_last_bit_of_a_long_integer_counts(reference):
+    args = (torch.randint(2**60, 2**62, (40,)),)
+    assert nk.verify(reference, reference, args).verdict == "pass"
+    assert nk.verify(lambda i: reference(i) ^ 1, reference, args).verdict == "fail"
+
+
+def test_a_pass_on_nothing_but_zeros_says_so():
+    for x, is_said in ((torch.zeros(0, 4), True), (torch.zeros(3), True), (torch.ones(3), False)):
+        assert ("says little" in str(nk.assert_correct(torch.relu, torch.relu, (x,)))) == is_said

@@ -127,6 +127,18 @@ class Noisy(Tensor):
             self.part_of(variance)[...] = 0 if new.variance is None else new.variance
         memory.estimate = Estimate(value, variance, max(old.rounding, new.rounding), new.dtype or old.dtype)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if new.shape != self.shape or new.dtype is not self.dtype:
+            raise Unfollowed("an assignment to .data that changes the shape or the dtype")
+        if getattr(new, "memory", None) is not self.memory:  # as after `x.data -= step`
+            self.memory, self._seen = Memory(self.memory.estimate, self.arithmetic), None
+        self.write(new)
+
     def tolist(self) -> Any:
         return self.item() if not self.dim() else [row.tolist() for row in self.unbind()]
 

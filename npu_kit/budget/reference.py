@@ -130,7 +130,7 @@ def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
 
 def _lower(y: Tensor) -> Estimate:
     if not isinstance(y, Noisy):
-        return as_estimate(y.double())
+        return as_estimate(y if y.dtype in (torch.int64, torch.uint64) else y.double())  # float64 would round those
     dtype = y.dtype if y.is_floating_point() and y.element_size() > 1 else torch.float32
     return replace(y.estimate.as_read_in(dtype, y.arithmetic or Arithmetic()), _noise={}, sources=y.memory.sources)
 

@@ -92,6 +92,8 @@ def score(
     if not floating:  # no integer stands for NaN
         sigma.masked_fill_(want.isnan(), math.nan)
     error = (got - want).abs_()
+    if not floating and result.itemsize == 8 and truth.value.dtype is result.dtype:  # float64 has lost their last bits
+        error = error.maximum((result.view(torch.int64) - truth.value.view(torch.int64)).double().abs_().reshape(-1))
     ordinary = math.isfinite(error.sum().item() + sigma.sum().item())
     if not ordinary:
         error = _error_beyond_range(got, want, dtype)

@@ -90,7 +90,7 @@ class Reading:
         if self.settle:
             self.settle(Recorded(self.op, self.options, self.arranged(self.first.dtype, autocast=False), []))
 
-    def returned(self, result: Any, originals: dict[int, Tensor]) -> list[Any]:
+    def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
         """The values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
         return list(result) if isinstance(result, tuple | list) else [result]
 

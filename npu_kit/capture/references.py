@@ -14,9 +14,9 @@ from torch.nn import Module
 from npu_kit.capture.reading import NotCovered, Output, Reading
 from npu_kit.errors import BadInput
 from npu_kit.ops import OWN_OPS
-from npu_kit.ops.own.example import Example
+from npu_kit.ops.own.example import Example, left_at
 from npu_kit.ops.own.op import OwnOp
-from npu_kit.ops.own.program import copied, flat_results
+from npu_kit.ops.own.program import copied, flat_results, held
 
 Function = Callable[..., Any]
 _REGISTERED: dict[Any, "Reference"] = {}  # by an op's qualified name, or by a class
@@ -42,9 +42,9 @@ class Reference:
 class _OwnReading(Reading):
     op: Example
 
-    def returned(self, result: Any, originals: dict[int, Tensor]) -> list[Any]:
-        tensors = dict(zip(self.op.input_names, self.op.arguments.tensors, strict=True))
-        return [*flat_results(result).values(), *(originals[id(tensors[name])] for name in self.op.written)]
+    def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
+        inputs = [originals[id(x)] for x in self.op.arguments.tensors]
+        return [*flat_results(result).values(), *left_at(self.op.places, held(*given, {}, inputs))]
 
 
 def register(target: Any, reference: Function) -> None:
@@ -84,6 +84,10 @@ def reference_of(target: Any) -> Reference | None:
     return _REGISTERED.get(name) or (Reference(own.name, own) if isinstance(own, OwnOp) else None)
 
 
+def _tensors_of(module: Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
 def _intercepted(kind: type, forward: Function) -> Function:
     """Its parameters become arguments, so that their gradients are judged as well."""
 
@@ -91,16 +95,19 @@ def _intercepted(kind: type, forward: Function) -> Function:
     def run(module: Module, *args: Any, **kwargs: Any) -> Any:
         if not INTERCEPTORS:
             return forward(module, *args, **kwargs)
-        state = dict(module.named_parameters()) | dict(module.named_buffers())
 
         def reference(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
-            twin = copied(module, {id(state[name]): x for name, x in own.items()})
-            return _REGISTERED[kind].function(twin, *args, **kwargs)
+            twin = copied(module, {id(x): own[name] for name, x in _tensors_of(module).items() if name in own})
+            returned = _REGISTERED[kind].function(twin, *args, **kwargs)
+            own |= _tensors_of(twin)
+            return returned
 
         def function(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
-            return forward(module, *args, **kwargs)
+            returned = forward(module, *args, **kwargs)
+            own |= _tensors_of(module)
+            return returned
 
-        keywords = kwargs | {"own": state}
+        keywords = kwargs | {"own": _tensors_of(module)}
         return INTERCEPTORS[-1](Reference(kind.__name__, reference), function, args, keywords, sys._getframe())
 
     return run

@@ -141,7 +141,7 @@ class WholeCalls:
             raise
         with watcher.excused(group):
             with unobserved():
-                returned = reading.returned(result, dict(zip(map(id, copies), tensors, strict=True)))
+                returned = reading.returned(result, whole.given, dict(zip(map(id, copies), tensors, strict=True)))
                 outputs = [
                     cpu_copy(y) if index in reading.used or whole.reference else None
                     for index, y in enumerate(returned)

@@ -178,13 +178,18 @@ def _kernel(kernel: Kernel, named: object, variable: str = "kernel") -> str:
 def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
     """The user's kernel, called as it was and with its results in one list."""
     args, kwargs, state = flat.op.arguments.rebuilt(list(map(_Code, names)))
-    written = "".join(f", {names[flat.op.input_names.index(name)]}" for name in flat.op.written)
     if isinstance(flat.function, torch.nn.Module):
-        own = {state_of(flat.function)[name][0]: x for name, x in state.items()}
-        source, call = _module(flat.function), f"torch.func.functional_call(function, {own}, {args}, {kwargs})"
+        own = {name: state_of(flat.function)[name][0] for name in state}
+        state = {own[name]: x for name, x in state.items()}
+        source, call = _module(flat.function), "torch.func.functional_call(function, state, args, kwargs)"
     else:
-        source, call = _kernel(flat.function, named, "function"), f"function(*{args}, **{kwargs})"
-    return f"{source}\n{_FLATTEN}\ndef kernel({', '.join(names)}):\n    return [*flat({call}){written}]\n\n"
+        own, source, call = {}, _kernel(flat.function, named, "function"), "function(*args, **kwargs)"
+    renamed = {f"state[{name!r}]": f"state[{own[name]!r}]" for name in own}
+    left = "".join(f", torch.as_tensor({renamed.get(place, place)})" for place in flat.op.places.values())
+    given = {"args": args, "kwargs": kwargs, "state": state, "inputs": list(map(_Code, names))}
+    given = {name: value for name, value in given.items() if name in call + left}
+    body = f"    {', '.join(given)} = {', '.join(map(repr, given.values()))}\n    return [*flat({call}){left}]"
+    return f"{source}\n{_FLATTEN}\ndef kernel({', '.join(names)}):\n{body}\n\n"
 
 
 def _module(module: torch.nn.Module) -> str:

@@ -22,7 +22,7 @@ from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput, Unfollowed
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
-from npu_kit.ops.own.program import Arguments, Function, flat_results, shared_state
+from npu_kit.ops.own.program import Arguments, Function, Held, as_tensor, flat_results, is_same, shared_state
 
 _DEFAULT_SHAPE = (64, 257)
 
@@ -32,7 +32,8 @@ class Outline:
     """What a plain run of the reference, on the CPU, tells."""
 
     results: dict[str, Tensor]  # on the meta device
-    written: tuple[int, ...]  # the inputs that it changed
+    written: tuple[int, ...]  # the inputs that it changed, or put others in the place of
+    places: dict[str, str]  # of the results that it leaves in its arguments
     called: list[str]
     work: int
     steps: int
@@ -77,17 +78,20 @@ def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Out
             _Names() as names,
             _OnTheCpu() as run,
         ):
-            results = flat_results(arguments.call(reference, copies))
+            returned, before, after = arguments.call(reference, copies)
+            results = flat_results(returned)
     except BadInput:
         raise
     except Exception as error:
         raise BadInput(f"The reference raised {type(error).__name__}: {error}") from error
-    # batch_norm changes its running statistics without a word to their version counters.
-    changed = (
-        x._version or (not need and not _same(x, old)) for x, old, need in zip(copies, inputs, needs, strict=True)
-    )
-    written = tuple(at for at, is_changed in enumerate(changed) if is_changed)
-    results |= {f"{arguments.names[at]} afterwards": copies[at] for at in written}
+    places = {f"{arguments.name_of(place)} afterwards": place for place in arguments.altered(before, after)}
+    written = []
+    for at, (x, old) in enumerate(zip(copies, inputs, strict=True)):
+        own = [place for place in before if before[place] is x]
+        if x._version or not is_same(x, old):  # batch_norm, and a write to `.data`, leave the version counter alone
+            places[f"{arguments.names[at]} afterwards"] = own[0]
+        written += [at] * any(place in places.values() for place in own)
+    results |= dict(zip(places, left_at(places, after), strict=True))
     for name, y in results.items():
         if not isinstance(y, Tensor):
             raise BadInput(f"The reference must return tensors or numbers, but {name} is a {type(y).__name__}.")
@@ -96,13 +100,12 @@ def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Out
         for name, y in results.items()
     }
     work = max(*run.sizes, *(x.numel() for x in copies))
-    return Outline(shapes, written, names.called, work, max(1, sum(run.sizes) // work // 8))
+    return Outline(shapes, tuple(written), places, names.called, work, max(1, sum(run.sizes) // work // 8))
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.numel() > 2**16 or torch.equal(
-        *(x.detach().cpu().reshape(-1).contiguous().view(torch.uint8) for x in (a, b))
-    )
+def left_at(places: dict[str, str], after: Held) -> list[Any]:
+    """An empty tensor stands for what a kernel has not stored, and fails by its shape."""
+    return [as_tensor(after[place]) if place in after else torch.empty(0) for place in places.values()]
 
 
 @dataclass(frozen=True)
@@ -120,18 +123,23 @@ class Flat:
             inputs = tuple(x.clone() if at in written else x for at, x in enumerate(inputs))
         elif len(set(places)) > 1:  # such as lengths that stay on the CPU
             inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
-        results = flat_results(op.arguments.call(self.function, inputs))
-        wanted = op.output_names[: len(op.output_names) - len(written)]
+        returned, before, after = op.arguments.call(self.function, inputs)
+        results, wanted = flat_results(returned), op.output_names[: len(op.output_names) - len(op.places)]
+        for place in op.arguments.altered(before, after) if self.is_kernel else ():
+            old, new = before.get(place), as_tensor(after[place])
+            if place not in op.places.values() and isinstance(old, Tensor) and (new is old or not is_same(old, new)):
+                raise ValueError(f"it changes {op.arguments.name_of(place)}, which the reference leaves alone")
         is_keyed = results.keys() != {*wanted} and len(results) == len(wanted) and not all(n[0] == "y" for n in results)
         if is_keyed and not all(name[0] == "y" for name in wanted):
             raise ValueError(f"its results are {', '.join(results)}, and the reference's {', '.join(wanted)}")
-        return [*results.values(), *(inputs[at] for at in written)]
+        return [*results.values(), *left_at(op.places, after)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Example(Op):
     reference: Function = field(kw_only=True)
     arguments: Arguments = field(kw_only=True)
+    places: dict[str, str] = field(kw_only=True)  # see `Outline`
     _outlines: dict[Any, Outline] = field(default_factory=dict)  # the example's under None, and the latest other
     is_users = as_written = True
 
@@ -165,6 +173,7 @@ class Example(Op):
             is_pointwise=True,
             reference=reference,
             arguments=arguments,
+            places=outline.places,
             _outlines={None: outline, _key(arguments.tensors): outline},
         )
         op.expect(op.output_names, "the reference returns no tensor, and changes none of its arguments")
@@ -215,6 +224,7 @@ class Example(Op):
             outline, first = outline_of(self.reference, self.arguments, inputs), self._outlines[None]
             self.expect(len(outline.results) <= len(first.results), "it has more results here than in the example")
             after = {f"{name} afterwards": inputs[self.input_names.index(name)] for name in self.written}
+            after = {name: after.get(name, first.results[name]) for name in self.places}
             self.expect((outline.results | after).keys() == first.results.keys(), "it has other results here")
             self._outlines.clear()
             results = {name: (after | outline.results)[name] for name in first.results}

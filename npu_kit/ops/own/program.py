@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
 from npu_kit.budget.noisy import plainly
+from npu_kit.dtypes import same_bits
 from npu_kit.errors import BadInput
 
 Function = Callable[..., Any]
+Held = dict[str, Any]  # tensors and numbers by their place, which is an expression such as args[1]['mean']
 
 
 def module_of(function: Function) -> Module | None:
@@ -40,6 +43,7 @@ class Arguments:
     leaves: list[Any]  # of (args, kwargs)
     structure: Any
     state: dict[str, Tensor]  # of two modules: what both are given
+    roots: dict[str, str]  # how a place begins, and the user's name for that
 
     @classmethod
     def of(cls, reference: Function, kernel: Function | None, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
@@ -60,7 +64,13 @@ class Arguments:
             inputs.values(), key=lambda pair: not pair[1].is_floating_point() or pair[1].element_size() < 2
         )
         names, tensors = map(list, zip(*ordered, strict=True))
-        return cls(tensors, names, [x for _, x in paths], structure, state)
+        roots = {f"args[{at}]": name for at, name in enumerate(positional)}
+        roots |= {f"kwargs[{key!r}]": key for key in kwargs or {}} | {f"state[{name!r}]": name for name in state}
+        roots |= {f"inputs[{at}]": name for at, name in enumerate(names)}
+        return cls(tensors, names, [private(x) for _, x in paths], structure, state, roots)
+
+    def name_of(self, place: str) -> str:
+        return next(name + place.removeprefix(root) for root, name in self.roots.items() if place.startswith(root))
 
     def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """The args, the kwargs and the state, with these in the places of the example's tensors."""
@@ -69,16 +79,54 @@ class Arguments:
         args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
 
-    def call(self, function: Function, tensors: Sequence[Any]) -> Any:
+    @cached_property
+    def _within_objects(self) -> dict[str, Tensor]:
+        """The tensors that are no inputs, since an object such as a cache holds them."""
+        args, kwargs = tree_unflatten(self.leaves, self.structure)
+        given = held(args, kwargs, {}, ())
+        return {p: x for p, x in given.items() if isinstance(x, Tensor) and all(x is not y for y in self.tensors)}
+
+    def altered(self, before: Held, after: Held) -> list[str]:
+        """The places at which a call stored something, other than by writing into an input."""
+        kept = self._within_objects
+        return [p for p, x in after.items() if x is not before.get(p) or (p in kept and not is_same(after[p], kept[p]))]
+
+    def call(self, function: Function, tensors: Sequence[Any]) -> tuple[Any, Held, Held]:
+        """What it returns, and what the arguments held before and afterwards."""
         args, kwargs, state = self.rebuilt(tensors)
-        if (module := module_of(function)) is None:
-            return function(*args, **kwargs)
-        own = state_of(function)
-        memo: dict[int, Any] = {id(own[name][1]): x for name, x in state.items() if name in own}
-        if isinstance(module, torch.jit.ScriptModule):
+        before, own = held(args, kwargs, state, tensors), state_of(function)
+        if isinstance(module := module_of(function), torch.jit.ScriptModule):
             raise BadInput("A TorchScript module cannot be given other parameters. Wrap its call in a function.")
-        # The caller's module stays as it is, whatever a forward pass does to its own.
-        return copied(function, memo)(*args, **kwargs)
+        if module is not None:  # the caller's stays as it is, whatever a forward pass does to its own
+            function = copied(function, {id(own[name][1]): x for name, x in state.items() if name in own})
+        returned = function(*args, **kwargs)
+        state |= {name: x for name, (_, x) in state_of(function).items() if name in state}
+        return returned, before, before | held(args, kwargs, state, tensors)
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and same_bits([a.detach().cpu()], [b.detach().cpu()])
+
+
+def held(args: Any, kwargs: Any, state: Any, inputs: Any) -> Held:
+    roots = {"args": args, "kwargs": kwargs, "state": state, "inputs": inputs}
+    return {place: x for root, given in roots.items() for place, x in _within(given, root, ())}
+
+
+def _within(x: Any, place: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    parts: dict[str, Any] = {}
+    if isinstance(x, Tensor | int | float):
+        yield place, x
+    elif isinstance(x, Module):
+        parts = {f".state_dict()[{name!r}]": y for name, y in x.state_dict(keep_vars=True).items()}
+    elif isinstance(x, Mapping):
+        parts = {f"[{key!r}]": y for key, y in x.items() if isinstance(key, str | int)}
+    elif isinstance(x, list | tuple):
+        parts = {f"[{at}]": y for at, y in enumerate(x)}
+    elif _has_state(x):
+        parts = {f".{name}": y for name, y in vars(x).items()}
+    for step, y in parts.items() if id(x) not in outer else ():
+        yield from _within(y, place + step, (*outer, id(x)))
 
 
 @plainly
@@ -89,10 +137,16 @@ def copied(x: Any, memo: dict[int, Any]) -> Any:
 
 def private(x: Any) -> Any:
     """A cache or a module among the arguments may be changed by a call."""
-    holds_tensors = isinstance(x, Module | np.ndarray) or any(
-        isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values()
-    )
-    return copied(x, {}) if holds_tensors and not inspect.isroutine(x) and not isinstance(x, type) else x
+    try:
+        return copied(x, {}) if isinstance(x, Module | np.ndarray) or _has_state(x) else x
+    except (TypeError, RuntimeError) as error:
+        raise BadInput(f"A {type(x).__name__} among the arguments cannot be copied: {error}") from None
+
+
+def _has_state(x: Any) -> bool:
+    if isinstance(x, Tensor | type) or inspect.isroutine(x) or inspect.ismodule(x):
+        return False
+    return any(y is None or isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values())
 
 
 def _positional_names(function: Function, count: int) -> list[str]:
@@ -137,7 +191,7 @@ def flat_results(returned: Any) -> dict[str, Any]:
     elif len(leaves := tree_leaves(returned)) != 1 or leaves[0] is not returned:
         return flat_results(leaves)
     else:
-        return {} if returned is None else {"y": _as_tensor(returned)}
+        return {} if returned is None else {"y": as_tensor(returned)}
     return {
         name if inner == "y" else f"{name}.{inner}": y
         for name, part in parts.items()
@@ -145,7 +199,7 @@ def flat_results(returned: Any) -> dict[str, Any]:
     }
 
 
-def _as_tensor(y: Any) -> Any:
+def as_tensor(y: Any) -> Any:
     if isinstance(y, np.ndarray | np.generic):
         return torch.from_numpy(np.array(y))
     return torch.tensor(y) if isinstance(y, int | float) else y

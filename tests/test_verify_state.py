@@ -1,0 +1,140 @@
+"""What a call leaves in its arguments or its module is a result, however it gets there."""
+
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import npu_kit as nk
+from npu_kit.errors import BadInput
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def replaces(x, state, k):
+    state["mean"] = state["mean"] * k + x
+
+
+def writes(x, state, k):
+    state["mean"].mul_(k).add_(x)
+
+
+def writes_data(x, state, k):
+    state["mean"].data.mul_(k).add_(x)
+
+
+def assigns_data(x, state, k):
+    state["mean"].data = state["mean"].data * k + x
+
+
+def appends(x, state, k):
+    state["seen"].append(x * k)
+
+
+def grows_a_cache(x, state, k):
+    state["cache"].keys = torch.cat([state["cache"].keys, x * k])
+
+
+def counts(x, state, k):
+    state["steps"] += round(10 * k)
+
+
+def counts_within_an_object(x, state, k):
+    state["cache"].length.add_(round(10 * k))
+
+
+def example(rows=4):
+    cache = SimpleNamespace(keys=torch.randn(2, 300), length=torch.tensor(2))
+    return torch.randn(rows, 300), {"mean": torch.randn(rows, 300), "seen": [], "cache": cache, "steps": 0}
+
+
+def step(update, k=0.9):
+    return lambda x, state: (update(x, state, k), x + 1)[1]
+
+
+MEANS = [replaces, writes, writes_data, assigns_data]
+
+
+@pytest.mark.parametrize("rows", [4, 300])
+@pytest.mark.parametrize("update", [*MEANS, appends, grows_a_cache, counts, counts_within_an_object])
+def test_a_wrong_or_missing_update_fails_and_the_callers_state_stays(update, rows):
+    args = _, state = example(rows)
+    mean = state["mean"].clone()
+    assert len(nk.assert_correct(step(update), step(update), args).figures) == 2
+    assert nk.verify(step(update, 0.8), step(update), args).verdict == "fail"
+    assert nk.verify(lambda x, state: x + 1, step(update), args).verdict == "fail"
+    assert state["mean"].equal(mean) and not state["seen"] and len(state["cache"].keys) == state["cache"].length
+
+
+@pytest.mark.parametrize("kernel", MEANS)
+@pytest.mark.parametrize("reference", MEANS)
+def test_the_way_of_updating_is_free(kernel, reference):
+    assert "state['mean'] afterwards" in nk.assert_correct(step(kernel), step(reference), example()).figures
+
+
+@pytest.mark.parametrize("update", [*MEANS, grows_a_cache, counts_within_an_object])
+def test_a_kernel_may_not_change_what_the_reference_leaves(update):
+    assert nk.verify(step(update), lambda x, state: x + 1, example()).verdict in ("fail", "error")
+
+
+AVERAGE = """
+import torch
+
+class Average(torch.nn.Module):
+    def __init__(self, k):
+        super().__init__()
+        self.k = k
+        self.register_buffer("mean", torch.ones(8))
+
+    def forward(self, x, seen):
+        self.mean = self.mean * self.k + x.mean(0)
+        seen.append(x * 2)
+        return x + 1
+"""
+
+
+def test_a_replaced_buffer_is_judged_and_its_script_shows_the_fault(project, monkeypatch):
+    (project / "averages.py").write_text(AVERAGE)
+    monkeypatch.syspath_prepend(project)
+    average, args = __import__("averages").Average, (torch.randn(3, 8), [])
+    assert set(nk.assert_correct(average(0.9), average(0.9), args).figures) == {
+        "y",
+        "mean afterwards",
+        "seen[0] afterwards",
+    }
+    script = nk.verify(average(0.8), average(0.9), args).reproducer
+    ran = subprocess.run([sys.executable, "-c", script], cwd=project, capture_output=True, text=True)
+    assert "AssertionError: mean afterwards" in ran.stderr
+
+
+@pytest.mark.parametrize("wrong", [None, "cache", "buffer"])
+def test_watch_judges_the_state_of_a_registered_module(wrong):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(8))
+
+        def forward(self, x, cache):
+            return plain(self, x, cache, wrong)
+
+    def plain(self, x, cache, wrong=None):
+        cache.keys = torch.cat([cache.keys, x * (2.1 if wrong == "cache" else 2)])
+        self.total = self.total + x.sum(0) * (2.1 if wrong == "buffer" else 2)
+        return x + len(cache.keys)
+
+    nk.register(Cached, plain)
+    with nk.watch(quiet=True) as found:
+        Cached()(torch.randn(3, 8), SimpleNamespace(keys=torch.randn(2, 8)))
+    assert [call.result.verdict for call in found.calls if call.op == "Cached"] == ["fail" if wrong else "pass"]
+
+
+def test_an_object_that_cannot_be_copied_is_named():
+    with pytest.raises(BadInput, match="SimpleNamespace among the arguments"):
+        nk.verify(torch.add, torch.add, (torch.ones(2), SimpleNamespace(seen=[], lock=threading.Lock())))

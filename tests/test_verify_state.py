@@ -5,6 +5,7 @@ import sys
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,6 +43,14 @@ def grows_a_cache(x, state, k):
     state["cache"].keys = torch.cat([state["cache"].keys, x * k])
 
 
+def fills_a_cache(x, state, k):
+    state["cache"].keys[1] = x[0] * k
+
+
+def counts_in_numpy(x, state, k):
+    state["counts"] += round(10 * k)
+
+
 def counts(x, state, k):
     state["steps"] += round(10 * k)
 
@@ -52,7 +61,13 @@ def counts_within_an_object(x, state, k):
 
 def example(rows=4):
     cache = SimpleNamespace(keys=torch.randn(2, 300), length=torch.tensor(2))
-    return torch.randn(rows, 300), {"mean": torch.randn(rows, 300), "seen": [], "cache": cache, "steps": 0}
+    return torch.randn(rows, 300), {
+        "mean": torch.randn(rows, 300),
+        "seen": [],
+        "cache": cache,
+        "steps": 0,
+        "counts": np.ones(2),
+    }
 
 
 def step(update, k=0.9):
@@ -63,7 +78,9 @@ MEANS = [replaces, writes, writes_data, assigns_data]
 
 
 @pytest.mark.parametrize("rows", [4, 300])
-@pytest.mark.parametrize("update", [*MEANS, appends, grows_a_cache, counts, counts_within_an_object])
+@pytest.mark.parametrize(
+    "update", [*MEANS, appends, grows_a_cache, fills_a_cache, counts, counts_in_numpy, counts_within_an_object]
+)
 def test_a_wrong_or_missing_update_fails_and_the_callers_state_stays(update, rows):
     args = _, state = example(rows)
     mean = state["mean"].clone()
@@ -79,7 +96,7 @@ def test_the_way_of_updating_is_free(kernel, reference):
     assert "state['mean'] afterwards" in nk.assert_correct(step(kernel), step(reference), example()).figures
 
 
-@pytest.mark.parametrize("update", [*MEANS, grows_a_cache, counts_within_an_object])
+@pytest.mark.parametrize("update", [*MEANS, grows_a_cache, fills_a_cache, counts_in_numpy, counts_within_an_object])
 def test_a_kernel_may_not_change_what_the_reference_leaves(update):
     assert nk.verify(step(update), lambda x, state: x + 1, example()).verdict in ("fail", "error")
 
@@ -138,3 +155,30 @@ def test_watch_judges_the_state_of_a_registered_module(wrong):
 def test_an_object_that_cannot_be_copied_is_named():
     with pytest.raises(BadInput, match="SimpleNamespace among the arguments"):
         nk.verify(torch.add, torch.add, (torch.ones(2), SimpleNamespace(seen=[], lock=threading.Lock())))
+
+
+def test_a_module_among_the_arguments_has_its_gradients_judged_and_a_script(project, monkeypatch):
+    (project / "frozen.py").write_text(
+        "def first_frozen(x, net):\n    return net[1](x @ net[0].weight.detach().T + net[0].bias)\n"
+    )
+    monkeypatch.syspath_prepend(project)
+    args = torch.randn(3, 8), nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 2))
+    assert len(nk.assert_correct(lambda x, net: net[1](net[0](x)), lambda x, net: net(x), args).figures) == 5
+    script = nk.verify(__import__("frozen").first_frozen, lambda x, net: net(x), args).reproducer
+    ran = subprocess.run([sys.executable, "-c", script], cwd=project, capture_output=True, text=True)
+    assert "AssertionError: grad net" in ran.stderr and args[1][0].weight.grad is None
+
+
+def test_what_cannot_be_judged_is_noted():
+    layer, base, x = nn.Linear(8, 4), torch.randn(4, 8), torch.randn(3, 8)
+    assert "no arguments" in str(nk.verify(lambda x: layer(x), lambda x: layer(x), (x,)))
+    assert not nk.verify(layer, layer, (x,)).notes
+    assert "shares memory" in str(nk.verify(torch.Tensor.add_, torch.Tensor.add_, (base[:2], base[2:])))
+    assert "lacks" in str(nk.verify(nn.BatchNorm1d(8, track_running_stats=False), nn.BatchNorm1d(8), (x,)))
+
+
+def test_a_result_in_another_position_does_not_pass():
+    args = (torch.randn(5),)
+    assert not nk.verify(lambda x: (None, x * 2), lambda x: (x * 2, None), args).passed
+    assert not nk.verify(lambda x: {"y_max": x * 2}, lambda x: {"y_min": x * 2}, args).passed
+    assert nk.verify(lambda x: x * 2, lambda x: (x * 2, None), args).passed

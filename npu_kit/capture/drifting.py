@@ -21,7 +21,7 @@ from npu_kit.capture.session import watching_into
 from npu_kit.capture.twins import Twins
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Verdict
-from npu_kit.ops.own.program import private
+from npu_kit.ops.own.holdings import private
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

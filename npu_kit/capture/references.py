@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map
 
+from npu_kit.capture.gradients import cpu_copy
 from npu_kit.capture.reading import NotCovered, Output, Reading
 from npu_kit.errors import BadInput
 from npu_kit.ops import OWN_OPS
 from npu_kit.ops.own.example import Example, left_at
+from npu_kit.ops.own.holdings import copied, held, private, tensors_within
 from npu_kit.ops.own.op import OwnOp
-from npu_kit.ops.own.program import copied, flat_results, held
+from npu_kit.ops.own.program import flat_results
 
 Function = Callable[..., Any]
 _REGISTERED: dict[Any, "Reference"] = {}  # by an op's qualified name, or by a class
@@ -30,7 +33,10 @@ class Reference:
     function: Function
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> Reading:
+        within = [y for x in tree_leaves((args, kwargs)) for y in tensors_within(x).values()]
+        copies = {id(y): cpu_copy(y).detach() for y in within}  # the call may change them
         try:
+            args, kwargs = tree_map(lambda x: private(x, copies), (args, kwargs))
             op = Example.of(self.function, None, args, kwargs, name=self.name)
         except BadInput as error:
             raise NotCovered(str(error).rstrip(".")) from None
@@ -43,7 +49,7 @@ class _OwnReading(Reading):
     op: Example
 
     def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
-        inputs = [originals[id(x)] for x in self.op.arguments.tensors]
+        inputs = [originals.get(id(x), x) for x in self.op.arguments.tensors]
         return [*flat_results(result).values(), *left_at(self.op.places, held(*given, {}, inputs))]
 
 

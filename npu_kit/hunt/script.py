@@ -5,6 +5,7 @@ import base64
 import inspect
 import io
 import math
+import pickle
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from npu_kit.devices.base import Kernel
 from npu_kit.devices.launch import Launch
@@ -28,7 +30,7 @@ from npu_kit.ops.own.program import state_of
 
 Spell = Callable[[Tensor], str]
 _TAKEN = {"kernel", "function", "flat", "device", "outputs", "grads", "index", "want", "torch", "inf", "nan"}
-_TAKEN |= {"base64", "io", "json", "pkgutil", "sys", "saved", "header", "data", "file"}
+_TAKEN |= {"base64", "io", "json", "pickle", "pkgutil", "sys", "saved", "header", "data", "file"}
 _FLATTEN = """
 def flat(results):
     if isinstance(results, dict):
@@ -36,6 +38,16 @@ def flat(results):
     if isinstance(results, (tuple, list)):
         return [y for part in results for y in flat(part)]
     return [] if results is None else [torch.as_tensor(results)]
+
+"""
+_UNPICKLE = """
+class Loader(pickle.Unpickler):
+    def __init__(self, pickled, tensors):
+        super().__init__(io.BytesIO(base64.b64decode(pickled)))
+        self.tensors = tensors
+
+    def persistent_load(self, index):
+        return self.tensors[index]
 
 """
 _READ_SAVED = """
@@ -90,7 +102,9 @@ def reproducer(result: Result, max_length: float = _MAX_LENGTH, *, saved: Path |
 def _heading(result: Result, launch: Launch, body: str) -> Iterator[str]:
     for text in filter(None, (result.title, result.cause, str(result.environment["versions"]))):
         yield from (f"# {line}" for line in textwrap.wrap("".join(c if c.isprintable() else " " for c in text), 110))
-    yield from (f"import {module}" for module in ("base64", "io", "json", "pkgutil", "sys") if f"{module}." in body)
+    yield from (
+        f"import {module}" for module in ("base64", "io", "json", "pickle", "pkgutil", "sys") if f"{module}." in body
+    )
     yield from ("from math import inf, nan", "", "import torch")
     yield from ["import torch_npu"] * (launch.backend.device.type == "npu")
 
@@ -178,6 +192,7 @@ def _kernel(kernel: Kernel, named: object, variable: str = "kernel") -> str:
 def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
     """The user's kernel, called as it was and with its results in one list."""
     args, kwargs, state = flat.op.arguments.rebuilt(list(map(_Code, names)))
+    args, kwargs = tree_map(_spelled_argument, (args, kwargs))
     if isinstance(flat.function, torch.nn.Module):
         own = {name: state_of(flat.function)[name][0] for name in state}
         state = {own[name]: x for name, x in state.items()}
@@ -189,7 +204,26 @@ def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
     given = {"args": args, "kwargs": kwargs, "state": state, "inputs": list(map(_Code, names))}
     given = {name: value for name, value in given.items() if name in call + left}
     body = f"    {', '.join(given)} = {', '.join(map(repr, given.values()))}\n    return [*flat({call}){left}]"
-    return f"{source}\n{_FLATTEN}\ndef kernel({', '.join(names)}):\n{body}\n\n"
+    return f"{source}\n{_FLATTEN}{_UNPICKLE * ('Loader(' in body)}\ndef kernel({', '.join(names)}):\n{body}\n\n"
+
+
+def _spelled_argument(x: Any) -> Any:
+    """An object is pickled without its tensors, which are the script's variables."""
+    if x is None or type(x) in (_Code, bool, int, float, str, slice, torch.dtype):
+        return x
+    variables: list[_Code] = []
+
+    class Saver(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if isinstance(part, _Code):
+                variables.append(part)
+            return len(variables) - 1 if isinstance(part, _Code) else None
+
+    try:
+        Saver(saved := io.BytesIO()).dump(x)
+    except Exception:
+        return f"put your {type(x).__name__} here: it cannot be pickled"
+    return _Code(f"Loader({base64.b64encode(saved.getvalue())!r}, {variables}).load()")
 
 
 def _module(module: torch.nn.Module) -> str:

@@ -85,6 +85,15 @@ def _notes(op: Example, kernel: Function) -> list[str]:
     unshared = [x for side in (kernel, op.reference) if module_of(side) for _, x in state_of(side).values()]
     if not given and any(x.requires_grad for x in unshared):
         notes.append("The gradients of parameters are not judged, since only one side is a module.")
+    elif op.reads_other_parameters:
+        notes.append("The reference reads parameters that are no arguments. Their gradients are not judged.")
+    if module_of(kernel) and (lacked := [name for name in state_of(op.reference) if name not in own]):
+        notes.append(f"Buffers that the kernel lacks are not compared: {', '.join(lacked[:3])}.")
+    memory = {
+        name: x.untyped_storage().data_ptr() for name, x in zip(op.input_names, op.arguments.tensors, strict=True)
+    }
+    if shared := [name for name in op.written if [*memory.values()].count(memory[name]) > 1 and memory[name]]:
+        notes.append(f"{shared[0]} shares memory with another argument. Both sides ran on separate copies.")
     if any(x.dtype is torch.float64 for x in op.arguments.tensors):
         notes.append("float64 is held to the accuracy of float32.")
     return notes

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,11 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_kit.budget.reference import Axis
-from npu_kit.dtypes import DTYPES
+from npu_kit.dtypes import DTYPES, same_bits
 from npu_kit.errors import BadInput, Unfollowed
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
+from npu_kit.ops.own.holdings import Held, altered
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
-from npu_kit.ops.own.program import Arguments, Function, Held, as_tensor, flat_results, is_same, shared_state
+from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, shared_state
 
 _DEFAULT_SHAPE = (64, 257)
 
@@ -37,15 +39,18 @@ class Outline:
     called: list[str]
     work: int
     steps: int
+    reads_other_parameters: bool  # tensors that require gradients, and are no inputs
 
 
 class _OnTheCpu(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes = [1]
+        self.reads_a_leaf = False  # one that requires a gradient. The inputs are clones, so it is from outside
 
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = {key: torch.device("cpu") if key == "device" else value for key, value in (keywords or {}).items()}
+        self.reads_a_leaf |= any(x.is_leaf and x.requires_grad for x in tree_leaves(arguments) if isinstance(x, Tensor))
         arguments = tree_map_only(Tensor, Tensor.cpu, arguments)
         try:
             returned = primitive(*arguments, **keywords)
@@ -84,11 +89,11 @@ def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Out
         raise
     except Exception as error:
         raise BadInput(f"The reference raised {type(error).__name__}: {error}") from error
-    places = {f"{arguments.name_of(place)} afterwards": place for place in arguments.altered(before, after)}
+    places = {f"{arguments.name_of(place)} afterwards": place for place in altered(before, after)}
     written = []
     for at, (x, old) in enumerate(zip(copies, inputs, strict=True)):
         own = [place for place in before if before[place] is x]
-        if x._version or not is_same(x, old):  # batch_norm, and a write to `.data`, leave the version counter alone
+        if x._version or not _same(x, old):  # batch_norm, and a write to `.data`, leave the version counter alone
             places[f"{arguments.names[at]} afterwards"] = own[0]
         written += [at] * any(place in places.values() for place in own)
     results |= dict(zip(places, left_at(places, after), strict=True))
@@ -100,12 +105,25 @@ def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Out
         for name, y in results.items()
     }
     work = max(*run.sizes, *(x.numel() for x in copies))
-    return Outline(shapes, tuple(written), places, names.called, work, max(1, sum(run.sizes) // work // 8))
+    return Outline(
+        shapes, tuple(written), places, names.called, work, max(1, sum(run.sizes) // work // 8), run.reads_a_leaf
+    )
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and same_bits([a.detach().cpu()], [b.detach().cpu()])
 
 
 def left_at(places: dict[str, str], after: Held) -> list[Any]:
     """An empty tensor stands for what a kernel has not stored, and fails by its shape."""
     return [as_tensor(after[place]) if place in after else torch.empty(0) for place in places.values()]
+
+
+def _naming(names: Collection[str]) -> str:
+    """Results that are named in the same way must have the same names. Others are matched by their order."""
+    if all(re.fullmatch(r"y\d+", name) for name in names):
+        return "by position"
+    return "other" if all(re.match(r"y\d*(\.|$)", name) for name in names) else "by key"
 
 
 @dataclass(frozen=True)
@@ -125,12 +143,19 @@ class Flat:
             inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
         returned, before, after = op.arguments.call(self.function, inputs)
         results, wanted = flat_results(returned), op.output_names[: len(op.output_names) - len(op.places)]
-        for place in op.arguments.altered(before, after) if self.is_kernel else ():
+        for place in altered(before, after) if self.is_kernel else ():
             old, new = before.get(place), as_tensor(after[place])
-            if place not in op.places.values() and isinstance(old, Tensor) and (new is old or not is_same(old, new)):
+            if (
+                place not in op.places.values()
+                and isinstance(old, Tensor | np.ndarray)
+                and not _same(as_tensor(old), new)
+            ):
                 raise ValueError(f"it changes {op.arguments.name_of(place)}, which the reference leaves alone")
-        is_keyed = results.keys() != {*wanted} and len(results) == len(wanted) and not all(n[0] == "y" for n in results)
-        if is_keyed and not all(name[0] == "y" for name in wanted):
+        if (
+            results.keys() != {*wanted}
+            and len(results) == len(wanted)
+            and _naming(results) == _naming(wanted) != "other"
+        ):
             raise ValueError(f"its results are {', '.join(results)}, and the reference's {', '.join(wanted)}")
         return [*results.values(), *left_at(op.places, after)]
 
@@ -198,7 +223,7 @@ class Example(Op):
             len(shape) == len(self.shape), f"the first input must have {len(self.shape)} axes, as in the example"
         )
         lengths = {size.default: settings[name] for name, size in self.sizes.items()}
-        lengths |= {n: n for x in self.arguments.state.values() for n in x.shape}
+        lengths |= {n: n for x in self.arguments.fixed for n in x.shape}
         for old, new in zip(self.shape, shape, strict=True):
             self.expect(
                 lengths.setdefault(old, new) == new or old == 1,
@@ -207,11 +232,16 @@ class Example(Op):
         inputs = []
         for at, (name, x) in enumerate(zip(self.input_names, self.arguments.tensors, strict=True)):
             own = tuple(n if n == 1 else lengths.get(n, n) for n in x.shape) if at else tuple(shape)
-            is_data = not at or (x.shape[:1] == self.shape[:1] and x.dim() > 1 and name not in self.arguments.state)
+            is_fixed = any(x is y for y in self.arguments.fixed)
+            is_data = not at or (x.shape[:1] == self.shape[:1] and x.dim() > 1 and not is_fixed)
             follows = x.dtype is DTYPES[self.dtype]
             role: Any = "given" if not follows else "data" if is_data else "weight"
             inputs.append(Input(name, own, role, make=partial(_resampled, x, own), dtype=None if follows else x.dtype))
         return inputs
+
+    @property
+    def reads_other_parameters(self) -> bool:
+        return self._outlines[None].reads_other_parameters
 
     def parts(self, inputs: Inputs, options: Options) -> set[str]:
         return set(self._outlines[None].called)
@@ -261,7 +291,7 @@ def _key(inputs: Inputs) -> tuple[Any, ...]:
 
 def _other_lengths(arguments: Arguments) -> dict[str, Option]:
     """Those that neither the first input nor a module's state settles, by the place where each occurs first."""
-    taken = {0, 1, *arguments.tensors[0].shape, *(n for x in arguments.state.values() for n in x.shape)}
+    taken = {0, 1, *arguments.tensors[0].shape, *(n for x in arguments.fixed for n in x.shape)}
     sizes = {}
     for name, x in zip(arguments.names, arguments.tensors, strict=True):
         for axis, length in enumerate(x.shape):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,12 +13,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
-from npu_kit.budget.noisy import plainly
-from npu_kit.dtypes import same_bits
 from npu_kit.errors import BadInput
+from npu_kit.ops.own.holdings import Held, copied, held, private, tensors_within
 
 Function = Callable[..., Any]
-Held = dict[str, Any]  # tensors and numbers by their place, which is an expression such as args[1]['mean']
 
 
 def module_of(function: Function) -> Module | None:
@@ -43,6 +39,7 @@ class Arguments:
     leaves: list[Any]  # of (args, kwargs)
     structure: Any
     state: dict[str, Tensor]  # of two modules: what both are given
+    fixed: list[Tensor]  # that state, and the tensors within objects: their shapes belong to their owner
     roots: dict[str, str]  # how a place begins, and the user's name for that
 
     @classmethod
@@ -54,7 +51,8 @@ class Arguments:
         positional, state = _positional_names(reference, len(args)), shared_state(reference, kernel)
         named = [((p[1].key if p[0].idx else positional[p[1].idx]) + keystr(p[2:]), x) for p, x in paths]  # type: ignore[attr-defined]
         inputs: dict[int, tuple[str, Tensor]] = {}
-        for name, x in (*named, *state.items()):
+        inner = {name + place: y for name, x in named for place, y in tensors_within(x).items()}
+        for name, x in (*named, *inner.items(), *state.items()):
             if isinstance(x, Tensor) and id(x) not in inputs:
                 inputs[id(x)] = name + "_" * any(name == other for other, _ in inputs.values()), x
         if not inputs:
@@ -67,7 +65,8 @@ class Arguments:
         roots = {f"args[{at}]": name for at, name in enumerate(positional)}
         roots |= {f"kwargs[{key!r}]": key for key in kwargs or {}} | {f"state[{name!r}]": name for name in state}
         roots |= {f"inputs[{at}]": name for at, name in enumerate(names)}
-        return cls(tensors, names, [private(x) for _, x in paths], structure, state, roots)
+        leaves = [private(x, {id(y): y for y in tensors}) for _, x in paths]
+        return cls(tensors, names, leaves, structure, state, [*inner.values(), *state.values()], roots)
 
     def name_of(self, place: str) -> str:
         return next(name + place.removeprefix(root) for root, name in self.roots.items() if place.startswith(root))
@@ -75,21 +74,9 @@ class Arguments:
     def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """The args, the kwargs and the state, with these in the places of the example's tensors."""
         own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
-        leaves = [own[id(x)] if isinstance(x, Tensor) else private(x) for x in self.leaves]
+        leaves = [own[id(x)] if isinstance(x, Tensor) else private(x, own) for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
-
-    @cached_property
-    def _within_objects(self) -> dict[str, Tensor]:
-        """The tensors that are no inputs, since an object such as a cache holds them."""
-        args, kwargs = tree_unflatten(self.leaves, self.structure)
-        given = held(args, kwargs, {}, ())
-        return {p: x for p, x in given.items() if isinstance(x, Tensor) and all(x is not y for y in self.tensors)}
-
-    def altered(self, before: Held, after: Held) -> list[str]:
-        """The places at which a call stored something, other than by writing into an input."""
-        kept = self._within_objects
-        return [p for p, x in after.items() if x is not before.get(p) or (p in kept and not is_same(after[p], kept[p]))]
 
     def call(self, function: Function, tensors: Sequence[Any]) -> tuple[Any, Held, Held]:
         """What it returns, and what the arguments held before and afterwards."""
@@ -102,51 +89,6 @@ class Arguments:
         returned = function(*args, **kwargs)
         state |= {name: x for name, (_, x) in state_of(function).items() if name in state}
         return returned, before, before | held(args, kwargs, state, tensors)
-
-
-def is_same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and same_bits([a.detach().cpu()], [b.detach().cpu()])
-
-
-def held(args: Any, kwargs: Any, state: Any, inputs: Any) -> Held:
-    roots = {"args": args, "kwargs": kwargs, "state": state, "inputs": inputs}
-    return {place: x for root, given in roots.items() for place, x in _within(given, root, ())}
-
-
-def _within(x: Any, place: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    parts: dict[str, Any] = {}
-    if isinstance(x, Tensor | int | float):
-        yield place, x
-    elif isinstance(x, Module):
-        parts = {f".state_dict()[{name!r}]": y for name, y in x.state_dict(keep_vars=True).items()}
-    elif isinstance(x, Mapping):
-        parts = {f"[{key!r}]": y for key, y in x.items() if isinstance(key, str | int)}
-    elif isinstance(x, list | tuple):
-        parts = {f"[{at}]": y for at, y in enumerate(x)}
-    elif _has_state(x):
-        parts = {f".{name}": y for name, y in vars(x).items()}
-    for step, y in parts.items() if id(x) not in outer else ():
-        yield from _within(y, place + step, (*outer, id(x)))
-
-
-@plainly
-def copied(x: Any, memo: dict[int, Any]) -> Any:
-    with torch._C.DisableTorchFunction():
-        return copy.deepcopy(x, memo)
-
-
-def private(x: Any) -> Any:
-    """A cache or a module among the arguments may be changed by a call."""
-    try:
-        return copied(x, {}) if isinstance(x, Module | np.ndarray) or _has_state(x) else x
-    except (TypeError, RuntimeError) as error:
-        raise BadInput(f"A {type(x).__name__} among the arguments cannot be copied: {error}") from None
-
-
-def _has_state(x: Any) -> bool:
-    if isinstance(x, Tensor | type) or inspect.isroutine(x) or inspect.ismodule(x):
-        return False
-    return any(y is None or isinstance(y, Tensor | list | dict) for y in getattr(x, "__dict__", {}).values())
 
 
 def _positional_names(function: Function, count: int) -> list[str]:

@@ -145,3 +145,25 @@ def test_zero_tensor_of_autograd_is_not_read():
     with nk.watch(quiet=True) as found:
         (x.sgn() * x).sum().backward()
     assert found.passed
+
+
+def buckets(distances):
+    logarithms = (distances.float() / 8).log() * 3
+    return torch.where(distances < 8, distances, logarithms.long()), logarithms
+
+
+def test_the_log_of_a_distance_that_becomes_an_index_is_deliberate(tmp_path):
+    with nk.watch(tmp_path, quiet=True) as found:
+        for _ in range(3):
+            buckets(torch.arange(30))
+    assert found.passed and found.first_non_finite is None and len(found.deliberate_non_finite) == 1
+    assert not [*tmp_path.glob("calls/*")]
+
+
+def test_that_log_hides_no_nan_before_or_after_the_cast():
+    with nk.watch(quiet=True) as after:
+        buckets(torch.arange(30))[1] * 0
+    with nk.watch(quiet=True) as before:
+        logarithms = torch.arange(30.0).log()
+        logarithms * 0, logarithms.long()
+    assert (after.first_non_finite.op, before.first_non_finite.op) == ("mul", "log")

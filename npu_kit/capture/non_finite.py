@@ -20,6 +20,7 @@ from npu_kit.ops.own.primitive import schema_of
 
 _OVERWRITES = re.compile(r"(_foreach_)?(copy|fill|zero)_")
 _LISTED = 100
+_LOGARITHMS = ("log", "log2")
 _SCALER = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -56,6 +57,8 @@ class NonFinites:
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._blank: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # allocated, and written by no call yet
         self._masks: set[Site] = set()
+        self._logarithm: Site | None = None  # of the first finding, while its -Inf is all that there is
+        self._of_indices: set[Site] = set()  # logarithms that have turned out to become integers
         self._steps = {"optimizer": 0, "backward": 0}
 
     def note_optimizer_step(self, *_: Any) -> None:
@@ -74,6 +77,7 @@ class NonFinites:
     def _report(self, x: Tensor, words: str) -> Origin:
         if x.untyped_storage() not in self._origins and len(self._findings.non_finite_inputs) < _LISTED:
             self._findings.non_finite_inputs += [words] * (words not in self._findings.non_finite_inputs)
+        self._logarithm = None
         self._origins[x.untyped_storage()] = Origin.ACCOUNTED_FOR
         return Origin.ACCOUNTED_FOR
 
@@ -105,12 +109,30 @@ class NonFinites:
                 self._origins[storage] = origin
             elif y.nbytes >= storage.nbytes():
                 self._origins.pop(storage, None)
+        if made and schema.name in _LOGARITHMS and not self._findings.non_finite_inputs:
+            self._logarithm = site
+        if self._logarithm and not all(map(_is_mask, spoilt)):
+            self._logarithm = None
         first = self._findings.first_non_finite
         if schema.name == _SCALER and first and first.place.node:
-            caught = replace(first, made="an overflow that the loss scaler caught", inputs={}, saved=None)
-            self._findings.deliberate_non_finite += [caught] * (len(self._findings.deliberate_non_finite) < _LISTED)
-            self._findings.first_non_finite = None
+            self._retract(first, "an overflow that the loss scaler caught")
+        elif first and self._logarithm and schema.name == "_to_copy" and self._ends_as_index(args[0], returned):
+            self._origins.update({s: Origin.DELIBERATE for s, o in self._origins.items() if o is Origin.ACCOUNTED_FOR})
+            self._of_indices.add(self._logarithm)
+            self._retract(first, "a -Inf that was cast to an integer")
         return made
+
+    def _ends_as_index(self, x: Tensor, y: Tensor) -> bool:
+        """As the logarithm of a distance does in T5's position buckets, which then discard it."""
+        is_marked = _has_values(x) and self._origins.get(x.untyped_storage()) is Origin.ACCOUNTED_FOR
+        return is_marked and y.dtype in (torch.int32, torch.int64)
+
+    def _retract(self, first: NonFinite, made: str) -> None:
+        if first.saved:
+            first.saved.unlink(missing_ok=True)
+        deliberate = self._findings.deliberate_non_finite
+        deliberate += [replace(first, made=made, inputs={}, saved=None)] * (len(deliberate) < _LISTED)
+        self._findings.first_non_finite = self._logarithm = None
 
     def _step(self, site: Site) -> int:
         """From 1. Until an optimizer has finished a step, a module's call starts one after each backward pass."""
@@ -141,12 +163,15 @@ class NonFinites:
         found = NonFinite(
             replace(site.place, node=node and node.name()), schema.name, self._step(site), "NaN" if has_nan else "Inf"
         )
+        if site in self._of_indices and schema.name in _LOGARITHMS and all(map(_is_mask, spoilt)):
+            return Origin.DELIBERATE, None
         if not has_nan and (origin or _means_it(schema.name, arguments, finite, spoilt)):
             if not origin and site not in self._masks:
                 self._masks.add(site)
                 self._findings.deliberate_non_finite.append(found)
             return Origin.DELIBERATE, None
         if self._findings.first_non_finite:
+            self._logarithm = None
             return Origin.ACCOUNTED_FOR, None
         self._findings.first_non_finite = found
         return Origin.ACCOUNTED_FOR, found

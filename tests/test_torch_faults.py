@@ -95,3 +95,43 @@ def test_the_audit_finds_the_float16_cross_entropy_that_overflows():
         pytest.skip("this CPU takes a kernel without the fault")
     found = nk.audit("cross_entropy", dtype="float16", device="cpu")
     assert found.verdict == "fail" and "overflow" in found.cause
+
+
+def fused_sgd(weights):
+    options = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
+    torch._fused_sgd_([weights], [torch.ones_like(weights)], [], lr=0.25, is_first_step=True, **options)
+
+
+def int8(values):
+    return torch.tensor(values, dtype=torch.int8)
+
+
+# function, arguments, an element of the result, and its true value
+OTHER_FAULTS = {
+    "linspace": (lambda x: x * torch.linspace(-1, 1, 50, dtype=BF16), [bf16([1])], 24, -1 / 49),
+    "matrix_exp": (torch.matrix_exp, [bf16([[1, 2], [3, 4]])], 0, mpmath.expm(mpmath.matrix([[1, 2], [3, 4]]))[0, 0]),
+    "pool": (lambda x: F.adaptive_avg_pool3d(x, 2), [torch.ones(1, 1, 32, 32, 32, dtype=BF16)], 0, 1),
+    "grid_sample": (
+        lambda x, grid: F.grid_sample(x, grid, align_corners=True),
+        *([half([[[[0, 1] * 2050]]]), half([[[[0, 0]]]])], 0, 0.5),
+    ),
+    "conv_transpose": (F.conv_transpose1d, [half([[[2048, 1, 1, 1, 2048]]]), half([[[1, 1, 1]]])], 4, 2050),
+    "polygamma": (lambda x: torch.polygamma(6, x), [bf16([-8.5])], 0, mpmath.polygamma(6, -8.5)),
+    "soft_margin_loss": (
+        lambda x, y: torch.ops.aten.soft_margin_loss_backward(y[0], x, y, 1),
+        *([half([-12]), half([1])], 0, -1 / (1 + mpmath.exp(-12))),
+    ),
+    "fused SGD": (lambda x: (fused_sgd(y := x.clone()), y)[1], [torch.ones(64, dtype=BF16)], 0, 0.75),
+    "_int_mm": (lambda x, w: torch._int_mm(x, w.t()), [int8([[127]]), int8([[-127], [127]])], 0, -16129),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FAULTS)
+def test_another_op_that_is_wrong_gets_the_right_value(name):
+    function, args, at, right = OTHER_FAULTS[name]
+    result = nk.verify(function, function, args)
+    points = result.points["y"]
+    assert points.want[at] == pytest.approx(float(right), rel=1e-6)
+    if abs(points.got[at] - points.want[at]) <= points.ulp[at] / 2:
+        pytest.skip("this CPU takes a kernel without the fault")
+    assert not result.passed, result

@@ -113,7 +113,7 @@ class Tally:
         self._beyond = torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4) if self._tiny else math.inf
         self._block = math.ceil(math.prod(figures.shape) / BLOCKS) if math.prod(figures.shape) > 2 * BLOCKS else 1
         self._z_squares = self._error_squares = self._value_squares = self._ulps = 0.0
-        self._rows: set[float] = set()
+        self._rows = np.empty(0, np.float32)  # their distinct sizes
         self._flushes = True  # until the kernel is seen to return a subnormal
         # One table: a small array for each piece would pin the heap between the large ones, and cost gigabytes.
         self._kept, self._used = np.empty((0, 7 + len(figures.shape))), 0
@@ -138,7 +138,7 @@ class Tally:
             coupled = [axis for axis in range(len(shape)) if axis not in self._row_axes]
             want = scores.want.view(*shape, 1).abs().nansum([*coupled, -1]) if coupled else scores.want
             some = want.reshape(-1)[:: max(1, want.numel() // BLOCKS) | 1]
-            self._rows.update(some.abs().nan_to_num(0.0).float().tolist())
+            self._rows = np.union1d(self._rows, some.abs().nan_to_num(0.0).float().numpy())
 
     def _excuse_flushed(self, scores: Scores) -> None:
         """A device that flushes subnormals returns none at all. A stray zero among them is an ordinary failure."""

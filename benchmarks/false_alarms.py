@@ -18,7 +18,8 @@ def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
     """For a founding op the first output grows evenly in its logarithm with the seed. The others vary their width."""
     if op not in FOUNDING:
         leading, width = CATALOGUE[op].shape[:-1], WIDTHS[seed % len(WIDTHS)]
-        return {"shape": (1 + seed % 13, width)} if len(leading) == 1 else {"shape": (*leading, 4 + 2 * (seed % 16))}
+        rows = (1 + seed % 13) * (2 if op == "moe_unpermute" else 1)  # it takes two rows to a token
+        return {"shape": (rows, width)} if len(leading) == 1 else {"shape": (*leading, 4 + 2 * (seed % 16))}
     elements = 10 ** (6 * seed / (seeds - 1))
     side = round(math.sqrt(elements))
     if op == "lstm_cell":

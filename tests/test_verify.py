@@ -321,3 +321,27 @@ def test_the_last_bit_of_a_long_integer_counts(reference):
 def test_a_pass_on_nothing_but_zeros_says_so():
     for x, is_said in ((torch.zeros(0, 4), True), (torch.zeros(3), True), (torch.ones(3), False)):
         assert ("says little" in str(nk.assert_correct(torch.relu, torch.relu, (x,)))) == is_said
+
+
+def top_p(logits, stable=False, p=0.9):
+    ranked, places = logits.float().sort(descending=True, stable=stable)
+    chances = ranked.softmax(-1)
+    beyond = chances.cumsum(-1) - chances > p
+    return logits.masked_fill(beyond.scatter(1, places, beyond), -math.inf)
+
+
+def test_equal_logits_at_the_edge_of_a_nucleus_go_either_way():
+    args = ((torch.randn(16, 40) * 4).round().bfloat16() / 2,)
+    for kernel in (top_p, lambda x: top_p(x, stable=True), lambda x: top_p(x.flip(-1), stable=True).flip(-1)):
+        assert nk.verify(kernel, top_p, args).verdict == "pass"
+    assert nk.verify(lambda x: top_p(x, p=0.8), top_p, args).verdict == "fail"
+
+
+def test_a_doubtful_mask_may_leave_inf_or_a_number():
+    def min_p(x, dtype=torch.bfloat16, p=0.1006):
+        return x.masked_fill(x.to(dtype).exp() < p, -math.inf)
+
+    args = (rows(64, 500, dtype=torch.bfloat16) - 2,)
+    assert not min_p(*args).equal(min_p(*args, torch.float64))
+    assert nk.verify(min_p, min_p, args).verdict == "pass"
+    assert nk.verify(lambda x: min_p(x, p=0.12), min_p, args).verdict == "fail"

@@ -182,3 +182,14 @@ def test_a_result_in_another_position_does_not_pass():
     assert not nk.verify(lambda x: (None, x * 2), lambda x: (x * 2, None), args).passed
     assert not nk.verify(lambda x: {"y_max": x * 2}, lambda x: {"y_min": x * 2}, args).passed
     assert nk.verify(lambda x: x * 2, lambda x: (x * 2, None), args).passed
+
+
+@pytest.mark.parametrize("stored, seen", [(torch.float8_e4m3fn, torch.uint8), (torch.uint8, torch.float8_e4m3fn)])
+def test_a_write_through_a_view_of_another_dtype_is_judged(stored, seen):
+    def store(new, cache, slots):
+        cache.view(seen)[slots] = new.to(torch.float8_e4m3fn).view(seen)
+
+    args = torch.randn(3, 16), torch.randn(8, 16).to(torch.float8_e4m3fn).view(stored), torch.tensor([5, 0, 2])
+    assert nk.verify(store, store, args).verdict == "pass"
+    assert nk.verify(lambda new, cache, slots: store(new[:2], cache, slots[:2]), store, args).verdict == "fail"
+    assert nk.verify(lambda *_: None, store, args).verdict == "fail"

@@ -103,6 +103,8 @@ def where(arithmetic: Arithmetic, condition: Any, a: Any, b: Any) -> Estimate:
         result.widen(torch.where(chosen, of_a, of_b))
     if condition.variance is not None:
         result.widen(condition.variance * (a.tame - b.tame).square())
+        if not (a.finite and b.finite) and result.value.is_floating_point():
+            result.may_be(torch.where(chosen, b.value, a.value), condition.variance >= RARE_JUMP)
     if not (a.peak >= 0 and b.peak >= 0):
         in_doubt = condition.variance is not None and condition.variance != 0
         hidden_nan = torch.where(chosen, b.value, a.value).isnan() & ~result.value.isnan()

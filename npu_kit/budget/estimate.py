@@ -33,6 +33,7 @@ class Escapes:
     variance: float = 0.0  # the largest relative one. Any Python number may have it from then on
     in_doubt: bool = False  # a sound kernel may have got another integer, or taken another branch
     has_ties: bool = False  # an order is in doubt
+    longest_tie: int = 0  # of values in an order that are exactly equal
     lost_track: bool = False  # of what a doubtful index touches, so that a whole tensor was given up
 
 
@@ -59,7 +60,8 @@ class Arithmetic:
     hf32: bool = False
     first_wins: bool = False  # among exactly equal values, as torch documents for argmax
     returned: Sequence[Tensor] = ()  # the kernel's integer results. Its choices may be among them
-    swaps: int | None = None  # close neighbours in an order: -1 takes them as they are, 0 and 1 swap every other pair
+    # Close neighbours in an order: -1 takes them as they are, 0 and 1 swap every other pair, n rotates equals by n - 1.
+    swaps: int | None = None
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     # The rest change true values, to replay a suspected fault.
@@ -149,6 +151,14 @@ class Estimate:
     def give_up(self, where: Tensor) -> Estimate:
         """Mark elements, and so everything computed from them, as not to be judged."""
         return self.widen(torch.where(where, math.nan, 0.0).double()) if where.any() else self
+
+    def may_be(self, other: Tensor, where: Tensor) -> Estimate:
+        """A choice may put `other` there. If either is Inf, it is not even known that the element is finite."""
+        if (unknown := where & (self.value.isinf() | other.isinf()) & (self.value != other)).any():
+            self.value = self.value.masked_fill(unknown, math.nan)
+            for cached in ("peak", "tame", "square"):
+                vars(self).pop(cached, None)
+        return self.give_up(unknown)
 
 
 def rms_limit(rows: float) -> float:

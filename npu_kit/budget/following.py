@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
-from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random
+from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random, settled
 from npu_kit.budget.noisy import Noisy
 from npu_kit.errors import Unfollowed
 
@@ -43,7 +43,7 @@ class Following(TorchDispatchMode):
                 return primitive.decompose(*arguments, **keywords)
         returned = primitive(*arguments, **keywords)
         if primitive is torch.ops.aten.view.dtype:
-            return _lifted(returned)
+            return _seen_as_floats(returned) if returned.is_floating_point() else returned
         if not any(map(is_float, returned if isinstance(returned, list | tuple) else [returned])):
             return returned
         if "dtype" in _parameters(primitive):
@@ -64,6 +64,13 @@ class Following(TorchDispatchMode):
             table.rounding, table.dtype = Rounding.STEP, FOR_TABLES.for_dtype(dtype).step
             table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
         return Noisy(table, None, dtype)
+
+
+def _seen_as_floats(view: Tensor) -> Tensor:
+    """Of integers, such as a cache of bytes that holds float8. A write reaches them."""
+    floats = _lifted(view)
+    floats.memory.echoes.append(lambda: view.copy_(settled(floats)))
+    return floats
 
 
 def _in_steps(ramp: Any) -> Tensor:

@@ -176,9 +176,17 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
 
 
 def _as_bits(x: Noisy, dtype: torch.dtype) -> Any:
-    """A copy: what is written to it does not reach `x`."""
-    bits = movement.reinterpreted(x.estimate, x.dtype, dtype)
-    return Noisy(bits, x.arithmetic, dtype) if dtype.is_floating_point or bits.variance is not None else bits.value
+    """A copy. In a user's formula, a write to either reaches the other."""
+
+    def read(source: Noisy, dtype: torch.dtype) -> Noisy:
+        return Noisy(movement.reinterpreted(source.estimate, source.dtype, dtype), source.arithmetic, dtype)
+
+    bits = read(x, dtype)
+    if x.arithmetic and not x.arithmetic.is_users:
+        return bits if dtype.is_floating_point or bits.estimate.variance is not None else bits.estimate.value
+    bits.memory.echoes.append(lambda: x.take_over(read(bits, x.dtype)))
+    x.memory.echoes.append(lambda: bits.take_over(read(x, dtype)))
+    return bits
 
 
 def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None) -> Any:
@@ -207,17 +215,17 @@ def _without_out(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def _assign(target: Tensor, source: Tensor) -> None:
     if not isinstance(target, Noisy):  # a mask or an index, which has no place for its doubt
-        target.copy_(_settled(source))
+        target.copy_(settled(source))
     elif target.shape == source.shape:
         target.write(source)
     else:
         raise Unfollowed("out= with another shape than the result's")
 
 
-def _settled(x: Any) -> Any:
+def settled(x: Any) -> Any:
     """The value of an integer that is in doubt. From here on a sound kernel may go another way."""
     if isinstance(x, list | tuple):
-        return [_settled(item) for item in x]
+        return [settled(item) for item in x]
     if isinstance(x, Noisy) and x.arithmetic and x.estimate.variance is not None:
         x.arithmetic.escapes.in_doubt |= bool(x.estimate.variance.any())
     return x.estimate.value if isinstance(x, Noisy) else x
@@ -225,7 +233,7 @@ def _settled(x: Any) -> Any:
 
 def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
     if torch.Tag.pointwise not in primitive.tags:
-        return primitive(*_settled(arguments), **keywords)
+        return primitive(*settled(arguments), **keywords)
     result = Estimate(primitive(*(x.estimate.value if isinstance(x, Noisy) else x for x in arguments), **keywords))
     for x in operands:
         if (doubt := x.estimate.variance) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
@@ -37,6 +37,7 @@ class Memory:
     estimate: Estimate
     arithmetic: Arithmetic | None  # None for a table that a formula builds from no input
     sources: float = math.inf  # the fewest independent errors that any step on the way to it had
+    echoes: list[Callable[[], Any]] = field(default_factory=list)  # each passes a write on to a view of another dtype
 
     def dense(self) -> Estimate:
         """The estimate, in memory that a view's strides can address."""
@@ -112,6 +113,11 @@ class Noisy(Tensor):
 
     def write(self, source: Tensor) -> None:
         """`source` has this tensor's shape and dtype."""
+        self.take_over(source)
+        for echo in self.memory.echoes:
+            echo()
+
+    def take_over(self, source: Tensor) -> None:
         new, memory = source.estimate if isinstance(source, Noisy) else as_estimate(source), self.memory
         if isinstance(source, Noisy):
             memory.arithmetic = source.arithmetic or memory.arithmetic

@@ -41,6 +41,11 @@ def _ranked(
     candidates = torch.zeros_like(values).scatter_(dim, order, _near_the_first(values, reach_in_order, dim, count))
     if choice and arithmetic.swaps in (0, 1):
         order = order.gather(dim, _swapped(close, dim, arithmetic.swaps))
+    elif choice and arithmetic.swaps is not None:
+        lowest, length = _equals(values, dim)
+        escapes, ranks = arithmetic.escapes, torch.ones_like(order).cumsum(dim) - 1
+        escapes.longest_tie = max(escapes.longest_tie, int(first(length).max()) if first(length).numel() else 0)
+        order = order.gather(dim, lowest + (ranks - lowest + max(arithmetic.swaps - 1, 0)) % length)
     order, doubt = first(order), first(doubt)
     if choice:
         order, doubt = _given_the_kernels(arithmetic, choice, order, doubt, dim)
@@ -75,6 +80,13 @@ def _swapped(close: Tensor, dim: int, parity: int) -> Tensor:
     pairs = (close & (torch.arange(close.shape[-1]) % 2 == parity)).long()
     steps = torch.nn.functional.pad(pairs, (0, 1)) - torch.nn.functional.pad(pairs, (1, 0))
     return (torch.arange(steps.shape[-1]) + steps).movedim(-1, dim)
+
+
+def _equals(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """For values in order: the rank of the first that equals each, and how many do."""
+    runs = (values != values.roll(1, dim)).cumsum(dim).movedim(dim, -1).contiguous()
+    start, end = (torch.searchsorted(runs, runs, right=right).movedim(-1, dim) for right in (False, True))
+    return start, end - start
 
 
 def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) -> Tensor:

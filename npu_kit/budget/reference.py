@@ -19,6 +19,7 @@ from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
 
 PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
+_LONGEST_TIE = 8  # equal values, of which each is tried at every rank: a run for each
 _KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
 
 
@@ -72,13 +73,23 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
     arithmetic = replace(problem.forward, returned=integers, escapes=Escapes())
     estimates, escapes = _evaluated(problem, arithmetic, inputs, grads), arithmetic.escapes
     if escapes.has_ties and (escapes.in_doubt or escapes.lost_track):
-        runs = [replace(problem.forward, returned=integers, escapes=Escapes(), swaps=swaps) for swaps in (-1, 0, 1)]
-        settled, *others = (_evaluated(problem, run, inputs, grads) for run in runs)
-        triples = [triple for triple in zip(settled, *others, strict=False) if triple[0] is not None]
-        if all(a.value.shape == b.value.shape == c.value.shape for a, b, c in triples):
-            estimates, escapes = settled, runs[0].escapes
-            for own, *rest in triples:
-                own.give_up(~torch.stack([own.value.isclose(each.value, 1e-9, 0, True) for each in rest]).all(0))
+
+        def run(swaps: int, noted: Escapes) -> list[Any]:
+            return _evaluated(
+                problem, replace(problem.forward, returned=integers, escapes=noted, swaps=swaps), inputs, grads
+            )
+
+        settled = run(-1, noted := Escapes())
+        ways = range(min(noted.longest_tie, _LONGEST_TIE) + 1 if noted.longest_tie > 2 else 2)
+        alike = [
+            each for each in zip(settled, *(run(way, Escapes()) for way in ways), strict=False) if each[0] is not None
+        ]
+        if all(len({estimate.value.shape for estimate in each}) == 1 for each in alike):
+            estimates, escapes = settled, noted
+            for own, *rest in alike:
+                for other in (each.value for each in rest):
+                    differs = ~own.value.isclose(other, 1e-9, 0, True)
+                    own.may_be(other, differs).give_up(differs)
     problem.forward.escapes.in_doubt |= escapes.in_doubt
     return estimates
 

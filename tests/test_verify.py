@@ -345,3 +345,17 @@ def test_a_doubtful_mask_may_leave_inf_or_a_number():
     assert not min_p(*args).equal(min_p(*args, torch.float64))
     assert nk.verify(min_p, min_p, args).verdict == "pass"
     assert nk.verify(lambda x: min_p(x, p=0.12), min_p, args).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: torch.tensor([[row.exp().sum(), 1.0] for row in x]),
+        lambda x: copy.deepcopy({"x": x})["x"].exp(),
+        lambda x: (f"{x.sum():.3f}", x.exp())[1],
+    ],
+)
+def test_a_reference_may_list_copy_and_print_its_tensors(reference):
+    args = (rows(4, 5),)
+    assert nk.verify(reference, reference, args).verdict == "pass"
+    assert nk.verify(lambda x: reference(x) * 1.0001, reference, args).verdict == "fail"

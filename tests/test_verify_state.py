@@ -35,6 +35,11 @@ def assigns_data(x, state, k):
     state["mean"].data = state["mean"].data * k + x
 
 
+def writes_chunks(x, state, k):
+    for part, new in zip(state["mean"].unsafe_chunk(2), x.chunk(2), strict=True):
+        part.mul_(k).add_(new)
+
+
 def appends(x, state, k):
     state["seen"].append(x * k)
 
@@ -74,7 +79,7 @@ def step(update, k=0.9):
     return lambda x, state: (update(x, state, k), x + 1)[1]
 
 
-MEANS = [replaces, writes, writes_data, assigns_data]
+MEANS = [replaces, writes, writes_data, assigns_data, writes_chunks]
 
 
 @pytest.mark.parametrize("rows", [4, 300])
@@ -193,3 +198,11 @@ def test_a_write_through_a_view_of_another_dtype_is_judged(stored, seen):
     assert nk.verify(store, store, args).verdict == "pass"
     assert nk.verify(lambda new, cache, slots: store(new[:2], cache, slots[:2]), store, args).verdict == "fail"
     assert nk.verify(lambda *_: None, store, args).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "reference", [lambda x: x.clone().apply_(abs), lambda x: torch.from_dlpack(torch.to_dlpack(x)) * 2]
+)
+def test_a_reference_that_reads_raw_memory_is_inconclusive(reference):
+    result = nk.verify(reference, reference, (torch.randn(4),))
+    assert result.verdict == "inconclusive" and "data pointer" in result.cause

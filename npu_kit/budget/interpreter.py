@@ -28,6 +28,7 @@ from npu_kit.budget.noisy import Noisy
 from npu_kit.errors import Unfollowed
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
+_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")  # a user may write through them
 FOR_TABLES = Arithmetic(as_written=True)
 
 
@@ -61,7 +62,10 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
     if primitive.namespace not in ("aten", "prims"):
         raise Unfollowed(f"the primitive {primitive.overloadpacket}")
     refuse_random(primitive, arguments, keywords)
-    if primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten":
+    is_alias = (
+        name in _UNDECLARED_VIEWS and isinstance(x := arguments[0], Noisy) and x.arithmetic and x.arithmetic.is_users
+    )
+    if is_alias or (primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten"):
         return _view(primitive, name, arguments, keywords)
     if primitive._schema.is_mutable and name not in SPELLINGS:
         return _write(primitive, name, arguments, keywords, mode)

@@ -67,7 +67,7 @@ class Noisy(Tensor):
         return noisy
 
     def __init__(self, *_: Any) -> None:
-        pass
+        torch._C._set_throw_on_mutable_data_ptr(self)  # it has no memory, and code that took it would crash
 
     @classmethod
     def __torch_dispatch__(cls, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
@@ -104,6 +104,7 @@ class Noisy(Tensor):
             Noisy, x.shape, x.stride(), x.storage_offset(), dtype=self.dtype, device=x.device
         )
         view.memory = self.memory
+        view.__init__()
         return view
 
     @plainly
@@ -150,6 +151,13 @@ class Noisy(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         raise Unfollowed("numpy, which leaves torch")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+    def __format__(self, spec: str) -> str:
+        """A reference may print what it has."""
+        return plainly(format)(self.estimate.value, spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Noisy({self.estimate.value})"

@@ -92,6 +92,17 @@ def _hidden(x: Noisy, dim: int) -> Tensor:
     return (value < low) & (value.amax(dim, keepdim=True) > low / 2)
 
 
+def _lists_results(data: Any) -> bool:
+    """As in `torch.tensor([row.sum() for row in x])`, which would read their memory."""
+    return isinstance(data, list | tuple) and any(isinstance(x, Noisy) or _lists_results(x) for x in data)
+
+
+def _stacked(data: Any) -> Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack(list(map(_stacked, data)))
+    return torch.as_tensor(data).reshape(())
+
+
 def _converted(x: Tensor, *settings: Any) -> Tensor:
     return x.to(next((dtype for dtype in settings if isinstance(dtype, torch.dtype)), x.dtype))
 
@@ -123,6 +134,8 @@ class Layers(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name, keywords, returned = getattr(function, "__name__", ""), keywords or {}, None
+        if function in (torch.tensor, torch.as_tensor) and arguments and _lists_results(arguments[0]):
+            return _stacked(arguments[0]).detach().to(dtype=keywords.get("dtype"))
         is_plain = (
             arguments and isinstance(arguments[0], Noisy) and not keywords.get("inplace") and "out" not in keywords
         )

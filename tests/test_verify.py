@@ -173,6 +173,40 @@ def test_ties_go_either_way():
     assert nk.verify(torch.argmin, torch.argmin, (x.masked_fill(x == 2, math.nan),)).verdict == "pass"
 
 
+def last_first(ids):
+    return len(ids) - 1 - ids.flip(0).argsort(stable=True)
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_equal_integers_may_be_sorted_in_the_order_that_a_kernel_returns(is_computed):
+    def permute(order_of, rows_of=None):
+        def run(x, ids):
+            ids = x[:, :4].argmax(-1) if is_computed else ids
+            return x[(rows_of or order_of)(ids)] * 1.5, order_of(ids).int()
+
+        return run
+
+    args, stable = (torch.randn(300, 16), torch.randint(4, (300,))), lambda ids: ids.argsort(stable=True)
+    assert nk.verify(permute(last_first), permute(torch.argsort), args).passed
+    assert nk.verify(permute(last_first), permute(torch.argsort), args, require="exact").verdict == "fail"
+    assert nk.verify(permute(last_first), permute(stable), args).verdict == "fail"
+    assert nk.verify(permute(last_first, stable), permute(torch.argsort), args).verdict == "fail"
+    for wrong in (
+        lambda ids: stable(ids).roll(1),
+        lambda ids: stable(ids).index_fill(0, torch.tensor(1), stable(ids)[0]),
+    ):
+        assert nk.verify(permute(wrong), permute(torch.argsort), args).verdict == "fail"
+
+
+def test_top_of_equal_integers_is_any_of_them():
+    x = torch.randint(3, (64, 8))
+    assert nk.verify(lambda x: 7 - x.flip(-1).argmax(-1), lambda x: x.argmax(-1), (x,)).passed
+    assert nk.verify(lambda x: (x.amax(1), 7 - x.flip(1).argmax(1)), lambda x: tuple(x.max(1)), (x,)).passed
+    assert nk.verify(lambda x: x.sort(stable=True)[1][:, -3:].flip(1), lambda x: x.topk(3)[1], (x,)).passed
+    wrong = nk.verify(lambda x: x.argmin(-1), lambda x: x.argmax(-1), (x,))
+    assert wrong.verdict == "fail" and "allow" not in str(wrong)
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [

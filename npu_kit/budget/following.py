@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random, settled
 from npu_kit.budget.noisy import Noisy
+from npu_kit.budget.ordering import given_ties_of_integers
 from npu_kit.errors import Unfollowed
 
 _RAMPS = ("arange", "linspace", "logspace")
@@ -41,7 +42,7 @@ class Following(TorchDispatchMode):
         if primitive._can_decompose():
             with self:
                 return primitive.decompose(*arguments, **keywords)
-        returned = primitive(*arguments, **keywords)
+        returned = given_ties_of_integers(self.arithmetic, primitive, arguments, keywords)
         if primitive is torch.ops.aten.view.dtype:
             return _seen_as_floats(returned) if returned.is_floating_point() else returned
         if not any(map(is_float, returned if isinstance(returned, list | tuple) else [returned])):

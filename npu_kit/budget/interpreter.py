@@ -237,7 +237,8 @@ def settled(x: Any) -> Any:
 
 def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
     if torch.Tag.pointwise not in primitive.tags:
-        return primitive(*settled(arguments), **keywords)
+        arithmetic = next((x.arithmetic for x in operands if x.arithmetic), FOR_TABLES)
+        return ordering.given_ties_of_integers(arithmetic, primitive, settled(arguments), keywords)
     result = Estimate(primitive(*(x.estimate.value if isinstance(x, Noisy) else x for x in arguments), **keywords))
     for x in operands:
         if (doubt := x.estimate.variance) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,17 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.branches import JUMP
-from npu_kit.budget.estimate import RULES, Z_LIMIT, Arithmetic, Estimate, as_estimate, rounded_number, rule, total
+from npu_kit.budget.estimate import (
+    RULES,
+    Z_LIMIT,
+    Arithmetic,
+    Escapes,
+    Estimate,
+    as_estimate,
+    rounded_number,
+    rule,
+    total,
+)
 
 
 def _ranked(
@@ -141,6 +152,24 @@ def _extreme_and_place(name: str, arithmetic: Arithmetic, x: Estimate, dim: Any 
     if dim is None:
         return RULES[f"a{name}"](arithmetic, x)
     return RULES[f"a{name}"](arithmetic, x, dim, keepdim), RULES[f"arg{name}"](arithmetic, x, dim, keepdim)
+
+
+def given_ties_of_integers(arithmetic: Arithmetic, primitive: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Run a call on integers. Equal ones keep torch's order, unless a kernel returned one that is as good."""
+    name, results = primitive.overloadpacket.__name__, primitive(*arguments, **keywords)
+    has_values = isinstance(results, tuple)
+    if name not in (("sort", "topk", "max", "min") if has_values else ("argmax", "argmin")):
+        return results
+    (x, *rest), places = arguments, results[1] if has_values else results
+    returned = [y.reshape(places.shape).long() for y in arithmetic.returned if y.numel() == places.numel()]
+    if any(map(places.equal, returned)) or not x.double().to(x.dtype).equal(x):
+        return results
+    for own in returned:
+        given = replace(arithmetic, returned=[own], escapes=Escapes(), swaps=None)
+        ranked = RULES[name](given, Estimate(x.double()), *rest, **keywords)
+        if own.equal((ranked[1] if has_values else ranked).value):
+            return (ranked[0].value.to(x.dtype), own.clone()) if has_values else own.clone()
+    return results
 
 
 def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:

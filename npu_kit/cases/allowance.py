@@ -53,9 +53,9 @@ class Allowance(BaseModel):
 
 
 def covering(failing: Iterable[Figures]) -> dict[str, float]:
-    """The bounds of which either would cover these errors. Empty if a NaN or an Inf is among them."""
+    """The bounds of which either would cover these errors. Empty if a NaN, an Inf or an index is among them."""
     figures = list(failing)
-    if not figures or any(math.isinf(f.max_z + f.max_abs) for f in figures):
+    if not figures or any(math.isinf(f.max_z + f.max_abs) or f.dtype in ("int64", "bool") for f in figures):
         return {}
     bounds = {"abs": max(f.max_abs for f in figures), "rel": max(f.max_rel for f in figures)}
     return {key: _rounded_up(bound) for key, bound in bounds.items() if bound and (key == "abs" or bound < BLIND / 2)}

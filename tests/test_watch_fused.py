@@ -58,3 +58,30 @@ def test_faulty_fused_call_is_reopened_without_the_device(watched):
     result = reopen(out / failure["saved"])
     assert (failure["module"], result.op, result.verdict, result.emulated) == ("Faulty", "rms_norm", "fail", True)
     assert reopen(out / failure["saved"], device="emu").passed
+
+
+INTEGERS = """
+import torch, torch_npu, npu_kit as nk
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class Miscounting(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result + 1 if func is torch.ops.aten.sum.dim_IntList and result.is_npu else result
+
+def lengths(mask, scale):
+    with nk.watch(quiet=True) as found:
+        (mask != 0).sum(-1) * scale
+    print(found.verdict, *(failure.op for failure in found.failures))
+
+mask = torch.randint(2, (8, 64)).npu()
+lengths(mask, 0.5), lengths(mask, 2)
+with Miscounting():
+    lengths(mask, 0.5), lengths(mask, 2)
+"""
+
+
+def test_calls_on_integers_can_fail_but_make_no_pass_alone(tmp_path):
+    (script := tmp_path / "integers.py").write_text(INTEGERS)
+    done = run("emulate", script)
+    assert done.stdout.splitlines() == ["pass", "inconclusive", "fail sum", "fail sum"], done.stderr

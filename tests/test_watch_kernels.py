@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from watch_helpers import Skewed
 
@@ -286,3 +288,33 @@ def test_samples_pass_a_sound_kernel_and_fail_a_scaled_one(shape, which, is_scal
         with Skewed(kernel, when=lambda: is_scaled), nk.watch(quiet=True) as found:
             call()
     assert found.verdict == ("fail" if is_scaled else "pass"), found
+
+
+class Clobbering(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func in (aten.cumsum.default, aten._softmax.default, aten._foreach_neg.default):
+            tree_leaves(args)[0].numpy()[-1] = 0
+        return result
+
+
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        ("cumsum", lambda x: x.cumsum(0)),
+        ("softmax", lambda x: x.softmax(0)),
+        ("_foreach_neg", lambda x: torch._foreach_neg([x])),
+    ],
+)
+def test_right_result_with_a_spoilt_input_fails(op, call, tmp_path):
+    with Clobbering(), nk.watch(tmp_path, quiet=True) as found:
+        call(torch.randn(8, 16))
+    (failure,) = found.failures
+    assert failure.op == op and "overwrote its input" in nk.reopen(failure.saved).cause
+
+
+def test_writes_that_a_call_declares_are_no_damage():
+    x, norm = torch.randn(8, 16), nn.BatchNorm1d(16)
+    with nk.watch(quiet=True) as found:
+        x.add_(x), torch.exp(x, out=x), x[:4].copy_(x[4:]), torch.relu_(x), nn.functional.silu(x, True), norm(x)
+    assert found.passed and found.coverage == 1

@@ -108,3 +108,19 @@ def test_reference_that_raises_leaves_the_call_out_and_says_why():
 def test_what_cannot_be_registered_is_refused(target):
     with pytest.raises(nk.BadInput, match="Cannot register"):
         nk.register(target, reference)
+
+
+@pytest.mark.parametrize("reuses", [(), "x"])
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_kernel_may_overwrite_an_input_only_if_someone_says_so(reuses, is_declared):
+    class Thrifty(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x.sin()
+            x.zero_() if is_declared else x.numpy().fill(0)
+            return y
+
+    nk.register(Thrifty, lambda x: x.sin(), reuses=reuses)
+    with nk.watch(quiet=True) as found:
+        Thrifty.apply(torch.randn(8, 16))
+    assert found.passed if reuses or is_declared else "overwrote its input x" in found.cause

@@ -1,6 +1,8 @@
 """Every call that reaches the dispatcher: counted, searched for NaN and Inf, and now and then judged."""
 
+import re
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,8 +15,9 @@ from npu_kit.capture.findings import Finding, NonFinite
 from npu_kit.capture.gradients import cpu_copy, unobserved
 from npu_kit.capture.kernels import Copied, Role, role_of
 from npu_kit.capture.names import tensors_in
+from npu_kit.capture.overwrites import declared_writes, fail_if_overwritten
 from npu_kit.capture.places import Site
-from npu_kit.capture.reading import NotCovered, ensure_readable
+from npu_kit.capture.reading import NotCovered, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.sampling import Group, form_of
 from npu_kit.capture.watcher import Watcher
@@ -24,6 +27,11 @@ from npu_kit.ops.own.primitive import MADE_IN_STEPS, schema_of
 _META = torch.device("meta")
 _BLIND = "too little could be judged"
 _OUTSIDE = "a kernel outside torch"
+# On integers. Unlike a sort or a scatter, these leave a kernel no choice.
+_ONE_ANSWER = re.compile(
+    r"(cum)?(sum|prod)|am(ax|in)|any|all|arange|bincount|nonzero|floor_divide|searchsorted|isin|tri[ul]_?|flip|roll|cat"
+    r"|_to_copy|copy_|gather|index(_select)?|masked_(fill_?|select)|repeat(_interleave)?|constant_pad_nd"
+)
 _SUMS_GRADIENTS = ("add", "add_")  # the engine does so while the node that made them still counts as running
 
 
@@ -40,6 +48,8 @@ class Dispatched:
             site, node = watcher.places.site(frame)
             watcher.places.note_node(site)
             tensors = tensors_in((args, kwargs))
+            if watcher.thread.written is not None:
+                watcher.thread.written += declared_writes(function, args, kwargs)
             is_watched = (
                 role is not Role.LOOKS and not any(x.is_meta for x in tensors) and kwargs.get("device") != _META
             )
@@ -60,10 +70,12 @@ class Dispatched:
         return returned
 
     def _count(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site, node: Any) -> Any:
-        """The call's group, unless it has no floating-point values or is a step of a call that is judged whole."""
+        """The call's group, unless it computes nothing or is a step of a call that is judged whole."""
         watcher, name = self.watcher, schema_of(function).name
-        if role_of(function) is not Role.COMPUTES or not _has_floats(name, args, kwargs, tensors):
+        if role_of(function) is not Role.COMPUTES:
             return None
+        if not _has_floats(name, args, kwargs, tensors):
+            return self._of_integers(function, args, kwargs, tensors, site)
         watcher.thread.seen += 1
         is_unwritten = watcher.non_finites.reads_unwritten(function, args, kwargs)
         if whole := watcher.thread.whole:
@@ -85,6 +97,19 @@ class Dispatched:
         group.forward_calls += 1
         return group
 
+    def _of_integers(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site) -> Group | None:
+        """They are held to the CPU's kernels, so those are not judged. The coverage does not count them."""
+        watcher, name = self.watcher, schema_of(function).name
+        is_unique = torch.Tag.pointwise in function.tags or _ONE_ANSWER.fullmatch(name)
+        is_elsewhere = watcher.findings.device or _device_of(tensors, kwargs).type != "cpu"
+        if not (is_unique and is_elsewhere and function.namespace == "aten") or watcher.thread.whole:
+            return None
+        with suppress(NotCovered):
+            ensure_readable(tensors)
+            only_if(all(x.numel() for x in tensors), "empty")
+            return watcher.groups.count(name, site, None, (function, form_of(tensors)))
+        return None
+
     def unseen(self, name: str, reason: str, site: Site) -> None:
         """Count a call that cannot be judged."""
         group = self.watcher.groups.count(name, site, None, reason)
@@ -103,16 +128,19 @@ class Dispatched:
         if fallbacks:
             group.not_covered = "it fell back to the CPU"
         else:
-            self._judge(group, copies, returned, kwargs, device)
+            self._judge(group, copies, returned, args, kwargs, device)
         return returned, copies
 
-    def _judge(self, group: Group, copies: list[Copied], returned: Any, kwargs: Any, device: torch.device) -> None:
+    def _judge(
+        self, group: Group, copies: list[Copied], returned: Any, args: Any, kwargs: Any, device: torch.device
+    ) -> None:
         """Of a foreach op, the worst of its tensors stands for it."""
         watcher, worst, lost = self.watcher, list[tuple[Result, Recorded]](), Counter[str]()
         with watcher.excused(group):
             for copied in copies:
                 with unobserved(), torch.autocast("cpu", enabled=False):
                     recorded = watcher.placed(copied.recorded(returned, kwargs), device)
+                    fail_if_overwritten(recorded, copied.pairs(), declared_writes(copied.schema.overload, args, kwargs))
                 result, recorded = watcher.apart(partial(watcher.findings.verdict_on, recorded, group.finding.judged))
                 if result.verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED):
                     lost[_BLIND if result.figures else _why_unjudged(result)] += 1
@@ -147,7 +175,7 @@ class Dispatched:
             recorded = self.watcher.placed(copied.as_primitive(results), device)
         made.saved = self.watcher.apart(partial(self.watcher.findings.save_first, recorded, made.place))
         if not was_sample and not self.watcher.thread.whole:
-            self._judge(Group(made.op, Finding(made.place, calls=1), False), [copied], returned, kwargs, device)
+            self._judge(Group(made.op, Finding(made.place, calls=1), False), [copied], returned, args, kwargs, device)
 
 
 def _has_floats(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:

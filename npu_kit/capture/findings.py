@@ -160,6 +160,8 @@ class Findings(Outcome):
             doubts.append(f"The kernels within {' and '.join(sorted(self._hidden))} could not be seen.")
         if self.modules and self.not_covered and self.coverage < LEAST_COVERAGE:
             doubts.append(f"Only {percent(self.coverage)} of the calls could be judged.")
+        elif self.modules and self._found and not self.coverage and all(f.is_judged for f in self._found):
+            doubts.append("Only calls on integers were judged.")
         return doubts
 
     @property

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -83,6 +84,11 @@ class Copied:
     def part(cls, schema: Schema, at: int | None, arguments: Arguments) -> "Copied":
         copy = cpu_copy if schema.written or schema.outs else _on_cpu
         return cls(schema, arguments, tree_map_only(Tensor, copy, arguments), at)
+
+    def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each tensor's name, with the program's own and its copy."""
+        for name, value in self.arguments.items():
+            yield from zip(repeat(name), tensors_in([value]), tensors_in([self.copies[name]]))
 
     def results(self, returned: Any, kwargs: dict[str, Any]) -> list[Tensor | None]:
         """The program's own, after the call."""

@@ -1,6 +1,6 @@
 """How a call that a program wrote in torch's or torch_npu's spelling reads as a call of a catalogue op."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +72,7 @@ class Reading:
     splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
     settle: Callable[[Recorded], None] | None = None  # a last step that needs the values
     require: str | None = None
+    reuses: Sequence[str] = ()  # inputs that the kernel may overwrite
 
     def __post_init__(self) -> None:
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]
@@ -93,6 +94,13 @@ class Reading:
     def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
         """The values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
         return list(result) if isinstance(result, tuple | list) else [result]
+
+    def only_read(self, recorded: Recorded, originals: dict[int, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """The inputs that the call must leave alone: each one's name, with the program's tensor and its copy."""
+        call = recorded.call
+        for name, x in zip(call.names, (operand.tensor for operand in self.operands), strict=False):
+            if x is not None and id(x) in originals and name not in (*call.op.written, *self.reuses):
+                yield name, originals[id(x)], x
 
     def looks_autocast(self, result: torch.dtype) -> bool:
         """For a call of which nobody recorded whether autocast was on."""

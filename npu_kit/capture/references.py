@@ -1,8 +1,8 @@
 """`nk.register`: what a user's own op, autograd function or module should compute."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 
@@ -31,6 +31,7 @@ INTERCEPTORS: list[Function] = []
 class Reference:
     name: str
     function: Function
+    reuses: tuple[str, ...] = ()
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> Reading:
         within = [y for x in tree_leaves((args, kwargs)) for y in tensors_within(x).values()]
@@ -42,7 +43,7 @@ class Reference:
             raise NotCovered(str(error).rstrip(".")) from None
         require = self.function.grade if isinstance(self.function, OwnOp) else None
         outputs = list(map(Output, range(len(op.output_names))))
-        return _OwnReading(op, op.arguments.tensors, {}, outputs, require=require)
+        return _OwnReading(op, op.arguments.tensors, {}, outputs, require=require, reuses=self.reuses)
 
 
 class _OwnReading(Reading):
@@ -53,20 +54,22 @@ class _OwnReading(Reading):
         return [*flat_results(result).values(), *left_at(self.op.places, held(*given, {}, inputs))]
 
 
-def register(target: Any, reference: Function) -> None:
+def register(target: Any, reference: Function, *, reuses: str | Iterable[str] = ()) -> None:
     """Have `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
 
     `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the
     same arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
+    `reuses` names the arguments that the kernel overwrites on purpose.
     """
+    reuses = (reuses,) if isinstance(reuses, str) else tuple(reuses)
     if not callable(reference):
         raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
     if isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
         if issubclass(target, Module) and target not in _REGISTERED:
             target.forward = _intercepted(target, target.forward)
-        _REGISTERED[target] = Reference(target.__name__, reference)
+        _REGISTERED[target] = Reference(target.__name__, reference, reuses)
     elif (name := _qualified(getattr(target, "_opoverload", target))) and not name.startswith("aten::"):
-        _REGISTERED[name] = Reference(name.replace("::", "."), reference)
+        _REGISTERED[name] = Reference(name.replace("::", "."), reference, reuses)
     else:
         raise BadInput(
             f"Cannot register {target!r}. Name an op of your own, as in torch.ops.mine.gelu or 'mine::gelu'; "
@@ -114,6 +117,8 @@ def _intercepted(kind: type, forward: Function) -> Function:
             return returned
 
         keywords = kwargs | {"own": _tensors_of(module)}
-        return INTERCEPTORS[-1](Reference(kind.__name__, reference), function, args, keywords, sys._getframe())
+        return INTERCEPTORS[-1](
+            replace(_REGISTERED[kind], function=reference), function, args, keywords, sys._getframe()
+        )
 
     return run

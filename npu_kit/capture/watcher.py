@@ -25,6 +25,7 @@ MAX_HELD = 4 * 2**30  # bytes of copies that wait to be judged; also at most a q
 
 class _OfThread(threading.local):
     whole: Group | None = None  # the call that is running, if it is judged as a whole
+    written: list[torch.UntypedStorage] | None = None  # by the ATen calls within it, if it is a sample
     is_in_kernel = False
     seen = 0  # ATen calls that compute
 

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 from npu_kit.capture.fused import FUSED_READERS
 from npu_kit.capture.gradients import Entrance, Tap, cpu_copy, nodes_within, unobserved
 from npu_kit.capture.names import read, tensors_in
+from npu_kit.capture.overwrites import fail_if_overwritten
 from npu_kit.capture.reading import Reading, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.references import Reference
@@ -132,6 +133,7 @@ class WholeCalls:
         if reading is None:
             return self._run(group, whole, claims_backward=False)
         claims_backward = group.has_backward or (entrance is not None and entrance.tells_all_apart)
+        written = watcher.thread.written = []
         try:
             result, fallbacks = watcher.run(partial(self._run, group, whole, claims_backward=claims_backward), device)
         except Exception as error:
@@ -139,9 +141,12 @@ class WholeCalls:
                 only_if(not isinstance(error, _StopRecomputationError), "checkpointing cut it short")
                 self._note_raised(group, reading, device, error)
             raise
+        finally:
+            watcher.thread.written = None
         with watcher.excused(group):
             with unobserved():
-                returned = reading.returned(result, whole.given, dict(zip(map(id, copies), tensors, strict=True)))
+                originals = dict(zip(map(id, copies), tensors, strict=True))
+                returned = reading.returned(result, whole.given, originals)
                 outputs = [
                     cpu_copy(y) if index in reading.used or whole.reference else None
                     for index, y in enumerate(returned)
@@ -154,6 +159,7 @@ class WholeCalls:
                 if fallbacks:
                     cause = f"{fallbacks[0]} fell back to the CPU, so the device was not tested."
                     recorded.imposed = Verdict.INCONCLUSIVE, cause
+                fail_if_overwritten(recorded, reading.only_read(recorded, originals), written)
                 sample = _Sample(group, is_due, reading, copies, recorded)
                 if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
                     self._await_gradients(sample, entrance, returned)

@@ -52,6 +52,39 @@ def test_the_reference_says_where_a_kernel_may_round():
     assert nk.verify(rms_norm, lambda x, w: F.rms_norm(x.double(), w.shape, w.double(), 1e-6), args).verdict == "pass"
 
 
+WIDENED_LAYERS = {
+    "log_softmax": lambda x: x.log_softmax(-1).exp(),
+    "cross_entropy": lambda x: F.cross_entropy(x, torch.arange(len(x))) * 1.1,
+    "gelu": F.gelu,
+    "attention": lambda x: F.scaled_dot_product_attention(*[x.view(1, 2, 64, 64)] * 3),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
+}
+
+
+@pytest.mark.parametrize("layer", WIDENED_LAYERS.values(), ids=WIDENED_LAYERS)
+def test_a_layer_after_float_is_held_to_float32_whatever_the_arguments_are(layer):
+    x = rows(16, 512, dtype=torch.bfloat16)
+    narrow, wide = (nk.assert_correct(*[lambda x: layer(x.float())] * 2, (given,)) for given in (x, x.float()))
+    assert narrow.sensitivity == pytest.approx(wide.sensitivity, rel=0.3)
+    assert nk.verify(lambda x: layer(x.float()) * 1.0005, lambda x: layer(x.float()), (x,)).verdict == "fail"
+
+
+def test_flash_attention_against_a_widened_reference_is_told_what_it_needs():
+    def widened(*qkv):
+        return F.scaled_dot_product_attention(*(x.float() for x in qkv)).bfloat16()
+
+    args = [rows(1, 2, 128, 64, dtype=torch.bfloat16) for _ in "qkv"]
+    result = nk.verify(F.scaled_dot_product_attention, widened, args)
+    assert result.verdict == "fail" and "require='stepwise' accepts" in str(result)
+    assert nk.verify(F.scaled_dot_product_attention, widened, args, require="stepwise").passed
+
+
+def test_a_scalar_with_a_wide_budget_is_not_taken_for_one_that_cancels():
+    x = torch.tensor([3.0, 0.7], dtype=torch.bfloat16)
+    result = nk.verify(*[lambda x: x[0] + x[1] - x[0]] * 2, (x,))
+    assert result.verdict == "inconclusive" and "blind" in result.cause
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
 def test_a_cast_to_float8_or_to_an_integer_must_happen(dtype):
     def quantised(x):

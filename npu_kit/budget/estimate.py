@@ -73,7 +73,8 @@ class Arithmetic:
         """For a step whose result the formula takes to have this dtype. A kernel need have none beyond float32."""
         dtype = self.inside if self.inside and dtype.itemsize > 2 else dtype
         if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
-            return replace(self, step=dtype if dtype.itemsize == 2 else torch.float32, is_by_dtype=True)
+            step = dtype if dtype.itemsize == 2 else torch.float32
+            return replace(self, step=step, store=step if self.as_written else self.store, is_by_dtype=True)
         return self
 
 

@@ -24,7 +24,7 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
 )
 from npu_kit.budget.compound import SPELLINGS
 from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, rounded_number
-from npu_kit.budget.noisy import Noisy
+from npu_kit.budget.noisy import Noisy, Sources
 from npu_kit.errors import Unfollowed
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
@@ -102,10 +102,10 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
     if not arithmetic and name in _ARITHMETIC and all(_is_exact(x.estimate) for x in operands):
         is_whole = result.value.equal(result.value.round().to(rounds.step).double())  # as in (1 - mask) * lowest
         result = Estimate(result.value) if is_whole else result
-    common, sources = None, math.inf
+    common, sources = None, Sources()
     if rounds.is_users:
         common = correlation.carry(name, rounds, unwrapped, [getattr(x, "common", None) for x in arguments], result)
-        sources = min((_sources(x, rounds) for x in operands), default=sources)
+        sources = reduce(Sources.least, map(_sources, operands), sources)
 
     def wrapped(y: Any) -> Any:
         if isinstance(y, list | tuple):
@@ -133,10 +133,10 @@ def _dtype_of(keywords: dict[str, Any], operands: list[Noisy]) -> torch.dtype:
     return reduce(torch.promote_types, floats) if floats else torch.get_default_dtype()
 
 
-def _sources(x: Noisy, rounds: Arithmetic) -> float:
-    """Elements that were computed from fewer values share their errors. float32's do not count in a 16-bit case."""
-    counts = not _is_exact(x.estimate) and (rounds.dtype.itemsize > 2 or x.element_size() == 2)
-    return min(x.memory.sources, x.numel()) if counts else x.memory.sources
+def _sources(x: Noisy) -> Sources:
+    """Elements that were computed from fewer values share their errors."""
+    count = math.inf if _is_exact(x.estimate) else x.numel()
+    return x.memory.sources.least(Sources(count, count if x.element_size() == 2 else math.inf))
 
 
 def _unwrapped(argument: Any, rounds: Arithmetic) -> Any:
@@ -175,7 +175,7 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
     if name == "expand" and x.arithmetic and x.arithmetic.is_users:
         rounds = x.arithmetic.for_dtype(x.dtype)
         view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)
-        x.memory.sources = _sources(x, rounds)
+        x.memory.sources = _sources(x)
     return view
 
 

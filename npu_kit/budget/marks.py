@@ -17,7 +17,7 @@ Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 @plainly
 def stored(x: Tensor) -> Tensor:
     """Kernels keep this value in the case's dtype. It matters to ops that round only where marked."""
-    if isinstance(x, Noisy):
+    if isinstance(x, Noisy) and not (x.arithmetic and x.arithmetic.as_written):  # there its own dtype holds
         x.estimate.rounding = Rounding.STORED
     return x
 
@@ -51,8 +51,8 @@ def less_maximum(x: Tensor, top: Tensor) -> Tensor:
 
 def as_one_plus(x: Tensor) -> Tensor:
     """The usual way to compute `x` is (1 + t) / 2, and so has the rounding of a step of size 1 even where x is tiny."""
-    if isinstance(x, Noisy) and x.arithmetic and x.arithmetic.step.itemsize == 2:
-        slack(x, torch.finfo(x.arithmetic.step).eps / 12**0.5 / 4)
+    if isinstance(x, Noisy) and x.arithmetic and (step := x.arithmetic.for_dtype(x.dtype).step).itemsize == 2:
+        slack(x, torch.finfo(step).eps / 12**0.5 / 4)
     return x
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,13 +30,23 @@ def plainly(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+class Sources(NamedTuple):
+    """The fewest independent errors that any step on the way to a tensor had."""
+
+    of_all: float = math.inf
+    of_16_bits: float = math.inf  # beside a 16-bit rounding, float32's do not count
+
+    def least(self, other: Sources) -> Sources:
+        return Sources(*map(min, self, other))
+
+
 @dataclass(eq=False)
 class Memory:
     """What a tensor shares with its views. A write replaces the estimate, and never changes it."""
 
     estimate: Estimate
     arithmetic: Arithmetic | None  # None for a table that a formula builds from no input
-    sources: float = math.inf  # the fewest independent errors that any step on the way to it had
+    sources: Sources = Sources()
     echoes: list[Callable[[], Any]] = field(default_factory=list)  # each passes a write on to a view of another dtype
 
     def dense(self) -> Estimate:
@@ -122,7 +132,7 @@ class Noisy(Tensor):
         new, memory = source.estimate if isinstance(source, Noisy) else as_estimate(source), self.memory
         if isinstance(source, Noisy):
             memory.arithmetic = source.arithmetic or memory.arithmetic
-            memory.sources, self.common = min(memory.sources, source.memory.sources), source.common
+            memory.sources, self.common = memory.sources.least(source.memory.sources), source.common
         if self._is_whole():
             memory.estimate = new
             return

@@ -143,7 +143,9 @@ def _lower(y: Tensor) -> Estimate:
     if not isinstance(y, Noisy):
         return as_estimate(y if y.dtype in (torch.int64, torch.uint64) else y.double())  # float64 would round those
     dtype = y.dtype if y.is_floating_point() and y.element_size() > 1 else torch.float32
-    return replace(y.estimate.as_read_in(dtype, y.arithmetic or Arithmetic()), _noise={}, sources=y.memory.sources)
+    arithmetic, sources = y.arithmetic or Arithmetic(), y.memory.sources
+    count = sources.of_16_bits if dtype.itemsize == arithmetic.dtype.itemsize == 2 else sources.of_all
+    return replace(y.estimate.as_read_in(dtype, arithmetic), _noise={}, sources=count)
 
 
 def _cut_of(axis: Axis, problem: Problem) -> tuple[int, list[int | None]]:

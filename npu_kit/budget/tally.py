@@ -107,6 +107,7 @@ class Tally:
         self.figures, self.dtype, self._row_axes, self._negligible = figures, dtype, row_axes, negligible
         self._slack, self.most_rows = slack, math.inf
         self.is_deep = False  # many steps of 16-bit rounding lie behind it, so that its elements say little one by one
+        self.cancels_below = math.inf  # a larger value owes a wide budget to something else
         self._live = 0  # elements that count in the rms. Unjudged ones and right zeros would only water it down
         self._largest = (0.0, 1.0, math.nan)  # the size, ulp and σ of the largest judged element
         self._tiny = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
@@ -264,7 +265,8 @@ class Tally:
         if figures.sensitivity > BLIND and (judged := np.isfinite(sigma)).any():
             is_zero = (size <= sigma * 2**-20)[judged].all()  # but for what float64 leaves of a cancellation
             budget = (slack + Z_LIMIT * sigma)[judged].max()
-            if (is_zero or figures.count <= _FEW) and budget <= max(self._negligible, _FEW * self._tiny):
+            by_chance = figures.count <= _FEW and size[judged].max() <= self.cancels_below
+            if (is_zero or by_chance) and budget <= max(self._negligible, _FEW * self._tiny):
                 figures.sensitivity, figures.resolution = None, float(budget)
 
     @property

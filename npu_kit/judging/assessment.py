@@ -193,6 +193,8 @@ def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any
             dtype = torch.float32 if dtype is torch.float64 else dtype
             tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
             tallies[position].is_deep = call.op.as_written and dtype in (torch.float16, torch.bfloat16)
+            if call.op.as_written:  # it may be of any depth
+                tallies[position].cancels_below = sizes[figures.is_gradient] / 8
     return tallies
 
 

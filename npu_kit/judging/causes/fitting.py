@@ -115,5 +115,5 @@ def looks_like_rounding(evidence: Evidence) -> bool:
         return True
     usable = np.flatnonzero(np.isfinite(points.error + points.sigma) & np.isfinite(points.got) & (points.got != 0))
     in_order = usable[np.unique(points.inputs["x"][usable], return_index=True)[1]]
-    errors = np.clip((points.got - points.want)[in_order] / points.ulp[in_order], -4, 4)
+    errors = np.clip((points.got[in_order] - points.want[in_order]) / points.ulp[in_order], -4, 4)
     return len(errors) < 64 or bool(errors[1:] @ errors[:-1] < 0.5 * errors @ errors)

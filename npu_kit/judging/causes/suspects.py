@@ -144,6 +144,7 @@ def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:
     if dtype in _SHORT_TYPES and looks_like_rounding(evidence):
         verb = "overflows or underflows" if breaks_down(evidence) else "rounds"
         claim = f"has only the precision of the stepwise grade, as when it {verb} intermediate values in {name}"
+        claim += " that the reference keeps wider, which require='stepwise' accepts" * evidence.call.op.as_written
         yield supposing(claim, Kind.NOISE, require="stepwise", every_step=True)
         yield supposing(_NARROW.format(name), Kind.NOISE, require="stepwise", arithmetic={"accumulator": dtype})
     for low in _coarser(evidence):

@@ -23,6 +23,7 @@ from npu_kit.hunt.script import reproducer
 from npu_kit.ops import CATALOGUE
 from npu_kit_zoo import specimens
 
+pytestmark = pytest.mark.slow
 FAULTS = {  # kernel -> op, dtype, words of the cause, most elements in the smallest case
     "tanh_gelu": ("gelu", "float32", "tanh approximation", 2),
     "zero_tail": ("relu", "float32", "last, partial tile", 80),

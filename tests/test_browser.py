@@ -21,6 +21,7 @@ from npu_kit.runs.diff import diff_runs
 from npu_kit.runs.records import record_of
 from npu_kit.views.page import write_diff_report, write_report
 
+pytestmark = pytest.mark.slow
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 expect = playwright.expect
 PATIENCE = 180_000  # milliseconds: it only matters on a busy machine

@@ -13,6 +13,7 @@ from runs import is_running, numbers, records, started, verdicts, wait_for, writ
 from npu_kit.grids.cluster import local_ray
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not find_spec("ray"), reason="needs the extra [ray]"),
     pytest.mark.usefixtures("project"),
 ]

@@ -121,6 +121,7 @@ def test_doctor_names_devices_and_versions(cli):
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_founding_grid_outside_the_checkout(tmp_path, monkeypatch):
     from hatchling.builders.wheel import WheelBuilder
 

@@ -13,7 +13,7 @@ from runs import records
 
 BUILT = Path(os.environ.get("NPU_KIT_CONTRACT", Path(__file__).parents[1] / ".contract"))
 WHY_NOT = (BUILT / "missing").read_text() if (BUILT / "missing").exists() else "run `make contract` first"
-pytestmark = pytest.mark.skipif(not (BUILT / "cann/lib64").exists(), reason=WHY_NOT)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (BUILT / "cann/lib64").exists(), reason=WHY_NOT)]
 KIT = ("-m", "npu_kit.cli")
 
 

@@ -142,6 +142,7 @@ def loss():
 """
 
 
+@pytest.mark.slow
 def test_command_runs_on_a_device_without_float64_and_writes_the_tree(tmp_path):
     (tmp_path / "ported.py").write_text(NPU_MODEL)
     command = [sys.executable, "-m", "npu_kit.cli", "drift", "ported:loss", "--emulate", "--out", "out"]

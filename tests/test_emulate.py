@@ -30,6 +30,7 @@ def assert_all_pass(*files, cwd):
     assert re.search(r"^\d+ passed(, \d+ warnings?)? in", done.stdout, re.MULTILINE), done.stdout  # and none skipped
 
 
+@pytest.mark.slow
 def test_the_npu_backend_and_the_hardware_tests_pass_on_the_stand_in(tmp_path):
     assert_all_pass(TESTS / "inside_stand_in.py", TESTS / "test_hardware.py", cwd=tmp_path)
 

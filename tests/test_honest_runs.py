@@ -14,7 +14,7 @@ from runs import records, verdicts, write_grid
 
 import npu_kit as nk
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 RUN = ("run", "grid.yml", "--out", "out", "--no-notebooks")
 AUDIT = ("audit", "relu", "--device", "cpu", "--dtype", "float32", "--set", "shape=4x8")
 

@@ -14,6 +14,7 @@ from npu_kit.cli.commands import app
 from npu_kit.judging.known import known_issues
 from npu_kit.ops import OWN_OPS
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # What the pages take the reader to have.

@@ -73,6 +73,7 @@ def test_the_guard_refuses_a_machine_path(path):
     assert "a path of this machine" in flaws(leaky)[0]
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_turns_a_notebook_red_under_nbval(tmp_path):
     """The notebook is the committed one, untouched. The kernels behind it compute abs(x)."""
     startup = tmp_path / "ipython" / "profile_default" / "startup"

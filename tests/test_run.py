@@ -20,7 +20,7 @@ from npu_kit.grids.sources import UserCode
 from npu_kit.grids.workers import Done, Rules
 from npu_kit.runs.folder import locked
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 RUN = ("run", "grid.yml", "--out", "out")
 PLAIN = (*RUN, "--no-notebooks")
 both_ways = pytest.mark.parametrize("command", [PLAIN, RUN], ids=["plain", "notebooks"])

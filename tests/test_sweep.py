@@ -80,6 +80,7 @@ def test_what_cannot_be_swept_is_refused(op, keywords, words):
         nk.sweep(op, device="cpu", **keywords)
 
 
+@pytest.mark.slow
 def test_the_command(cli):
     assert cli("sweep", "gelu", "--device", "emu")[0] == 0
     assert cli("sweep", "gelu", "--device", "emu", "--strict")[0] == 1

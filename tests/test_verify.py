@@ -288,6 +288,7 @@ def mine(project):
     return __import__("mine")
 
 
+@pytest.mark.slow
 def test_an_audit_starts_from_an_example(mine, project):
     assert nk.audit(mine.reference, kernel=mine.reference, args=mine.example()).verdict == "pass"
     found = nk.audit(mine.reference, kernel=mine.wide_rows_wrong, args=mine.example(), kwargs={"shift": 1.0})
@@ -300,6 +301,7 @@ def test_the_reproducer_of_a_module_needs_only_torch(mine, project):
     assert "npu_kit" not in script and "AssertionError: out" in run(project, "-c", script).stderr
 
 
+@pytest.mark.slow
 def test_a_grid_runs_a_kernel_against_its_reference(mine, project, cli):
     grid = (
         "grids:\n- {reference: 'mine:reference', example: 'mine:example', kernel: 'mine:wide_rows_wrong', device: cpu,"
@@ -314,6 +316,7 @@ def test_a_grid_runs_a_kernel_against_its_reference(mine, project, cli):
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]])
+@pytest.mark.slow
 def test_the_plugin_writes_a_run_folder(mine, project, workers):
     test = "import mine, npu_kit as nk\n" + "".join(
         f"def test_{name}():\n    nk.assert_correct(mine.Net({factor}), mine.Net(), (mine.example()[0][:, :4],))\n"

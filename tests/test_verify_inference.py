@@ -8,6 +8,8 @@ from inference_kernels import FAMILIES
 
 import npu_kit as nk
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "which"), [(n, at) for n, f in FAMILIES.items() for at in range(len(f.references))])
 def test_sound_kernels_pass_and_every_fault_fails(name, which):

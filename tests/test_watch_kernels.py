@@ -31,6 +31,7 @@ aten = torch.ops.aten
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_training_step_is_covered_raises_no_alarm_and_keeps_its_bits(name, dtype):
     step = trainer(name, dtype)
     with nk.watch(quiet=True) as found:
@@ -212,6 +213,7 @@ def test_kernel_that_goes_round_torch_is_counted():
     assert found.coverage == 0.5 and not found.passed and "a kernel outside torch" in str(found)
 
 
+@pytest.mark.slow
 def test_compiled_code_keeps_its_bits_and_is_no_pass():
     script = """if True:
         import torch, npu_kit as nk
@@ -241,6 +243,7 @@ class Nicked(Skewed):
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, -1), (-1, 0), (-1, -1)])
 @pytest.mark.parametrize("kernel", ["erf", "addmm", "mm"])
+@pytest.mark.slow
 def test_sample_of_a_large_call_includes_its_corners(kernel, corner):
     layer, x = nn.Linear(600, 700), torch.randn(500, 600)
     with Nicked(kernel, corner), nk.watch(quiet=True) as found:

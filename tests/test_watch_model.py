@@ -20,6 +20,7 @@ def distilgpt2():
     return model, tokenizer(TEXT, return_tensors="pt").input_ids
 
 
+@pytest.mark.slow
 def test_only_the_faulty_layer_is_blamed(distilgpt2):
     model, ids = distilgpt2
     skew_layer(model.transformer.h[3].mlp.act, "tanh")

@@ -79,10 +79,15 @@ def test_flash_attention_against_a_widened_reference_is_told_what_it_needs():
     assert nk.verify(F.scaled_dot_product_attention, widened, args, require="stepwise").passed
 
 
-def test_a_scalar_with_a_wide_budget_is_not_taken_for_one_that_cancels():
-    x = torch.tensor([3.0, 0.7], dtype=torch.bfloat16)
+@pytest.mark.parametrize("size", [0.7, 1e-3])
+def test_a_scalar_with_a_wide_budget_is_not_taken_for_one_that_cancels(size):
+    x = torch.tensor([3.0, size], dtype=torch.bfloat16)
     result = nk.verify(*[lambda x: x[0] + x[1] - x[0]] * 2, (x,))
     assert result.verdict == "inconclusive" and "blind" in result.cause
+
+
+def test_asking_for_gradients_that_nothing_requires_is_answered():
+    assert "No gradient was judged" in str(nk.verify(torch.exp, torch.exp, (rows(8),), backward=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])

@@ -193,8 +193,8 @@ def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any
             dtype = torch.float32 if dtype is torch.float64 else dtype
             tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
             tallies[position].is_deep = call.op.as_written and dtype in (torch.float16, torch.bfloat16)
-            if call.op.as_written:  # it may be of any depth
-                tallies[position].cancels_below = sizes[figures.is_gradient] / 8
+            if call.op.as_written and not call.op.is_one_call:  # a small loss, say, has not cancelled
+                tallies[position].cancels_below = sizes[1] / 8 if figures.is_gradient else 0
     return tallies
 
 

@@ -50,6 +50,8 @@ def _verified(
         call = Call(case.operator, [x.detach().cpu() for x in case.op.arguments.tensors], {})
         result = run_case(case, call.with_gradients(case) if case.backward else call, grades=False, rules=rules)
         result.notes += _notes(case.op, kernel)
+        if result.passed and keywords.get("backward") and "backward" not in result.required:
+            result.notes.append("No gradient was judged, since no result depends on an argument that requires one.")
         if result.passed and not any(points.want.any() for points in result.points.values()):
             result.notes.append("Every true result is zero or empty, so this call says little. Try other arguments.")
         if full is not None and result.figures:

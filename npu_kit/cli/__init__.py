@@ -1,5 +1,6 @@
 """The `npu-kit` command. It imports torch only once it can explain why that fails."""
 
+import gc
 import os
 import sys
 import threading
@@ -41,7 +42,7 @@ def _import_torch_for(arguments: list[str]) -> None:
 def main(arguments: list[str] | None = None) -> None:
     """Without `arguments`, the command is all that this process does."""
     try:
-        _run(sys.argv[1:] if arguments is None else arguments)
+        _run(sys.argv[1:] if arguments is None else arguments, owns_process=arguments is None)
     except SystemExit as stop:
         waited_for = [thread for thread in threading.enumerate() if not thread.daemon]
         if arguments is None and sys.argv[1:2] in (["run"], ["audit"], ["sweep"]) and len(waited_for) > 1:
@@ -50,10 +51,12 @@ def main(arguments: list[str] | None = None) -> None:
         raise
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str], *, owns_process: bool) -> None:
     try:
         _import_torch_for(arguments)
         app = import_module("npu_kit.cli.commands").app
+        if owns_process:
+            gc.freeze()  # or the exit would take a second to collect torch; none of the user's objects exist yet
         with nullcontext() if arguments[:1] == ["emulate"] else _no_silent_exit():
             app(arguments, prog_name="npu-kit")
     except (BadInput, OSError) as error:

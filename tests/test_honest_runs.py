@@ -219,6 +219,12 @@ def test_a_path_that_cannot_be_used_is_bad_input(cli, arguments, path):
     assert cli(*arguments.format(path).split())[0] == 2
 
 
+def test_a_survey_refuses_its_file_before_it_runs_a_case(cli, monkeypatch):
+    monkeypatch.setattr("npu_kit.cli.survey.run_jobs", lambda *_: pytest.fail("the survey ran"))
+    status, printed = cli("survey", "--device", "emu", "--out", "x" * 300)
+    assert status == 2 and "too long" in printed
+
+
 @pytest.mark.parametrize(
     "damage",
     [{"case": {"shape": 7}}, {"figures": {"y": {}}}, {"worst": [1]}, {"seconds": "soon"}, {"notes": 3}, {"plot": 5}],

@@ -11,7 +11,14 @@ import npu_kit as nk
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("name", "which"), [(n, at) for n, f in FAMILIES.items() for at in range(len(f.references))])
+CASES = [
+    pytest.param(name, which, marks=[pytest.mark.long] if which else [])
+    for name, family in FAMILIES.items()
+    for which in range(len(family.references))
+]
+
+
+@pytest.mark.parametrize(("name", "which"), CASES)
 def test_sound_kernels_pass_and_every_fault_fails(name, which):
     torch.manual_seed(which)
     family = FAMILIES[name]

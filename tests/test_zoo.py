@@ -52,7 +52,7 @@ def test_a_sound_kernel_passes_its_default_case_and_no_kernel_raises(specimen):
 
 
 @pytest.mark.parametrize("specimen", SAMPLE, ids=name_of)
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_audit_is_right(specimen):
     trial = run_trial(specimen)
     assert trial.outcome == ("passed" if specimen.sound else "explained"), trial.cause

@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import sys
@@ -17,10 +16,6 @@ settings.register_profile(
     "steady", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("steady")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage would walk torch, transformers and every test
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def survey(
     if os.path.lexists(out := path_of(out)):
         raise BadInput(f"{out} is there already. Move it, or choose another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.touch()  # a name that cannot be written is refused before the work, not after it
+    out.touch(exist_ok=False)  # a name that cannot be written is refused before the work, not after it
     out.unlink()
     with TemporaryDirectory(dir=out.parent) as name, stoppable("Nothing was written."):
         folder = Path(name).absolute()

@@ -14,7 +14,7 @@ run: $(VENV)/.run  ## the founding cases; ARGS="--device npu" adds options
 	$(BIN)/npu-kit run params/founding.yml --out runs/founding $(ARGS)
 
 test: $(VENV)/.dev  ## ALL=1 adds the notebooks and the slow tests
-	$(BIN)/python -m compileall -q npu_kit npu_kit_zoo  # once, for the hundreds of processes that tests start
+	$(BIN)/python -m compileall -q npu_kit  # once, for the hundreds of processes that tests start
 	$(BIN)/pytest -n 2 $(if $(ALL),,--ignore notebooks -m "not slow and not long") $(ARGS)
 
 contract: $(VENV)/.dev  ## the real torch_npu on a mock of CANN, for the tests to use from then on

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from npu_kit import BadInput
-from npu_kit_zoo import specimens
-from npu_kit_zoo.rates import mistakes, run_trial
+from npu_kit.zoo import specimens
+from npu_kit.zoo.rates import mistakes, run_trial
 
 CAUGHT, EXPLAINED = 0.95, 0.8  # the targets, with no false alarm
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import npu_kit as nk
-from npu_kit.capture.kernels import Role, role_of
+from npu_kit.capture.live.kernels import Role, role_of
 
 OPTIMIZERS: list[dict[str, bool]] = [{}, {"foreach": True}, {"fused": True}]
 

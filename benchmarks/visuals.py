@@ -19,8 +19,8 @@ import typer
 import npu_kit as nk
 from npu_kit.hunt.repeating import script_for_failure
 from npu_kit.ops import CATALOGUE
+from npu_kit.report.page import write_report
 from npu_kit.runs.records import record_of
-from npu_kit.views.page import write_report
 
 GELU = Path(__file__).resolve().parents[1] / "notebooks" / "gelu.ipynb"
 

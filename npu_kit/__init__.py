@@ -14,25 +14,26 @@ _PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelat
     "hunt.hunting": ("Audit", "audit"),
     "hunt.sweeping": ("Sweep", "sweep"),
     "runs.records": ("load_results",),
-    "capture": ("reopen", "watch"),
-    "capture.drifting": ("Drift", "drift"),
-    "capture.references": ("register",),
-    "views.explorer": ("explore",),
-    "views.plots": ("plot_results",),
-    "views.vary": ("vary",),
+    "capture.saved": ("reopen",),
+    "capture.live.session": ("watch",),
+    "capture.drift.attribution": ("Drift", "drift"),
+    "capture.live.registrations": ("register",),
+    "report.explorer": ("explore",),
+    "report.plots": ("plot_results",),
+    "report.vary": ("vary",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)
 
 # A result shows itself, and a run ends in a report. This is where those upper layers get the views that do it.
 VIEWS = {
-    "plot": "views.plots:plot_result",
-    "html": "views.display:outcome_html",
-    "sketch": "views.sketch:sketch_of_result",
+    "plot": "report.plots:plot_result",
+    "html": "report.display:outcome_html",
+    "sketch": "report.sketch:sketch_of_result",
     "script": "hunt.script:reproducer",
-    "loss": "views.loss:plot_loss",
-    "drift": "views.shares:plot_shares",
-    "report": "views.page:write_report",
+    "loss": "report.loss:plot_loss",
+    "drift": "report.shares:plot_shares",
+    "report": "report.page:write_report",
 }
 
 

@@ -11,7 +11,7 @@ class BadInput(ValueError):
     """An argument, a grid or a file is wrong. The command line exits with status 2."""
 
 
-class Unfollowed(BadInput):
+class NoBudgetRule(BadInput):
     """A formula takes a step for which the budget has neither a rule nor a spelling."""
 
     def __init__(self, step: str, remedy: str | None = None) -> None:

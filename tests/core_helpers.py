@@ -5,7 +5,7 @@ import torch
 from npu_kit.budget.reference import PIECE, parts, plan
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.judging.assessment import Standard, problem_of
+from npu_kit.judging.assessment import BudgetSettings, problem_of
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -16,7 +16,7 @@ def drawn(op, **keywords):
 
 def truth_of(call, *, piece=PIECE, require=None):
     """The true values and their variances: the outputs, then each input's gradient (None where it has none)."""
-    problem = problem_of(call, Standard(require), backward=call.grad_outputs is not None)
+    problem = problem_of(call, BudgetSettings(require), backward=call.grad_outputs is not None)
     shapes = [*call.output_shapes, *(() if x is None else x.shape for x in call.inputs)]
     values, variances = [None] * len(shapes), [None] * len(shapes)
     for part in parts(problem, plan(problem, piece)):
@@ -30,7 +30,7 @@ def truth_of(call, *, piece=PIECE, require=None):
 
 
 def is_cut(call, piece):
-    return bool(plan(problem_of(call, Standard(), backward=False), piece).cuts)
+    return bool(plan(problem_of(call, BudgetSettings(), backward=False), piece).cuts)
 
 
 def as_list(returned):

@@ -15,11 +15,11 @@ from torch.nn import functional
 from torch_npu.testing import common_utils, decorator, testcase
 
 import npu_kit as nk
+from npu_kit.ascend.limits import FUSED
+from npu_kit.ascend.npu_kernels import NPU_KERNELS
+from npu_kit.ascend.stand_in.state import PLAIN_CALLS, SWITCHES
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.devices.limits import FUSED
-from npu_kit.devices.npu_kernels import NPU_KERNELS
-from npu_kit.stand_in.state import PLAIN_CALLS, SWITCHES
 
 ASSERTS = testcase.TestCase()
 

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 import npu_kit as nk
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import LAYOUTS
+from npu_kit.cases.parsing import LAYOUTS
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.lengths import lengths_of
 from npu_kit.hunt.script import reproducer
 from npu_kit.ops import CATALOGUE
-from npu_kit_zoo import specimens
+from npu_kit.zoo import specimens
 
 pytestmark = pytest.mark.slow
 FAULTS = {  # kernel -> op, dtype, words of the cause, most elements in the smallest case

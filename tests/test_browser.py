@@ -17,9 +17,9 @@ import pytest
 import torch
 
 import npu_kit as nk
+from npu_kit.report.page import write_diff_report, write_report
 from npu_kit.runs.diff import diff_runs
 from npu_kit.runs.records import record_of
-from npu_kit.views.page import write_diff_report, write_report
 
 pytestmark = pytest.mark.slow
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")

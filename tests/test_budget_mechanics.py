@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import npu_kit as nk
 from npu_kit.budget.estimate import Z_LIMIT, Arithmetic, Estimate
-from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.score import score, ulp_of
+from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.ops import CATALOGUE
 
 SMALL = {
@@ -135,7 +135,7 @@ def test_each_rule_predicts_the_error_of_real_rounding(name, dtype):
     def formula(p, q, r, s):
         return STEPS[name](p * q, r * s)
 
-    truth = formula(*(Noisy(Estimate(x.double()), arithmetic) for x in inputs)).estimate
+    truth = formula(*(BudgetTensor(Estimate(x.double()), arithmetic) for x in inputs)).estimate
     z = (formula(*inputs).double() - truth.value) / truth.noise(arithmetic).sqrt()
     assert 0.2 < z.square().mean().sqrt() < 1.1  # below 1, since σ takes each ulp at its largest
     assert z.abs().max() < Z_LIMIT * 0.75

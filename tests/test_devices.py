@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.devices import available_devices, find_backend, formats
-from npu_kit.devices.chips import CHIPS, chip_of
-from npu_kit.devices.emu import attention, core
-from npu_kit.devices.emu.kernels import KERNELS
-from npu_kit.devices.limits import variants_of
+from npu_kit.ascend import formats
+from npu_kit.ascend.chips import CHIPS, chip_of
+from npu_kit.ascend.emu import attention, core
+from npu_kit.ascend.emu.kernels import KERNELS
+from npu_kit.ascend.limits import variants_of
+from npu_kit.backends import available_devices, find_backend
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 
 A2 = core.Core.default(CHIPS["a2"])

@@ -5,7 +5,7 @@ import torch
 
 import npu_kit as nk
 from npu_kit.grids.grids import read_grid
-from npu_kit.views import style
+from npu_kit.report import style
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import npu_kit as nk
-from npu_kit.devices import available_devices, find_backend
+from npu_kit.backends import available_devices, find_backend
 from npu_kit.errors import Unsupported
 from npu_kit.ops import CATALOGUE
 from npu_kit.survey.assumptions import ASSUMPTIONS, Card

@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
+from npu_kit.ascend.limits import FUSED
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.devices.limits import FUSED
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.formats import E8M0_BIAS, FORMATS
 from npu_kit.ops.quantisers import mx_quant
-from npu_kit_zoo import specimens
+from npu_kit.zoo import specimens
 
 THEIRS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
 EVERY_HALF = torch.arange(-(2**15), 2**15).short().view(torch.float16).float().nan_to_num(0.0)

@@ -80,7 +80,7 @@ except SystemExit as stop:
     assert not stop.code
 """,
     "rules": """
-from npu_kit_zoo import labels as say
+from npu_kit.zoo import labels as say
 from torch import Tensor
 faulty = lambda *label: lambda kernel: kernel
 """,

@@ -13,7 +13,7 @@ import torch
 import npu_kit as nk
 from npu_kit.cases.case import Case
 from npu_kit.ops import CATALOGUE
-from npu_kit.views import notebook
+from npu_kit.report import notebook
 from tools.notebooks import FOLDER, TEMPLATE, flaws, in_step, read, tagged
 
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))

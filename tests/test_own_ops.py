@@ -12,7 +12,7 @@ from core_helpers import DTYPES, as_list, drawn, is_cut, run, truth_of
 
 import npu_kit as nk
 from npu_kit.cases.call import Observed
-from npu_kit.judging.assessment import Standard, assess
+from npu_kit.judging.assessment import BudgetSettings, assess
 from npu_kit.ops import OWN_OPS
 
 
@@ -143,7 +143,7 @@ def test_sound_kernels_pass_and_a_slightly_wrong_one_fails(name):
     outputs = [
         y * (1.2 if name == "narrower inside" else 1.001) if y.is_floating_point() else y for y in run(op, call)[0]
     ]
-    assert not assess(call, Observed(outputs), Standard()).passed
+    assert not assess(call, Observed(outputs), BudgetSettings()).passed
 
 
 @pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"capped norm", "rotary", "quantise", "narrower inside"}))

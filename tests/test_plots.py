@@ -15,13 +15,13 @@ from PIL import Image
 
 import npu_kit as nk
 from npu_kit.ops import CATALOGUE
-from npu_kit.views import style
-from npu_kit.views.charts import Boxes, Dots
-from npu_kit.views.labels import labels_of
-from npu_kit.views.plots import plot_results
-from npu_kit.views.scales import index_scale, value_scale
-from npu_kit.views.sketch import sketch_of
-from npu_kit.views.story import chart_of, overlay_of
+from npu_kit.report import style
+from npu_kit.report.charts import Boxes, Dots
+from npu_kit.report.labels import labels_of
+from npu_kit.report.plots import plot_results
+from npu_kit.report.scales import index_scale, value_scale
+from npu_kit.report.sketch import sketch_of
+from npu_kit.report.story import chart_of, overlay_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning:matplotlib")
 ANY_OPS = ("relu", "exp", "log", "softmax")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import view_for
-from npu_kit.cases.spellings import FORMATS, LAYOUTS, parse_shape
+from npu_kit.cases.parsing import FORMATS, LAYOUTS, parse_shape
 from npu_kit.cases.values import parse_values
 from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput

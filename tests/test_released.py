@@ -52,8 +52,7 @@ def test_its_notebook_serves_as_a_grids_template(cli):
 
 
 def test_the_modules_that_its_docs_name():
-    from npu_kit.zoo.gelu import always_tanh
-
     from npu_kit.report.plots import plot_results
+    from npu_kit.zoo.gelu import always_tanh
 
     assert plot_results([nk.check("gelu", kernel=always_tanh, device="cpu")]).axes and "msprobe" in nk.rules.RULES

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import npu_kit as nk
+from npu_kit.report.page import write_report
 from npu_kit.runs.records import read_records, record_of
-from npu_kit.views.page import write_report
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_a_report_needs_neither_matplotlib_nor_pandas(tmp_path):
 import json, pathlib, sys
 import npu_kit as nk
 from npu_kit.runs import records
-from npu_kit.views import page
+from npu_kit.report import page
 record = records.record_of(nk.check("relu", device="cpu", kernel=lambda x: x.abs()))
 pathlib.Path({str(tmp_path)!r}, "results.jsonl").write_text(json.dumps(record))
 assert "<svg" in page.write_report({str(tmp_path)!r}).read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import npu_kit as nk
 from npu_kit.budget.estimate import Estimate
 from npu_kit.budget.score import score
-from npu_kit.judging.rules import RULES, OtherRules
+from npu_kit.rules import RULES, OtherRules
 
 F16, BF16, F32 = DTYPES = torch.float16, torch.bfloat16, torch.float32
 

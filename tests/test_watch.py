@@ -19,7 +19,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from watch_helpers import Skewed, of_catalogue, skew_layer
 
 import npu_kit as nk
-from npu_kit.capture import findings, reopen, sampling, watch, watcher
+from npu_kit import reopen, watch
+from npu_kit.capture import findings
+from npu_kit.capture.live import sampling, watcher
 
 
 def layers():

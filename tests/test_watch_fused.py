@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_kit.capture import reopen
+from npu_kit.capture.saved import reopen
 
 FUSED_CALLS = Path(__file__).with_name("watch_fused_calls.py")
 

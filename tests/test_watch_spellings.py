@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from watch_helpers import Skewed, of_catalogue
 
-from npu_kit.capture import watch
+from npu_kit import watch
 
 CAUSAL = torch.ones(5, 5, dtype=torch.bool).tril()
 TARGET = torch.tensor([1, -100, 3, 0])

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.judging.rules import RULES
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.importing import import_named
-from npu_kit_zoo import parts, specimens
-from npu_kit_zoo.rates import OURS, Trial, mistakes, run_trial
+from npu_kit.rules import RULES
+from npu_kit.zoo import parts, specimens
+from npu_kit.zoo.rates import OURS, Trial, mistakes, run_trial
 
 SAMPLE = specimens(  # a kernel for each family of the audit's cases, and sound ones that fixed tolerances reject
     "rotary:always_half",

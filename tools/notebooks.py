@@ -20,7 +20,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Op
-from npu_kit_zoo import specimens
+from npu_kit.zoo import specimens
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 TEMPLATE = FOLDER / "any_op.ipynb"

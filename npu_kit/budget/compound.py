@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.budget.training import SPELLINGS as OF_TRAINING
-from npu_kit.budget.windows import SPELLINGS as OVER_WINDOWS
+from npu_kit.budget.training import DECOMPOSITIONS as OF_TRAINING
+from npu_kit.budget.windows import DECOMPOSITIONS as OVER_WINDOWS
 
 aten = torch.ops.aten
 
@@ -156,7 +156,7 @@ def _scaled_mm(
     return (y if bias is None else y + bias).to(dtype or a.dtype)
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **OVER_WINDOWS,
     **OF_TRAINING,
     "native_batch_norm": _batch_norm,

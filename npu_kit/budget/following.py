@@ -9,16 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random, settled
-from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.ordering import given_ties_of_integers
-from npu_kit.errors import Unfollowed
+from npu_kit.budget.tensor import BudgetTensor
+from npu_kit.errors import NoBudgetRule
 
 _RAMPS = ("arange", "linspace", "logspace")
 _CPU = torch.device("cpu")
 
 
 class Following(TorchDispatchMode):
-    """For a user's formula. Every floating-point tensor that it makes or meets becomes `Noisy`, on the CPU."""
+    """For a user's formula. Every floating-point tensor that it makes or meets becomes `BudgetTensor`, on the CPU."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()
@@ -31,8 +31,8 @@ class Following(TorchDispatchMode):
         if primitive is torch.ops.aten.lift_fresh.default:
             return self._table(arguments[0].cpu(), arguments[0].dtype)
         target = keywords.get("out", arguments[0] if arguments else None)
-        if primitive._schema.is_mutable and type(target) is not Noisy and is_float(target):
-            raise Unfollowed(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
+        if primitive._schema.is_mutable and type(target) is not BudgetTensor and is_float(target):
+            raise NoBudgetRule(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
         arguments, keywords = _lifted(arguments), {key: _lifted(value) for key, value in keywords.items()}
         if operands_of(arguments, keywords):
             return interpret(primitive, arguments, keywords, self)
@@ -53,7 +53,7 @@ class Following(TorchDispatchMode):
             return _in_steps(table) if primitive.overloadpacket.__name__ in _RAMPS else table
         floats = [self._table(x, torch.get_default_dtype()) if isinstance(x, Tensor) else x for x in arguments]
         if not operands_of(floats, {}):
-            raise Unfollowed(str(primitive.overloadpacket))
+            raise NoBudgetRule(str(primitive.overloadpacket))
         return interpret(primitive, floats, keywords, self)
 
     def _table(self, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,7 +64,7 @@ class Following(TorchDispatchMode):
         if not table.value.equal(table.value.round().to(dtype).double()) and table.tame.any():
             table.rounding, table.dtype = Rounding.STEP, FOR_TABLES.for_dtype(dtype).step
             table.widen(table.square * self.arithmetic.escapes.variance if self.arithmetic.escapes.variance else None)
-        return Noisy(table, None, dtype)
+        return BudgetTensor(table, None, dtype)
 
 
 def _seen_as_floats(view: Tensor) -> Tensor:
@@ -85,11 +85,11 @@ def _lifted(x: Any) -> Any:
     """A tensor from outside the arguments, such as a mask or a buffer, is exact."""
     if isinstance(x, list | tuple):
         return [_lifted(item) for item in x]
-    if not isinstance(x, Tensor) or isinstance(x, Noisy):
+    if not isinstance(x, Tensor) or isinstance(x, BudgetTensor):
         return x
     if x.is_complex() or x.layout is not torch.strided:
-        raise Unfollowed("complex or sparse tensors")
-    return Noisy(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
+        raise NoBudgetRule("complex or sparse tensors")
+    return BudgetTensor(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
 
 
 @cache

@@ -22,10 +22,10 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     probing,
     sums,
 )
-from npu_kit.budget.compound import SPELLINGS
+from npu_kit.budget.compound import DECOMPOSITIONS
 from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, rounded_number
-from npu_kit.budget.noisy import Noisy, Sources
-from npu_kit.errors import Unfollowed
+from npu_kit.budget.tensor import BudgetTensor, Sources
+from npu_kit.errors import NoBudgetRule
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
 _UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")  # a user may write through them
@@ -46,40 +46,43 @@ def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
 
 def refuse_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> None:
     if is_random(primitive, arguments, keywords):
-        raise Unfollowed(f"{primitive.overloadpacket}, whose result is random", "Make that tensor an input.")
+        raise NoBudgetRule(f"{primitive.overloadpacket}, whose result is random", "Make that tensor an input.")
 
 
-def operands_of(arguments: Any, keywords: dict[str, Any]) -> list[Noisy]:
+def operands_of(arguments: Any, keywords: dict[str, Any]) -> list[BudgetTensor]:
     given = (
         x for item in (*arguments, *keywords.values()) for x in (item if isinstance(item, list | tuple) else [item])
     )
-    return [x for x in given if isinstance(x, Noisy)]
+    return [x for x in given if isinstance(x, BudgetTensor)]
 
 
 def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None = None) -> Any:
     """`mode` is switched off while it handles a call. A spelling needs it on again, for the tensors that it makes."""
     name = primitive.overloadpacket.__name__
     if primitive.namespace not in ("aten", "prims"):
-        raise Unfollowed(f"the primitive {primitive.overloadpacket}")
+        raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")
     refuse_random(primitive, arguments, keywords)
     is_alias = (
-        name in _UNDECLARED_VIEWS and isinstance(x := arguments[0], Noisy) and x.arithmetic and x.arithmetic.is_users
+        name in _UNDECLARED_VIEWS
+        and isinstance(x := arguments[0], BudgetTensor)
+        and x.arithmetic
+        and x.arithmetic.is_users
     )
     if is_alias or (primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten"):
         return _view(primitive, name, arguments, keywords)
-    if primitive._schema.is_mutable and name not in SPELLINGS:
+    if primitive._schema.is_mutable and name not in DECOMPOSITIONS:
         return _write(primitive, name, arguments, keywords, mode)
     operands = operands_of(arguments, keywords)
     if name not in movement.TAKES_INDICES and not any(map(is_float, (*operands, *arguments))):
         return _on_integers(primitive, arguments, keywords, operands)
-    if name in RULES and name not in SPELLINGS and primitive.namespace == "aten":
+    if name in RULES and name not in DECOMPOSITIONS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
     with mode or nullcontext(), _within(operands):
         return _spelled(primitive, name, arguments, keywords)
 
 
 @contextmanager
-def _within(operands: list[Noisy]) -> Iterator[None]:
+def _within(operands: list[BudgetTensor]) -> Iterator[None]:
     """torch's spellings widen to float32 first. Not all of its kernels do."""
     arithmetic = next((x.arithmetic for x in operands if x.arithmetic), None)
     narrow = next((x.dtype for x in operands if x.is_floating_point() and x.element_size() == 2), None)
@@ -93,7 +96,7 @@ def _within(operands: list[Noisy]) -> Iterator[None]:
         arithmetic.inside = None
 
 
-def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
+def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[BudgetTensor]) -> Any:
     arithmetic, dtype = next((x.arithmetic for x in operands if x.arithmetic), None), _dtype_of(keywords, operands)
     rounds = (arithmetic or FOR_TABLES).for_dtype(dtype)
     unwrapped = _unwrapped(arguments, rounds)
@@ -115,14 +118,14 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
         if not y.value.is_floating_point() and not y.unrounded and (y.variance is None or not y.variance.any()):
             return y.value
         y.dtype = y.dtype or (rounds.step if rounds.is_by_dtype else None)
-        noisy = Noisy(y, arithmetic, dtype if y.value.is_floating_point() else None)
+        noisy = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)
         noisy.common, noisy.memory.sources = common, sources
         return noisy
 
     return wrapped(result)
 
 
-def _dtype_of(keywords: dict[str, Any], operands: list[Noisy]) -> torch.dtype:
+def _dtype_of(keywords: dict[str, Any], operands: list[BudgetTensor]) -> torch.dtype:
     """Of a floating-point result."""
     if (asked := keywords.get("dtype")) and asked.is_floating_point:
         return asked
@@ -133,14 +136,14 @@ def _dtype_of(keywords: dict[str, Any], operands: list[Noisy]) -> torch.dtype:
     return reduce(torch.promote_types, floats) if floats else torch.get_default_dtype()
 
 
-def _sources(x: Noisy) -> Sources:
+def _sources(x: BudgetTensor) -> Sources:
     """Elements that were computed from fewer values share their errors."""
     count = math.inf if _is_exact(x.estimate) else x.numel()
     return x.memory.sources.least(Sources(count, count if x.element_size() == 2 else math.inf))
 
 
 def _unwrapped(argument: Any, rounds: Arithmetic) -> Any:
-    if isinstance(argument, Noisy):
+    if isinstance(argument, BudgetTensor):
         return argument.estimate.as_read_in(rounds.step, rounds)
     return [_unwrapped(item, rounds) for item in argument] if isinstance(argument, list | tuple) else argument
 
@@ -158,8 +161,8 @@ def _is_exact(x: Any) -> bool:
 
 def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
     x, *rest = arguments
-    if not isinstance(x, Noisy) or "complex" in name:
-        raise Unfollowed(f"{primitive}, which makes a number complex")
+    if not isinstance(x, BudgetTensor) or "complex" in name:
+        raise NoBudgetRule(f"{primitive}, which makes a number complex")
     if primitive is torch.ops.aten.view.dtype:
         return x.viewed_like(x) if rest[0] is x.dtype else _as_bits(x, rest[0])
     if name in ("detach", "alias"):
@@ -179,11 +182,11 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
     return view
 
 
-def _as_bits(x: Noisy, dtype: torch.dtype) -> Any:
+def _as_bits(x: BudgetTensor, dtype: torch.dtype) -> Any:
     """A copy. In a user's formula, a write to either reaches the other."""
 
-    def read(source: Noisy, dtype: torch.dtype) -> Noisy:
-        return Noisy(movement.reinterpreted(source.estimate, source.dtype, dtype), source.arithmetic, dtype)
+    def read(source: BudgetTensor, dtype: torch.dtype) -> BudgetTensor:
+        return BudgetTensor(movement.reinterpreted(source.estimate, source.dtype, dtype), source.arithmetic, dtype)
 
     bits = read(x, dtype)
     if x.arithmetic and not x.arithmetic.is_users:
@@ -218,34 +221,36 @@ def _without_out(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _assign(target: Tensor, source: Tensor) -> None:
-    if not isinstance(target, Noisy):  # a mask or an index, which has no place for its doubt
+    if not isinstance(target, BudgetTensor):  # a mask or an index, which has no place for its doubt
         target.copy_(settled(source))
     elif target.shape == source.shape:
         target.write(source)
     else:
-        raise Unfollowed("out= with another shape than the result's")
+        raise NoBudgetRule("out= with another shape than the result's")
 
 
 def settled(x: Any) -> Any:
     """The value of an integer that is in doubt. From here on a sound kernel may go another way."""
     if isinstance(x, list | tuple):
         return [settled(item) for item in x]
-    if isinstance(x, Noisy) and x.arithmetic and x.estimate.variance is not None:
+    if isinstance(x, BudgetTensor) and x.arithmetic and x.estimate.variance is not None:
         x.arithmetic.escapes.in_doubt |= bool(x.estimate.variance.any())
-    return x.estimate.value if isinstance(x, Noisy) else x
+    return x.estimate.value if isinstance(x, BudgetTensor) else x
 
 
-def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], operands: list[Noisy]) -> Any:
+def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], operands: list[BudgetTensor]) -> Any:
     if torch.Tag.pointwise not in primitive.tags:
         arithmetic = next((x.arithmetic for x in operands if x.arithmetic), FOR_TABLES)
         return ordering.given_ties_of_integers(arithmetic, primitive, settled(arguments), keywords)
-    result = Estimate(primitive(*(x.estimate.value if isinstance(x, Noisy) else x for x in arguments), **keywords))
+    result = Estimate(
+        primitive(*(x.estimate.value if isinstance(x, BudgetTensor) else x for x in arguments), **keywords)
+    )
     for x in operands:
         if (doubt := x.estimate.variance) is not None:
             result.widen(doubt if result.value.dtype is torch.bool else doubt.masked_fill(doubt != 0, math.nan))
     if not result.value.is_floating_point():
-        return Noisy(result, operands[0].arithmetic)
-    return Noisy(
+        return BudgetTensor(result, operands[0].arithmetic)
+    return BudgetTensor(
         Estimate(result.value.double(), result.variance, Rounding.STEP), operands[0].arithmetic, result.value.dtype
     )
 
@@ -262,18 +267,18 @@ def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]
             each(*row[: len(row) - len(value)], **dict(zip(value, row[3:], strict=False)), **keywords)
             for row in zip(*columns, strict=True)
         ]
-    spellings = (SPELLINGS.get(name), primitive.decompose, decomposition_table.get(primitive))
+    spellings = (DECOMPOSITIONS.get(name), primitive.decompose, decomposition_table.get(primitive))
     try:
         for spelling in filter(None, spellings if primitive.namespace == "aten" else [primitive.prim_impl]):
             if (result := spelling(*arguments, **keywords)) is not NotImplemented:
                 return result
-    except (Unfollowed, RecursionError) as error:  # the call that the formula made is the one to name
+    except (NoBudgetRule, RecursionError) as error:  # the call that the formula made is the one to name
         if getattr(error, "remedy", None):
             raise
     if name in RULES and primitive.namespace == "aten":  # the spelling is for other arguments only
         with no_dispatch():
             return _by_rule(name, arguments, keywords, operands_of(arguments, keywords))
-    raise Unfollowed(f"the primitive {primitive.overloadpacket}")
+    raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")
 
 
-Noisy.interpret = staticmethod(interpret)
+BudgetTensor.interpret = staticmethod(interpret)

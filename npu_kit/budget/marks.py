@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding
 from npu_kit.budget.movement import rounded_to
-from npu_kit.budget.noisy import Noisy, plainly
+from npu_kit.budget.tensor import BudgetTensor, plainly
 
 Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 
@@ -17,7 +17,7 @@ Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 @plainly
 def stored(x: Tensor) -> Tensor:
     """Kernels keep this value in the case's dtype. It matters to ops that round only where marked."""
-    if isinstance(x, Noisy) and not (x.arithmetic and x.arithmetic.as_written):  # there its own dtype holds
+    if isinstance(x, BudgetTensor) and not (x.arithmetic and x.arithmetic.as_written):  # there its own dtype holds
         x.estimate.rounding = Rounding.STORED
     return x
 
@@ -25,9 +25,9 @@ def stored(x: Tensor) -> Tensor:
 @plainly
 def rounded(x: Tensor) -> Tensor:
     """A kernel that does round this value to the case's dtype. Near a tie it may get either neighbour."""
-    if not isinstance(x, Noisy) or not x.arithmetic:
+    if not isinstance(x, BudgetTensor) or not x.arithmetic:
         return x
-    return Noisy(
+    return BudgetTensor(
         Estimate((y := rounded_to(x.arithmetic.dtype, x.estimate, x.arithmetic)).value, y.variance), x.arithmetic
     )
 
@@ -35,8 +35,8 @@ def rounded(x: Tensor) -> Tensor:
 @plainly
 def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
     """The usual way to compute `x` has a further error of this σ, optionally times another value."""
-    if isinstance(x, Noisy):
-        size = times.estimate.square if isinstance(times, Noisy) else x.estimate.value.new_ones(())
+    if isinstance(x, BudgetTensor):
+        size = times.estimate.square if isinstance(times, BudgetTensor) else x.estimate.value.new_ones(())
         x.estimate.widen(size * absolute**2)
     return x
 
@@ -51,7 +51,7 @@ def less_maximum(x: Tensor, top: Tensor) -> Tensor:
 
 def as_one_plus(x: Tensor) -> Tensor:
     """The usual way to compute `x` is (1 + t) / 2, and so has the rounding of a step of size 1 even where x is tiny."""
-    if isinstance(x, Noisy) and x.arithmetic and (step := x.arithmetic.for_dtype(x.dtype).step).itemsize == 2:
+    if isinstance(x, BudgetTensor) and x.arithmetic and (step := x.arithmetic.for_dtype(x.dtype).step).itemsize == 2:
         slack(x, torch.finfo(step).eps / 12**0.5 / 4)
     return x
 
@@ -59,7 +59,7 @@ def as_one_plus(x: Tensor) -> Tensor:
 @plainly
 def either(stable: Tensor, usual: Tensor) -> Tensor:
     """Two forms of one value: the first gives the truth, and the wider of their budgets holds."""
-    if isinstance(stable, Noisy) and isinstance(usual, Noisy) and usual.estimate.variance is not None:
+    if isinstance(stable, BudgetTensor) and isinstance(usual, BudgetTensor) and usual.estimate.variance is not None:
         own, other = stable.estimate.variance, usual.estimate.variance
         stable.estimate.widen(other if own is None else (other - own).clamp_min(0))
     return stable
@@ -68,14 +68,16 @@ def either(stable: Tensor, usual: Tensor) -> Tensor:
 @plainly
 def arbitrary(x: Tensor) -> Tensor:
     """A value that cancels out of the result, as softmax's shift does: it has no error and no gradient."""
-    return Noisy(Estimate(x.estimate.value), x.arithmetic, x.dtype) if isinstance(x, Noisy) else x.detach()
+    return (
+        BudgetTensor(Estimate(x.estimate.value), x.arithmetic, x.dtype) if isinstance(x, BudgetTensor) else x.detach()
+    )
 
 
 @plainly
 def unspecified(x: Tensor, where: Tensor) -> Tensor:
     """The op does not define these elements."""
-    if isinstance(x, Noisy):
-        x.estimate.give_up(where.estimate.value if isinstance(where, Noisy) else where)
+    if isinstance(x, BudgetTensor):
+        x.estimate.give_up(where.estimate.value if isinstance(where, BudgetTensor) else where)
     return x
 
 
@@ -85,7 +87,7 @@ def encoded(x: Tensor, encode: Callable[[Tensor], Tensor], decode: Callable[[Ten
 
     A kernel's are right if each value that they hold is what `x` rounds to, somewhere within its budget.
     """
-    if not isinstance(x, Noisy):
+    if not isinstance(x, BudgetTensor):
         return encode(x)
     value, noise = x.estimate.value, x.estimate.noise(x.arithmetic or Arithmetic())
     reach = value * 0 if noise is None else Z_LIMIT * noise.sqrt()
@@ -95,7 +97,7 @@ def encoded(x: Tensor, encode: Callable[[Tensor], Tensor], decode: Callable[[Ten
         held = decode(own)
         return (((low <= held) & (held <= high)) + reach * 0).unflatten(-1, (codes.shape[-1], -1)).amin(-1)
 
-    return Noisy(Estimate(codes, choice=as_good), x.arithmetic)
+    return BudgetTensor(Estimate(codes, choice=as_good), x.arithmetic)
 
 
 class _Pullback(torch.autograd.Function):

@@ -22,7 +22,7 @@ from npu_kit.budget.estimate import (
     rule,
 )
 from npu_kit.budget.score import ulp_of
-from npu_kit.errors import Unfollowed
+from npu_kit.errors import NoBudgetRule
 
 aten = torch.ops.aten
 _PADS = [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)]
@@ -247,7 +247,7 @@ def scatter(arithmetic: Arithmetic, x: Any, dim: int, index: Any, source: Any, *
     if not isinstance(source, Estimate | Tensor):  # a number is a value, and has no variance
         source = torch.full(as_estimate(index).value.shape, source, dtype=as_estimate(x).value.dtype)
     if reduce == "multiply":
-        raise Unfollowed("aten.scatter with reduce='multiply'")
+        raise NoBudgetRule("aten.scatter with reduce='multiply'")
     if reduce:
         return RULES["scatter_add"](arithmetic, x, dim, index, source)
     return _move(aten.scatter, arithmetic, x, dim, index, source)
@@ -285,7 +285,7 @@ def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = Non
     if dtype is None or dtype == x.value.dtype:
         return x
     if dtype.is_complex:
-        raise Unfollowed("complex numbers", "Keep the real and the imaginary part in tensors of their own.")
+        raise NoBudgetRule("complex numbers", "Keep the real and the imaginary part in tensors of their own.")
     if dtype is torch.bool:
         return RULES["ne"](arithmetic, x, 0)
     if not x.value.is_floating_point():

@@ -14,8 +14,8 @@ from torch import Tensor
 from npu_kit.budget.adding import Terms, drift_of
 from npu_kit.budget.estimate import TINY32, Arithmetic, Escapes, Estimate, Rounding, as_estimate
 from npu_kit.budget.following import Following
-from npu_kit.budget.noisy import Noisy
 from npu_kit.budget.sums import with_shared
+from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.budget.threads import map_ahead
 
 PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
@@ -96,7 +96,7 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
 
 def _evaluated(problem: Problem, arithmetic: Arithmetic, inputs: Tensors, grads: Tensors | None) -> list[Any]:
     leaves, seeds = ([_lift(x, arithmetic) for x in tensors] for tensors in (inputs, grads or ()))
-    live = (x for at, x in enumerate(leaves) if grads and isinstance(x, Noisy) and at not in problem.frozen)
+    live = (x for at, x in enumerate(leaves) if grads and isinstance(x, BudgetTensor) and at not in problem.frozen)
     wanted = [x.requires_grad_() for x in live]
     with _following(arithmetic), torch.set_grad_enabled(bool(wanted)):
         returned = problem.formula(*leaves)
@@ -123,7 +123,7 @@ def _following(arithmetic: Arithmetic) -> Iterator[None]:
         yield
 
 
-def _slope_at(x: Noisy, gradient: Tensor) -> Estimate:
+def _slope_at(x: BudgetTensor, gradient: Tensor) -> Estimate:
     """No function has a derivative at NaN or Inf, and float32 cannot scale a subnormal without losing its bits."""
     size = x.estimate.value.abs()
     return _lower(gradient).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
@@ -136,11 +136,11 @@ def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
     rounding = (
         Rounding.STEP if x.dtype is torch.float64 else arithmetic.inputs if x.element_size() > 2 else Rounding.NONE
     )
-    return Noisy(Estimate(value, None, rounding), arithmetic, x.dtype if arithmetic.is_users else None)
+    return BudgetTensor(Estimate(value, None, rounding), arithmetic, x.dtype if arithmetic.is_users else None)
 
 
 def _lower(y: Tensor) -> Estimate:
-    if not isinstance(y, Noisy):
+    if not isinstance(y, BudgetTensor):
         return as_estimate(y if y.dtype in (torch.int64, torch.uint64) else y.double())  # float64 would round those
     dtype = y.dtype if y.is_floating_point() and y.element_size() > 1 else torch.float32
     arithmetic, sources = y.arithmetic or Arithmetic(), y.memory.sources

@@ -47,7 +47,7 @@ class Scores:
     z: Tensor
     ordinary: bool  # every value and every σ is finite
     excused: int = 0  # elements that differ, where the formula itself overflows or is undefined
-    spoilt: int = 0  # of those, the ones that came back as NaN or Inf though the true value fits the dtype
+    wrong_non_finite: int = 0  # of those, the ones that came back as NaN or Inf though the true value fits the dtype
     other_choices: int = 0  # indices that are not the formula's, but as good
 
 
@@ -122,6 +122,6 @@ def _excuse(scores: Scores, largest: float) -> None:
     )
     dropped_inf = lost & want.isinf() & got.isfinite()
     scores.excused = int((lost & ~dropped_inf & (scores.ulps > 1)).sum())
-    scores.spoilt = int((lost & ~got.isfinite() & (want.abs() < largest / HEADROOM)).sum())
+    scores.wrong_non_finite = int((lost & ~got.isfinite() & (want.abs() < largest / HEADROOM)).sum())
     scores.sigma.masked_fill_(lost, math.nan)
     scores.z.masked_fill_(lost, 0).masked_fill_(dropped_inf, math.inf)

@@ -62,7 +62,7 @@ class Figures:
     judged: int = 0  # elements whose budget is smaller than the values
     failed: int = 0
     excused: int = 0  # differ, where the formula itself overflows or is undefined
-    spoilt: int = 0  # of those, the ones that are NaN or Inf though the inputs and the true value are finite
+    wrong_non_finite: int = 0  # of those, the ones that are NaN or Inf though the inputs and the true value are finite
     finite: int = 0  # elements whose true value is a number that the dtype can hold
     other_choices: int = 0  # indices that are not the formula's, but point at a value that is as good
     # The smallest ε for which scaling the tensor by 1 ± ε fails. None for integers, and for a tensor that cancels to
@@ -129,7 +129,7 @@ class Tally:
             max_z = scores.z.max().item()
         figures.count += scores.z.numel()
         figures.excused += scores.excused
-        figures.spoilt += scores.spoilt
+        figures.wrong_non_finite += scores.wrong_non_finite
         figures.other_choices += scores.other_choices
         figures.max_z = max(figures.max_z, max_z)
         self._z_squares += torch.dot(scores.z, scores.z).item()
@@ -169,7 +169,7 @@ class Tally:
         figures.finite += size.numel() if scores.ordinary else int((size < self._beyond).sum())
         if not scores.ordinary:
             skipped = ~(scores.got + scores.want + scores.sigma).isfinite()
-            if scores.spoilt or ((scores.z > Z_LIMIT) & ~(scores.got + scores.want).isfinite()).any():
+            if scores.wrong_non_finite or ((scores.z > Z_LIMIT) & ~(scores.got + scores.want).isfinite()).any():
                 figures.max_abs = figures.max_rel = figures.max_ulp = self._error_squares = self._ulps = math.inf
             error, ulps, size = (values.masked_fill(skipped, 0) for values in (error, ulps, size))
         if self._block > 1 and size[at := int(size.numpy().argmax())] > self._largest[0]:

@@ -147,7 +147,7 @@ def _attention_backward(
     return of_scores @ keys, *(each.unflatten(1, (k.shape[1], -1)).sum(2) for each in by_head)
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_fused_adam_": partial(_adam, is_decoupled=False),
     "_fused_adamw_": partial(_adam, is_decoupled=True),
     "_fused_sgd_": _sgd,

@@ -102,7 +102,7 @@ def _avg_pool_backward(windows: Callable[..., Any], rank: int, grad: Tensor, x: 
     return _spread(torch.where(counted, (grad / divisor)[..., None], 0), x, places)
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     name.format(rank) + suffix: partial(function, windows, rank)
     for rank in (2, 3)
     for name, windows, forward, backward in (

@@ -12,14 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from npu_kit.backends import find_backend
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
-from npu_kit.devices import find_backend
 from npu_kit.errors import path_of
 from npu_kit.hunt.script import reproducer
 from npu_kit.judging.known import known_issues
-from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, percent, summarised
+from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, overall_verdict, percent
 from npu_kit.runs.folder import append_result, ensure_usable, free_path, locked, read_about, write_results
 from npu_kit.runs.records import Record, read_records, record_of
 from npu_kit.runs.reporting import reporting
@@ -168,7 +168,7 @@ class Findings(Outcome):
     def verdict(self) -> Verdict:  # type: ignore[override]
         verdicts = [finding.result.verdict for finding in self._found]
         return min(
-            [summarised(verdicts), *verdicts, *[Verdict.INCONCLUSIVE] * bool(self.doubts)], key=WORST_FIRST.index
+            [overall_verdict(verdicts), *verdicts, *[Verdict.INCONCLUSIVE] * bool(self.doubts)], key=WORST_FIRST.index
         )
 
     @property

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.call import Call, Observed
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput, Unsupported

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from npu_kit.cases.allowance import Allowance
 from npu_kit.cases.interface import interface_of
 from npu_kit.cases.layouts import is_plain
-from npu_kit.cases.spellings import (
+from npu_kit.cases.parsing import (
     HISTORIES,
     LAYOUTS,
     PLAIN_FORMATS,

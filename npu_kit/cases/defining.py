@@ -15,7 +15,7 @@ from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import PIECE, Problem, evaluate
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import parse_shape
+from npu_kit.cases.parsing import parse_shape
 from npu_kit.cases.values import parse_values
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops import CATALOGUE, OWN_OPS

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from npu_kit.budget.threads import map_ahead, torch_threads
-from npu_kit.cases.typed import plain
+from npu_kit.cases.text_files import plain
 from npu_kit.errors import BadInput, unknown
 
 _STRETCH = 2**24  # each has a random stream of its own, so that threads can share the work

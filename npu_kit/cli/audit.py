@@ -16,10 +16,10 @@ from npu_kit.cases.case import Case
 from npu_kit.cli.options import Device, Timeout, Workers, stoppable
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput, path_of
-from npu_kit.grids.errands import audited, swept
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import ThisMachine, run_jobs
 from npu_kit.grids.state import leaving_no_process, undone
+from npu_kit.grids.tasks import audited, swept
 from npu_kit.grids.workers import Done, Refused, Rules
 from npu_kit.hunt.sweeping import subject_of
 from npu_kit.judging.known import known_issues
@@ -47,9 +47,9 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
     return keywords
 
 
-def _job(op: str, keywords: dict[str, Any], errand: Callable[[Case], Record]) -> Job:
+def _job(op: str, keywords: dict[str, Any], task: Callable[[Case], Record]) -> Job:
     with undone():  # workers inherit this process's environment
-        return replace(Job.of(Case.parse(op, **keywords)), errand=errand)
+        return replace(Job.of(Case.parse(op, **keywords)), task=task)
 
 
 def _whole(done: Done, hunt: str) -> Record:

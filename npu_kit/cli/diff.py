@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from npu_kit.cli.summary import console
+from npu_kit.report.page import write_diff_report
 from npu_kit.runs.diff import KINDS, diff_runs
-from npu_kit.views.page import write_diff_report
 
 _STYLES = {"regression": "red", "improvement": "green"}
 _LISTED = 50  # of each kind

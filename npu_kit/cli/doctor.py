@@ -5,8 +5,8 @@ from importlib import metadata
 
 import psutil
 
+from npu_kit.backends import available_devices, find_backend
 from npu_kit.cli.summary import console
-from npu_kit.devices import available_devices, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.judging.known import known_issue_files, known_issues
 

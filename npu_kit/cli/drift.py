@@ -15,11 +15,11 @@ def drift(
     emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
 ) -> None:
     """Say how far a metric lies from its float64 value, and which ops that comes from. Rounding alone exits with 0."""
-    from npu_kit.capture.drifting import drift
+    from npu_kit.capture.drift.attribution import drift
     from npu_kit.ops.importing import import_named
 
     if emulate:
-        from npu_kit.stand_in import install
+        from npu_kit.ascend.stand_in import install
 
         install()
     found = drift(import_named(function), out=out, advice=advice)

@@ -12,8 +12,8 @@ def emulate(
     chip: Annotated[str, typer.Option(help="The chip to emulate: a2, 910a or 950.")] = "a2",
 ) -> None:
     """Run a script written for torch_npu on an emulated NPU. The exit status is the script's."""
-    from npu_kit import stand_in
-    from npu_kit.capture.script import check_script, run_script
+    from npu_kit.ascend import stand_in
+    from npu_kit.capture.live.script import check_script, run_script
 
     check_script(script)
     stand_in.install(chip)

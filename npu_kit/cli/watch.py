@@ -27,12 +27,12 @@ def watch(
 ) -> None:
     """Run a script, and judge every call that it makes. If the script fails, its exit status is kept."""
     from npu_kit.capture.findings import Findings
-    from npu_kit.capture.script import check_script, run_script
-    from npu_kit.capture.session import watching_into
+    from npu_kit.capture.live.script import check_script, run_script
+    from npu_kit.capture.live.session import watching_into
 
     check_script(command)
     if emulate:
-        from npu_kit.stand_in import install
+        from npu_kit.ascend.stand_in import install
 
         install()
     findings = Findings(out, shlex.join(command), device, strict=strict, whole=whole)
@@ -55,8 +55,8 @@ def judge(
     strict: Strict = False,
 ) -> None:
     """Judge saved calls or an msprobe dump. A dump's entries without tensors become a grid."""
+    from npu_kit.capture.files.judging import judge_stored
     from npu_kit.capture.findings import Findings
-    from npu_kit.capture.stored import judge_stored
 
     findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict)
     grid = judge_stored(findings, path_of(path), made_on=made_on, hf32=hf32, require=require)

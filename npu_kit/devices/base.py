@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import PLAIN_FORMATS
+from npu_kit.cases.parsing import PLAIN_FORMATS
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import Unsupported
 

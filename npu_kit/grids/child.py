@@ -1,4 +1,4 @@
-"""A worker's process, seen from the run: start it, tell why it ended, replace it. keeper.py is the other side."""
+"""A worker's process, seen from the run: start it, tell why it ended, replace it. supervisor.py is the other side."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Lost(Exception):
 
 
 class Child:
-    """A keeper, and at most one worker under it."""
+    """A supervisor, and at most one worker under it."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         short = None if len(tempfile.gettempdir()) < 16 else "/tmp"  # a socket's path holds about 100 bytes, Ray's too
@@ -38,8 +38,15 @@ class Child:
         self._greeting: int | None = None
         self._pid: int | None = None
         self._status: int | None = None
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-u", Path(__file__).with_name("keeper.py"), self.folder, json.dumps(sys.path), *preload],
+        self._supervisor = subprocess.Popen(
+            [
+                sys.executable,
+                "-u",
+                Path(__file__).with_name("supervisor.py"),
+                self.folder,
+                json.dumps(sys.path),
+                *preload,
+            ],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -47,11 +54,11 @@ class Child:
             env=os.environ | _ONE_THREAD | {"IPYTHONDIR": str(self.folder), "JPY_PARENT_PID": "0"},
             start_new_session=True,  # Ctrl-C is for the run to handle
         )
-        assert self._keeper.stdin and self._keeper.stdout
-        self._orders, self._answers = self._keeper.stdin, self._keeper.stdout
+        assert self._supervisor.stdin and self._supervisor.stdout
+        self._orders, self._answers = self._supervisor.stdin, self._supervisor.stdout
 
     def _answer(self, seconds: float) -> int | None:
-        """A keeper that is gone has taken its worker with it."""
+        """A supervisor that is gone has taken its worker with it."""
         if not wait([self._answers.fileno()], seconds):
             return None
         return int(self._answers.readline() or -signal.SIGKILL)
@@ -81,13 +88,13 @@ class Child:
     def _kill_descendants(self) -> None:
         """This also reaches those that have left the worker's process group."""
         with suppress(psutil.Error):
-            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
                 with suppress(psutil.Error):
                     process.kill()
 
     def kill_worker(self) -> bool:
-        """True if the keeper can start another."""
-        if self._keeper.poll() is not None or self._orders.closed:
+        """True if the supervisor can start another."""
+        if self._supervisor.poll() is not None or self._orders.closed:
             return False
         self._kill_descendants()
         return not self.is_alive(_KILL_SECONDS)
@@ -117,16 +124,16 @@ class Child:
         return where + (f" Its last output: {output.strip()[-_TAIL:]}" if output.strip() else "")
 
     def cancel(self) -> None:
-        """From any thread: the keeper ends, and the worker with it."""
+        """From any thread: the supervisor ends, and the worker with it."""
         self._orders.close()
 
     def close(self) -> None:
-        if self._keeper.poll() is None:
+        if self._supervisor.poll() is None:
             self._kill_descendants()
         self.cancel()
         with suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_KILL_SECONDS)
-        self._keeper.kill()
+            self._supervisor.wait(_KILL_SECONDS)
+        self._supervisor.kill()
         self._answers.close()
         self._log.close()
         shutil.rmtree(self.folder, ignore_errors=True)

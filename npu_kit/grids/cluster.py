@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from npu_kit.devices import ACCELERATORS, find_backend
+from npu_kit.backends import ACCELERATORS, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.bundled import PACKAGE
 from npu_kit.grids.child import Child, Lost
@@ -185,7 +185,7 @@ class Cluster:
 
 @contextmanager
 def local_ray(**options: Any) -> Iterator[str]:
-    """Start a Ray that stays on this machine, and yield its address. Under a keeper, it cannot outlive the run."""
+    """Start a Ray that stays on this machine, and yield its address. Under a supervisor, it cannot outlive the run."""
     with closing(Child(())) as child, undone():
         os.environ.update(
             RAY_AUTH_MODE="token",

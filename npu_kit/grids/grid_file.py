@@ -10,7 +10,7 @@ from typing import Any
 from yaml import CBaseLoader, MappingNode, Node, ScalarNode, SequenceNode
 from yaml.composer import Composer
 
-from npu_kit.cases.typed import as_yaml, place_of, plain, read_text
+from npu_kit.cases.text_files import as_yaml, place_of, plain, read_text
 from npu_kit.errors import BadInput
 
 _MAX_ITEMS = 100_000  # in one value; aliases can make a small file hold billions

@@ -9,8 +9,8 @@ from typing import Any
 
 from yaml import Node, ScalarNode, SequenceNode
 
+from npu_kit.ascend.limits import FUSED
 from npu_kit.cases.case import Case
-from npu_kit.devices.limits import FUSED
 from npu_kit.errors import BadInput, unknown
 from npu_kit.grids.grid_file import GridFile, is_null
 from npu_kit.ops import CATALOGUE, find_op

@@ -24,7 +24,7 @@ class Job:
     device: str
     memory: int  # bytes
     encoded: str  # the other keywords, as JSON: a tenth of the memory of a `Case`
-    errand: Callable[[Case], Record] | None = None  # what to do with the case, if not to check it. It is pickled
+    task: Callable[[Case], Record] | None = None  # what to do with the case, if not to check it. It is pickled
 
     @classmethod
     def of(cls, case: Case, device: str | None = None) -> "Job":

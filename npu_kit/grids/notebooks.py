@@ -90,7 +90,7 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
 
 
 class NotebookWorker(Worker):
-    preload = (*Worker.preload, "ipykernel.kernelapp", "npu_kit.views.plots")
+    preload = (*Worker.preload, "ipykernel.kernelapp", "npu_kit.report.plots")
     _client: _Client | None = None
 
     def _start(self, child: Child) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from npu_kit.devices import available_devices, find_backend
+from npu_kit.backends import available_devices, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.child import Lost
 from npu_kit.grids.jobs import Job

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.devices.launch import LISTENERS
 from npu_kit.errors import BadInput, DeviceLost, NoRoom
 from npu_kit.grids.jobs import Job
@@ -29,7 +29,7 @@ _LARGE = 2**28  # bytes: after such a case, what a device keeps cached would loo
 
 
 class Running(NamedTuple):
-    case: dict[str, Any] | None  # None between the kernels of an errand
+    case: dict[str, Any] | None  # None between the kernels of an task
 
 
 class Session:
@@ -101,9 +101,9 @@ def serve(address: str, device: str) -> None:
     while True:
         try:
             case = session.prepare(job := connection.recv())
-            LISTENERS[:] = [tell] if job.errand else []
-            tell(None if job.errand else case)
-            outcome = job.errand(case) if job.errand else run_case(case)
+            LISTENERS[:] = [tell] if job.task else []
+            tell(None if job.task else case)
+            outcome = job.task(case) if job.task else run_case(case)
             if isinstance(outcome, Result) and not outcome.passed:
                 tell(case)  # its script may run the kernel again, with a time limit of its own
             connection.send(session.finish(outcome))
@@ -122,7 +122,7 @@ class KernelSide:
         self._mailbox.write_bytes(pickle.dumps(answer))
 
     def start(self, device: str) -> dict[str, Any]:
-        import_module("npu_kit.views.plots")  # so that no case's time limit pays for matplotlib
+        import_module("npu_kit.report.plots")  # so that no case's time limit pays for matplotlib
         self._session = Session(device)
         return self._session.environment
 

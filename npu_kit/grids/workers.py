@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.child import START_SECONDS, Child, Lost
 from npu_kit.grids.jobs import Job
@@ -39,7 +39,7 @@ class Done:
 
 
 class Refused(Exception):
-    """An errand's arguments are wrong, which is no fault of the worker or the kernel."""
+    """An task's arguments are wrong, which is no fault of the worker or the kernel."""
 
 
 def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
@@ -50,7 +50,7 @@ def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: f
 class Worker:
     """A subclass says how to start its process, and how to put a job to it."""
 
-    # Slow imports, which the keeper makes once. torch leaves the second until a first backward pass.
+    # Slow imports, which the supervisor makes once. torch leaves the second until a first backward pass.
     preload: tuple[str, ...] = ("npu_kit.grids.serving", "torch.fx.experimental.symbolic_shapes")
 
     def __init__(self, device: str, rules: Rules) -> None:
@@ -105,8 +105,8 @@ class Worker:
             self.close()
 
     def _error(self, job: Job, cause: object, running: dict[str, Any] | None = None) -> Record:
-        """`running` is the case that an errand had got to."""
-        case = Case.parse(**running) if running and job.errand else job.case(self.device)
+        """`running` is the case that an task had got to."""
+        case = Case.parse(**running) if running and job.task else job.case(self.device)
         return error_record(case, self.environment, str(cause), time.perf_counter() - self._started)
 
     def cancel(self) -> None:
@@ -137,7 +137,7 @@ class PlainWorker(Worker):
         return self._answer(child, START_SECONDS)
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
-        """The time limit is for one case. Importing the kernel, and an errand's own thinking, are not held to it."""
+        """The time limit is for one case. Importing the kernel, and an task's own thinking, are not held to it."""
         limit, running = job.time_limit(self.rules.timeout), None
         patience = max(START_SECONDS, job.time_limit(None), limit)
         try:
@@ -148,7 +148,7 @@ class PlainWorker(Worker):
         except Lost as lost:
             return Done(job, self._error(job, lost, running)), False
         if isinstance(answer, BadInput):
-            if job.errand:
+            if job.task:
                 raise Refused(answer)
             return Done(job, self._error(job, answer)), False
         return Done(job, answer[0]), answer[1]

@@ -12,7 +12,7 @@ import torch
 
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import is_plain
-from npu_kit.cases.spellings import FORMATS, HISTORIES, LAYOUTS
+from npu_kit.cases.parsing import FORMATS, HISTORIES, LAYOUTS
 from npu_kit.dtypes import DTYPES
 from npu_kit.hunt.lengths import Length, elements_of, if_legal, lengths_of, name_of_length, resized, steps_of, thinned
 

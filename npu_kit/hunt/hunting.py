@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from npu_kit.backends import find_backend
 from npu_kit.budget.threads import torch_threads
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.interface import interface_of
-from npu_kit.cases.spellings import lower_keys
-from npu_kit.devices import find_backend
+from npu_kit.cases.parsing import lower_keys
 from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose, tried
 from npu_kit.hunt.lengths import if_legal
 from npu_kit.hunt.sweeping import arity_of, subject_of
 from npu_kit.judging.checking import kernel_for, variant_of
-from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, seen, summarised
+from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, overall_verdict, seen
 from npu_kit.judging.verdicts import notes_on
 from npu_kit.judging.verifying import case_of
 from npu_kit.ops import Op
@@ -171,7 +171,7 @@ def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
 
 def _verdict(families: dict[str, list[Result]]) -> tuple[Verdict, str | None]:
     results = [result for results in families.values() for result in results]
-    verdict, ordinary = summarised(result.verdict for result in results), families["ordinary values"]
+    verdict, ordinary = overall_verdict(result.verdict for result in results), families["ordinary values"]
     if verdict.passed and any(result.verdict is Verdict.INCONCLUSIVE for result in ordinary[:2]):
         return Verdict.INCONCLUSIVE, next(result.cause for result in ordinary if not result.passed)
     cause = next((result.cause for result in results if result.verdict is verdict), None)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported
 from npu_kit.hunt.script import PERIOD, elements_in, fits_a_script, needs_npu_kit, reproducer
@@ -56,7 +56,7 @@ def with_repeating_inputs(result: Result) -> Result:
 def _with_launch(result: Result) -> Result:
     """A result has let go of large tensors, and a crash has taken them along. The case can draw them again."""
     with suppress(BadInput, Unsupported):
-        if not result.launch and not result.is_verified and not needs_npu_kit(result):
+        if not result.launch and not result.has_own_inputs and not needs_npu_kit(result):
             case = Case.parse(**result.case)
             backend, call = find_backend(case.device), Call.draw(case)
             case = case.model_copy(update={"variant": variant_of(case, backend)})

@@ -93,7 +93,7 @@ def reproducer(result: Result, max_length: float = _MAX_LENGTH, *, saved: Path |
     if launch and not needs_npu_kit(result) and (saved or fits_a_script(launch, max_length)):
         body = "\n".join(_lines(result, launch, saved if elements_in(launch) > _SPELLED_OUT else None))
         return "\n".join([*_heading(result, launch, body), body, ""])
-    if result.is_verified and not saved:
+    if result.has_own_inputs and not saved:
         return "raise SystemExit('The call is too large for a page. `result.reproducer` is a script with it.')\n"
     line = f"nk.reopen({str(saved)!r})" if saved else result.as_python()
     return f"import npu_kit as nk\n\n{line}.raise_on_failure()\n"
@@ -170,7 +170,7 @@ def _kernel(kernel: Kernel, named: object, variable: str = "kernel") -> str:
     module, _, name = name_of(kernel).partition(":")
     imported = f"from {module} import {name} as {variable}\n"
     importable = getattr(sys.modules.get(module), name, None) is kernel and module != "__main__"
-    if importable and not module.startswith("npu_kit.devices"):
+    if importable and not module.startswith(("npu_kit.devices", "npu_kit.ascend")):
         return imported
     if isinstance(named, str) and import_named(named) is kernel:  # such as a partial, or a compiled function
         return f"{variable} = pkgutil.resolve_name({named!r})\n"

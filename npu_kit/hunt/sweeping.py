@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from npu_kit.backends import find_backend
 from npu_kit.budget.threads import map_ahead, torch_threads
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import lower_keys
-from npu_kit.devices import find_backend
+from npu_kit.cases.parsing import lower_keys
 from npu_kit.devices.base import Backend
 from npu_kit.devices.launch import Launch, launching
 from npu_kit.dtypes import DTYPES, bits_of

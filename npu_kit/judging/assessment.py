@@ -19,14 +19,14 @@ from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.budget.threads import torch_threads
 from npu_kit.cases.call import Call, Observed
 from npu_kit.dtypes import dtype_name
-from npu_kit.errors import Unfollowed
+from npu_kit.errors import NoBudgetRule
 from npu_kit.ops.op import Formula, Grade, Inputs
 
 Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
 
 
 @dataclass(frozen=True)
-class Standard:
+class BudgetSettings:
     """What a kernel is held to. From `slack` on, the fields spell a deviation or a suspected fault."""
 
     require: Grade | None = None
@@ -99,7 +99,7 @@ def _length(axis: Axis, inputs: Inputs) -> int:
     )
 
 
-def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
+def problem_of(call: Call, standard: BudgetSettings, *, backward: bool) -> Problem:
     op = call.op
     inputs, options = (
         op.separable(call.inputs, call.options) if standard.formula is None else (call.inputs, call.options)
@@ -124,7 +124,12 @@ def problem_of(call: Call, standard: Standard, *, backward: bool) -> Problem:
 
 @torch.inference_mode(False)  # the true gradients come from autograd
 def assess(
-    call: Call, observed: Observed, standard: Standard, observer: Observer | None = None, *, stop_early: bool = False
+    call: Call,
+    observed: Observed,
+    standard: BudgetSettings,
+    observer: Observer | None = None,
+    *,
+    stop_early: bool = False,
 ) -> Assessment:
     """With `stop_early`, the figures end at the first failed element and only `passed` can be relied on."""
     problem = problem_of(call, standard, backward=observed.grads is not None)
@@ -142,7 +147,7 @@ def assess(
             got = standard.on_result(got, part.estimate.value, len(call.inputs) == 1 and not tally.figures.is_gradient)
         exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
         if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
-            raise Unfollowed(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
+            raise NoBudgetRule(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
         tally.most_rows = min(tally.most_rows, part.estimate.sources if call.op.as_written else math.inf)
         return tally, part.box, got, score(got, part.estimate, exact=exact, slack=standard.slack, dtype=tally.dtype)
 
@@ -167,13 +172,13 @@ def assess(
         assessment.points[tally.figures.name] = points = tally.finish(among * tally.figures.is_gradient)
         if not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
-    if any(f.spoilt for f in assessment.figures.values()) and not call.is_finite:
+    if any(f.wrong_non_finite for f in assessment.figures.values()) and not call.is_finite:
         for figures in assessment.figures.values():
-            figures.spoilt = 0
+            figures.wrong_non_finite = 0
     return assessment
 
 
-def _tallies(call: Call, problem: Problem, standard: Standard, results: list[Any]) -> dict[int, Tally]:
+def _tallies(call: Call, problem: Problem, standard: BudgetSettings, results: list[Any]) -> dict[int, Tally]:
     names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
     axes, outputs = call.op.axes(problem.inputs, call.options), len(call.output_shapes)
     # An element that cancels to nearly nothing is still judged, if its budget is a few roundings of what went in.

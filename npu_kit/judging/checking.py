@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.call import Call, Observed, drawn_sources, on_cpu
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import lower_keys
-from npu_kit.devices import find_backend
+from npu_kit.cases.parsing import lower_keys
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import bits_of, same_bits
-from npu_kit.errors import BadInput, DeviceLost, NoRoom, Unfollowed, Unsupported
-from npu_kit.judging.assessment import Standard
+from npu_kit.errors import BadInput, DeviceLost, NoBudgetRule, NoRoom, Unsupported
+from npu_kit.judging.assessment import BudgetSettings
 from npu_kit.judging.causes.explaining import explain
-from npu_kit.judging.known import REDUCED_OPERANDS, Excuse, known_issues
+from npu_kit.judging.known import REDUCED_OPERANDS, AllowedDeviation, known_issues
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.memory import ensure_fits
 from npu_kit.judging.requests import described_by, idle_beside_tensors, untried, withhold_pass
 from npu_kit.judging.result import Evidence, Result, Verdict
-from npu_kit.judging.rules import OtherRules
 from npu_kit.judging.verdicts import decide, grades_reached
 from npu_kit.ops import Op
 from npu_kit.ops.importing import import_named
+from npu_kit.rules import OtherRules
 
 _NO_SUCH_DTYPE = re.compile('"\\w+" not implemented for \'')  # older releases raise it as a RuntimeError
 _KEPT_EVIDENCE = 2**22  # elements: a result does not hold on to larger tensors
@@ -101,7 +101,7 @@ def judge_observed(
 ) -> Result:
     """For results that fit the call. The switches are as in `run_case`."""
     started, result = time.perf_counter(), Result(case.keywords(brief=True), environment)
-    result.is_verified = call.op.as_written
+    result.has_own_inputs = call.op.as_written
     try:
         ensure_fits(case, None, call)
         _decide(result, case, call, observed, bool(case.hf32), _excuses_for(case, result), rules)
@@ -147,7 +147,7 @@ def run_case(
     """
     started, backend = time.perf_counter(), find_backend(case.device)
     result = Result(case.keywords(brief=True), backend.environment())
-    result.is_verified = case.operator.as_written and not isinstance(case.op, str)
+    result.has_own_inputs = case.operator.as_written and not isinstance(case.op, str)
     if case.device == "auto":
         result.notes.append(
             f"device=auto chose {backend.name}" + (", since there is no accelerator." if backend.emulated else ".")
@@ -195,11 +195,11 @@ def _measure_loss(result: Result, evidence: Evidence, drawn: dict[str, Any]) -> 
     result.loss = pair and Loss.of(*pair)
 
 
-def _excuses_for(case: Case, result: Result) -> list[Excuse]:
+def _excuses_for(case: Case, result: Result) -> list[AllowedDeviation]:
     facts = case.keywords() | result.environment | {"op": case.operator.name}
     facts |= {"strided": case.is_strided, "blocked": case.is_blocked}
     issues = [issue for issue in known_issues() if issue.covers(facts)]
-    return [issue.excuse(case.operator) for issue in issues] + ([Excuse.of(case.allow)] if case.allow else [])
+    return [issue.excuse(case.operator) for issue in issues] + ([AllowedDeviation.of(case.allow)] if case.allow else [])
 
 
 def _distinct_runs(launch: Launch) -> list[Observed]:
@@ -217,9 +217,15 @@ def _distinct_runs(launch: Launch) -> list[Observed]:
 
 
 def _decide(
-    result: Result, case: Case, call: Call, observed: Observed, hf32: bool, known: list[Excuse], rules: bool = True
+    result: Result,
+    case: Case,
+    call: Call,
+    observed: Observed,
+    hf32: bool,
+    known: list[AllowedDeviation],
+    rules: bool = True,
 ) -> None:
-    standard = Standard(case.require, hf32, observed.autocast)
+    standard = BudgetSettings(case.require, hf32, observed.autocast)
     try:
         decide(
             result, call, observed, standard, OtherRules(case.prec, case.prec16, op=call.op.name, always=rules), known
@@ -227,12 +233,12 @@ def _decide(
     except Exception as error:
         if not call.op.as_written:
             raise
-        why = error if isinstance(error, Unfollowed) else f"Under the budget the reference raised {error!r}."
+        why = error if isinstance(error, NoBudgetRule) else f"Under the budget the reference raised {error!r}."
         result.verdict, result.cause = Verdict.INCONCLUSIVE, f"Nothing was judged. {why}"
 
 
 def _decide_runs(
-    result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[Excuse], rules: bool
+    result: Result, case: Case, call: Call, runs: list[Observed], hf32: bool, known: list[AllowedDeviation], rules: bool
 ) -> None:
     """The worst run decides."""
     notes, outcomes = list(result.notes), []

@@ -16,16 +16,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Typ
 from torch import Tensor
 from yaml.composer import Composer
 
+from npu_kit.backends import DEVICE_KINDS, FACTS
 from npu_kit.budget.estimate import underflow_variance
 from npu_kit.budget.score import Slack
 from npu_kit.cases.allowance import Allowance, Bound
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import FORMS, LAYOUTS
-from npu_kit.cases.typed import as_yaml, plain, read_text
-from npu_kit.devices import DEVICE_KINDS, FACTS
+from npu_kit.cases.parsing import FORMS, LAYOUTS
+from npu_kit.cases.text_files import as_yaml, plain, read_text
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput, unknown
-from npu_kit.judging.assessment import Standard
+from npu_kit.judging.assessment import BudgetSettings
 from npu_kit.ops import CATALOGUE, OWN_OPS, Op
 from npu_kit.ops.op import Grade
 
@@ -75,7 +75,7 @@ class Behaviour(BaseModel):
     rel: Bound = 0.0
     of_rms: Bound = 0.0  # a share of the tensor's rms
 
-    def applied_to(self, standard: Standard) -> Standard:
+    def applied_to(self, standard: BudgetSettings) -> BudgetSettings:
         arithmetic = dict(standard.arithmetic)
         if self.operands:
             arithmetic["operand_floor"] = underflow_variance(DTYPES[self.operands]) * 12 * self.hf32
@@ -99,7 +99,7 @@ _UNSTATED = Behaviour(rel=0.01, of_rms=0.01)
 
 
 @dataclass(frozen=True, eq=False)
-class Excuse:
+class AllowedDeviation:
     """A known issue or an allowance: a wider budget, by which a failed result is judged again."""
 
     name: str | None  # of a known issue
@@ -108,14 +108,14 @@ class Excuse:
     tensors: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, allowance: Allowance) -> "Excuse":
+    def of(cls, allowance: Allowance) -> "AllowedDeviation":
         return cls(None, Behaviour(abs=allowance.abs, rel=allowance.rel), str(allowance))
 
     def reaches(self, tensor: str) -> bool:
         return not self.tensors or tensor.lower() in self.tensors
 
 
-REDUCED_OPERANDS = Excuse(  # the reference would have them too, on that device
+REDUCED_OPERANDS = AllowedDeviation(  # the reference would have them too, on that device
     None,
     Behaviour(hf32=True),
     "Within the budget for reduced matmul operands (HF32, TF32), which the device has switched on. Remedy: pass "
@@ -153,14 +153,16 @@ class KnownIssue(BaseModel):
             SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True) for p, s in self.versions.items()
         )
 
-    def excuse(self, op: Op) -> Excuse:
+    def excuse(self, op: Op) -> AllowedDeviation:
         behaves = self.behaves or _UNSTATED
         try:
             settings = op.settings(behaves.options)
         except BadInput as error:
             raise BadInput(f"In the known issue {self.name}: {error}") from None
         options = {name: settings[name] for name in behaves.options}
-        return Excuse(self.name, behaves.model_copy(update={"options": options}), str(self), tuple(self.tensors))
+        return AllowedDeviation(
+            self.name, behaves.model_copy(update={"options": options}), str(self), tuple(self.tensors)
+        )
 
     def typos(self) -> Iterator[BadInput]:
         """They are no errors, since an op of the user's may yet be defined. But such an entry may never apply."""

@@ -9,7 +9,7 @@ from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.devices.base import Backend
 from npu_kit.errors import NoRoom
-from npu_kit.judging.assessment import Standard, problem_of
+from npu_kit.judging.assessment import BudgetSettings, problem_of
 
 _LIVE_TENSORS = {False: 16, True: 40}  # float64 tensors of a piece's size alive at once, without and with backward
 _SURELY_FITS = 2**20  # elements
@@ -29,7 +29,7 @@ def _for_judging(case: Case, call: Call) -> int:
     steps = op.steps(call.inputs, call.options)
     if op.work(call.inputs, call.options) * steps < _SURELY_FITS or _for_tensors(case, call) > _BEYOND_ANY_MACHINE:
         return 0
-    cut = plan(problem_of(call, Standard(), backward=False))
+    cut = plan(problem_of(call, BudgetSettings(), backward=False))
     shared = sum(x.numel() for at, x in enumerate(call.inputs) if x is not None and at in cut.shared)
     return (
         int(8 * _LIVE_TENSORS[backward] * cut.work * (steps if backward else 1 + steps / 32)) + 32 * shared * backward

@@ -6,7 +6,7 @@ from typing import Any
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import is_plain
-from npu_kit.cases.spellings import PLAIN_FORMATS
+from npu_kit.cases.parsing import PLAIN_FORMATS
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import BadInput

@@ -14,7 +14,7 @@ from npu_kit.budget.tally import Figures, Points
 from npu_kit.cases.allowance import covering
 from npu_kit.cases.call import Call, Observed
 from npu_kit.errors import BadInput
-from npu_kit.judging.assessment import Assessment, Standard
+from npu_kit.judging.assessment import Assessment, BudgetSettings
 from npu_kit.judging.loss import Loss
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 LEAST_COVERAGE = 0.9  # of a program's calls. With less judged it is no pass
 FORMAT_VERSION = 1  # of `Result.record`, and so of a line of results.jsonl
+_STORED_AS = {"wrong_non_finite": "spoilt"}  # the keys under which run folders hold these fields of `Figures`
 
 
 class Verdict(str, Enum):
@@ -71,7 +72,7 @@ class Verdict(str, Enum):
 WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "known", "pass", "unsupported")]
 
 
-def summarised(verdicts: Iterable[Verdict]) -> Verdict:
+def overall_verdict(verdicts: Iterable[Verdict]) -> Verdict:
     """Of cases that were picked to be hard, some cannot be judged. Unless most of them were, the whole is no pass."""
     counts = Counter(verdicts)
     worst = min(counts.keys() - {Verdict.INCONCLUSIVE}, key=WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
@@ -119,7 +120,7 @@ class Evidence:
 
     call: Call
     observed: Observed
-    standard: Standard
+    standard: BudgetSettings
     assessment: Assessment
 
 
@@ -146,7 +147,9 @@ class Result(Outcome):
     seconds: float = 0.0
     lacked_memory: bool = False  # so that a resumed run tries it again
     lost_device: bool = False  # no later result of this process would be the device's
-    is_verified: bool = False  # its op is a reference with a caller's own tensors, which no keywords could draw again
+    has_own_inputs: bool = (
+        False  # its op is a reference with a caller's own tensors, which no keywords could draw again
+    )
     evidence: Evidence | None = None  # kept unless the tensors are large, as is the launch
     launch: Launch | None = None
 
@@ -191,7 +194,7 @@ class Result(Outcome):
     def as_python(self) -> str:
         """The line that runs this case again."""
         keywords = ", ".join(f"{key}={value!r}" for key, value in self.case.items() if key != "op")
-        if self.is_verified:
+        if self.has_own_inputs:
             return f"nk.verify({self.case.get('kernel', self.op).rpartition(':')[2]}, {self.op}, ...)  # {keywords}"
         return f"nk.check({self.op!r}, {keywords})"
 
@@ -232,13 +235,15 @@ class Result(Outcome):
                     "known",
                     "known_absent",
                     "sampled",
-                    "is_verified",
                     "lacked_memory",
                     "sensitivity",
                     "seconds",
                 )
             },
-            "figures": {name: vars(figures) for name, figures in self.figures.items()},
+            "is_verified": self.has_own_inputs,
+            "figures": {
+                name: {_STORED_AS.get(k, k): v for k, v in vars(f).items()} for name, f in self.figures.items()
+            },
             "worst": self.worst(3),
             **({"loss": self.loss.relative} if self.loss else {}),
         }

@@ -14,11 +14,11 @@ from npu_kit.budget.tally import Figures
 from npu_kit.cases.allowance import covering
 from npu_kit.cases.call import Call, Observed
 from npu_kit.dtypes import DTYPES, dtype_name, flush_subnormals
-from npu_kit.judging.assessment import Assessment, Standard, assess
-from npu_kit.judging.known import Excuse
+from npu_kit.judging.assessment import Assessment, BudgetSettings, assess
+from npu_kit.judging.known import AllowedDeviation
 from npu_kit.judging.result import Evidence, Result, Verdict
-from npu_kit.judging.rules import OtherRules
 from npu_kit.ops.op import Grade
+from npu_kit.rules import OtherRules
 
 PASSES = {"forward": False, "backward": True}
 _QUITE_BLIND = 0.25  # an excuse is there to be wide, but it must not cover just any result
@@ -26,7 +26,12 @@ _SORTED_BITS, _SORTED_Z = 4, 5000  # no order of adding explains a failure beyon
 
 
 def decide(
-    result: Result, call: Call, observed: Observed, standard: Standard, rules: OtherRules, excuses: Sequence[Excuse]
+    result: Result,
+    call: Call,
+    observed: Observed,
+    standard: BudgetSettings,
+    rules: OtherRules,
+    excuses: Sequence[AllowedDeviation],
 ) -> None:
     """Fill in `result`. A numerical failure is left without a cause, for `explain` to find."""
     evidence = Evidence(call, observed, standard, assess(call, observed, standard, rules if rules.always else None))
@@ -59,7 +64,7 @@ def decide(
     result.notes += notes_on(result)
 
 
-def _habits(evidence: Evidence) -> Iterator[tuple[str, Call, Standard]]:
+def _habits(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSettings]]:
     """What sound kernels do otherwise than the formula. Each is replayed, so none widens the budget."""
     call, standard = evidence.call, evidence.standard
     if _has_subnormals(call):
@@ -69,7 +74,7 @@ def _habits(evidence: Evidence) -> Iterator[tuple[str, Call, Standard]]:
         for as_read in [replace(call, grad_outputs=grads), *[call] * bool(grads)]:
             yield "The kernel reads subnormal inputs as zero.", as_read, flushing
     if standard.require is None and call.dtype.itemsize == 2:
-        for words, options in call.op.habits.items():
+        for words, options in call.op.sound_variants.items():
             yield f"The kernel {words}. require='fused' refuses that.", call, replace(standard, options=options)
     worst = evidence.assessment.failing[0]
     if call.op.as_written and not call.op.is_one_call and standard.require is None and _torch_rounds_more(evidence):
@@ -92,18 +97,18 @@ def _torch_rounds_more(evidence: Evidence) -> bool:
     return False
 
 
-def _if_it_helps(evidence: Evidence, call: Call, habit: Standard) -> Assessment | None:
+def _if_it_helps(evidence: Evidence, call: Call, habit: BudgetSettings) -> Assessment | None:
     """A habit that explains the outputs holds for the gradients too, be they right or wrong."""
     observed = evidence.observed.of_pass(backward=evidence.assessment.failing[0].is_gradient)
     return assess(call, evidence.observed, habit) if assess(call, observed, habit, stop_early=True).passed else None
 
 
-def _excuse(result: Result, evidence: Evidence, excuses: Sequence[Excuse]) -> None:
+def _excuse(result: Result, evidence: Evidence, excuses: Sequence[AllowedDeviation]) -> None:
     """Each failing tensor by the one known issue or allowance that explains it, or by all of them together."""
-    result.verdict, judged_by, used = Verdict.FAIL, dict(result.figures), dict[Excuse, None]()
+    result.verdict, judged_by, used = Verdict.FAIL, dict(result.figures), dict[AllowedDeviation, None]()
 
     @cache
-    def under(*chosen: Excuse) -> Assessment:
+    def under(*chosen: AllowedDeviation) -> Assessment:
         standard = reduce(lambda standard, excuse: excuse.behaves.applied_to(standard), chosen, evidence.standard)
         return assess(evidence.call, evidence.observed, standard)
 
@@ -140,9 +145,10 @@ def _doubt(f: Figures, blind: float = _QUITE_BLIND) -> str | None:
             f"only {f.judged / f.count:.0%} of {f.name} could be judged: elsewhere the budget is as large as the "
             f"values, or they are out of range. {advice}"
         )
-    if f.spoilt:
+    if f.wrong_non_finite:
         return (
-            f"{f.spoilt} elements of {f.name} are NaN or Inf for a finite true value, where the formula overflows too."
+            f"{f.wrong_non_finite} elements of {f.name} are NaN or Inf for a finite true value, "
+            "where the formula overflows too."
         )
     blind = _QUITE_BLIND if f.is_gradient and f.dtype == "bfloat16" else blind  # so far a few layers' rounding goes
     if f.sensitivity is not None and f.sensitivity > blind:
@@ -151,7 +157,7 @@ def _doubt(f: Figures, blind: float = _QUITE_BLIND) -> str | None:
     return None
 
 
-def _could_be(excuse: Excuse, evidence: Evidence) -> bool:
+def _could_be(excuse: AllowedDeviation, evidence: Evidence) -> bool:
     """On some inputs another formula gives the same numbers, and then a pass says nothing about the issue."""
     standard = excuse.behaves.applied_to(evidence.standard)
     return bool(excuse.behaves.options) and assess(evidence.call, evidence.observed, standard, stop_early=True).passed
@@ -164,7 +170,7 @@ def _has_subnormals(call: Call) -> bool:
     )
 
 
-def _notes_on_dtypes(call: Call, observed: Observed, standard: Standard) -> list[str]:
+def _notes_on_dtypes(call: Call, observed: Observed, standard: BudgetSettings) -> list[str]:
     notes = []
     if standard.hf32 and call.dtype is torch.float32:
         notes.append("Reduced matmul operands (HF32, TF32) are switched on, and the budget allows for them.")

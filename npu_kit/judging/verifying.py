@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from npu_kit.backends import find_backend
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.cases.spellings import lower_keys
-from npu_kit.devices import find_backend
-from npu_kit.errors import Unfollowed, unknown
+from npu_kit.cases.parsing import lower_keys
+from npu_kit.errors import NoBudgetRule, unknown
 from npu_kit.judging.checking import run_case
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.result import Result, Verdict
@@ -43,7 +43,7 @@ def _verified(
         raise unknown("keyword of verify (the kernel's own go into a dict, after its arguments)", key, KEYWORDS)
     try:
         case = case_of(Example.of(reference, kernel, args, kwargs), kernel, keywords)
-    except Unfollowed as error:
+    except NoBudgetRule as error:
         named = {"op": name_of(reference), "dtype": "unknown", "shape": [], "kernel": name_of(kernel)}
         result = Result(named, find_backend("cpu").environment(), Verdict.INCONCLUSIVE, str(error))
     else:

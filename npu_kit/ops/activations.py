@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import EPS32
 from npu_kit.budget.marks import Differentiated, as_one_plus, slack, with_backward
-from npu_kit.ops import spellings
+from npu_kit.ops import handwritten
 from npu_kit.ops.op import Op, one_of
 
 
@@ -75,15 +75,15 @@ OPS = (
         gelu,
         options={"approximate": one_of("none", "tanh")},
         rivals=SMOOTH_RELUS,
-        spellings=spellings.SMOOTH_RELU,
+        handwritten=handwritten.SMOOTH_RELU,
     ),
-    Op("silu", silu, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
-    Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
-    Op("mish", mish, rivals=SMOOTH_RELUS, spellings=spellings.SMOOTH_RELU),
+    Op("silu", silu, rivals=SMOOTH_RELUS, handwritten=handwritten.SMOOTH_RELU),
+    Op("fast_gelu", fast_gelu, rivals=SMOOTH_RELUS, handwritten=handwritten.SMOOTH_RELU),
+    Op("mish", mish, rivals=SMOOTH_RELUS, handwritten=handwritten.SMOOTH_RELU),
     Op(
         "softplus",
         softplus,
-        spellings=spellings.SOFTPLUS,
+        handwritten=handwritten.SOFTPLUS,
         rivals={
             "computes relu": torch.relu,
             **{
@@ -98,14 +98,14 @@ OPS = (
         "sigmoid",
         torch.sigmoid,
         backward_grade="stepwise",
-        spellings=spellings.SIGMOID,
+        handwritten=handwritten.SIGMOID,
         rivals={"computes a piecewise linear (hard) sigmoid": _hard_sigmoid},
     ),
     Op(
         "tanh",
         torch.tanh,
         backward_grade="stepwise",
-        spellings=spellings.TANH,
+        handwritten=handwritten.TANH,
         rivals={"computes a piecewise linear (hard) tanh": lambda x: x.clamp(-1, 1)},
     ),
     Op(
@@ -113,14 +113,14 @@ OPS = (
         torch.exp,
         values="normal(0, 2)",
         backward_grade="stepwise",
-        spellings=spellings.EXP,
+        handwritten=handwritten.EXP,
         rivals={"computes 2ˣ": torch.exp2},
     ),
     Op(
         "log",
         torch.log,
         values="loguniform(0.001, 1000)",
-        spellings=spellings.LOG,
+        handwritten=handwritten.LOG,
         rivals={
             "computes log2": torch.log2,
             "computes log1p": torch.log1p,

@@ -167,7 +167,9 @@ OPS = (
         backward_grade="stepwise",
         hard_cases=_WIDE_WEIGHTS,
         may_sort=True,
-        habits={"rounds to the dtype before it multiplies by the weight, as Llama-style models do": {"casts": True}},
+        sound_variants={
+            "rounds to the dtype before it multiplies by the weight, as Llama-style models do": {"casts": True}
+        },
         rivals=_wrong_norms(centre=False),
     ),
     RowWise(

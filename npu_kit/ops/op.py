@@ -103,8 +103,8 @@ class Op:
     marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
     rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
     weaknesses: Mapping[str, Formula] = field(default_factory=dict)  # the same, for one that is right but unstable
-    spellings: Mapping[str, Sequence[Formula]] = field(default_factory=dict)  # "it computes <this>", step by step
-    habits: Mapping[str, dict[str, Any]] = field(
+    handwritten: Mapping[str, Sequence[Formula]] = field(default_factory=dict)  # "it computes <this>", step by step
+    sound_variants: Mapping[str, dict[str, Any]] = field(
         default_factory=dict
     )  # "it <does this>", soundly -> the formula's keywords
     constants: tuple[str, ...] = ()  # floating-point inputs for which a kernel need have no gradient

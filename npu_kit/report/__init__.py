@@ -1,1 +1,1 @@
-"""The names by which notebooks that users have copied out import `npu_kit.views`."""
+"""What people look at: plots, tables, the report of a run, and the explorer."""

@@ -135,7 +135,7 @@ def stub_of(record: Record) -> Result:
     return Result(
         case,
         {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})},
-        is_verified=record.get("is_verified", False),
+        has_own_inputs=record.get("is_verified", False),
     )
 
 
@@ -149,7 +149,7 @@ def line_of(record: Record) -> str | None:
     stub = stub_of(record)
     if "saved" in record or stub.environment["device"] == "given tensors":
         return record.get("saved") and f"nk.reopen({record['saved']!r})"
-    return record.get("line") or (None if stub.is_verified else stub.as_python())
+    return record.get("line") or (None if stub.has_own_inputs else stub.as_python())
 
 
 def extremes(record: Record) -> dict[str, float | None]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu_kit.devices.chips import CHIPS, NEW_CHIP
-from npu_kit.devices.formats import pack
-from npu_kit.devices.limits import LIMITS
+from npu_kit.ascend.chips import CHIPS, NEW_CHIP
+from npu_kit.ascend.formats import pack
+from npu_kit.ascend.limits import LIMITS
 from npu_kit.errors import Unsupported
 from npu_kit.judging.checking import check
 from npu_kit.judging.result import Result

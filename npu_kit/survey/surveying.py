@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from npu_kit.backends import find_backend
 from npu_kit.capture.findings import CALLS
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import Unsupported
@@ -38,12 +38,12 @@ def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) -> Iterator[Job]:
     for name in ASSUMPTIONS if find_backend(device).device.type == "npu" else ():
-        yield replace(Job.of(Case.parse("relu", device=device)), id=name, errand=partial(_tested, name))
+        yield replace(Job.of(Case.parse("relu", device=device)), id=name, task=partial(_tested, name))
     for keywords in kernels_of(device, ops):
         for seed in range(seeds):
             case = Case.parse(**keywords, device=device, seed=seed)
             job = Job.of(resized(case, 0, min(case.shape[0], _ROWS)) or case)
-            yield replace(job, errand=partial(_saved, folder, f"{CALLS}/{job.id}{SUFFIX}"))
+            yield replace(job, task=partial(_saved, folder, f"{CALLS}/{job.id}{SUFFIX}"))
 
 
 def named(record: Record, job: Job) -> Record:
@@ -55,7 +55,7 @@ def named(record: Record, job: Job) -> Record:
 
 def _tested(name: str, case: Case) -> Record:
     backend = find_backend(case.device)
-    result = Result({"op": ASSUMPTION, "dtype": "any", "shape": []}, backend.environment(), is_verified=True)
+    result = Result({"op": ASSUMPTION, "dtype": "any", "shape": []}, backend.environment(), has_own_inputs=True)
     try:
         with backend.running():
             ASSUMPTIONS[name](Card(result.environment))

@@ -14,12 +14,12 @@ from test_rules import results, streamed
 from torch_npu.testing import testcase
 
 import npu_kit as nk
+from npu_kit.ascend.limits import variants_of
+from npu_kit.ascend.npu_kernels import NPU_KERNELS
+from npu_kit.backends import find_backend
 from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.devices import find_backend
 from npu_kit.devices.launch import Launch
-from npu_kit.devices.limits import variants_of
-from npu_kit.devices.npu_kernels import NPU_KERNELS
 from npu_kit.errors import Unsupported
 from npu_kit.judging.checking import kernel_for, variant_of
 from npu_kit.ops import CATALOGUE

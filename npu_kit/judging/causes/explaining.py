@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_kit.judging.causes import patterns
 from npu_kit.judging.causes.cropping import piece_of, where_it_fails
-from npu_kit.judging.causes.fitting import Kind, Suspect, breaks_down, wrong_points
+from npu_kit.judging.causes.fitting import CandidateCause, Kind, breaks_down, wrong_points
 from npu_kit.judging.causes.suspects import suspects
 from npu_kit.judging.result import Evidence
 
@@ -61,7 +61,7 @@ def explain(
 
 def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str], list[str]]:
     """The claims that no failure refutes, and those that fit too loosely or too seldom to be named."""
-    found: list[Suspect] = []
+    found: list[CandidateCause] = []
     unproven: list[str] = []
     for suspect in suspects(failures[0]):
         if (found and not _is_rival(suspect, found[0])) or (suspect.kind is Kind.NOISE and not may_be_noise):
@@ -80,7 +80,7 @@ def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str]
     return (claims, []) if 0 < len(claims) <= _MOST_NAMED else ([], (claims or _merged(unproven))[:_MOST_NAMED])
 
 
-def _is_rival(later: Suspect, first: Suspect) -> bool:
+def _is_rival(later: CandidateCause, first: CandidateCause) -> bool:
     """Any other that fits says the same in other words, or says less."""
     return later.kind is first.kind is Kind.FORMULA or (later.kind is Kind.CONSTANT and first.kind <= Kind.SETTING)
 

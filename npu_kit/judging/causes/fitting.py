@@ -38,7 +38,7 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Suspect:
+class CandidateCause:
     claim: str  # "the kernel <does this>"
     fits: Callable[[Evidence], Fit]
     kind: Kind
@@ -88,8 +88,8 @@ def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
     return (is_nearer if nearer else fills_budget) or None
 
 
-def supposing(claim: str, kind: Kind, **changes: Any) -> Suspect:
-    return Suspect(claim, partial(held_to, nearer=kind < Kind.UNSTABLE, **changes), kind)
+def supposing(claim: str, kind: Kind, **changes: Any) -> CandidateCause:
+    return CandidateCause(claim, partial(held_to, nearer=kind < Kind.UNSTABLE, **changes), kind)
 
 
 def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> Fit:

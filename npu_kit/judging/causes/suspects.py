@@ -12,9 +12,9 @@ from torch import Tensor
 from npu_kit.dtypes import dtype_name, flush_subnormals, keep_bits
 from npu_kit.judging.causes.fitting import (
     MAX_WORK,
+    CandidateCause,
     Fit,
     Kind,
-    Suspect,
     breaks_down,
     held_to,
     looks_like_rounding,
@@ -22,7 +22,7 @@ from npu_kit.judging.causes.fitting import (
     supposing,
     wrong_points,
 )
-from npu_kit.judging.causes.spoilt import spoilt_results
+from npu_kit.judging.causes.output_faults import spoilt_results
 from npu_kit.judging.result import Evidence
 from npu_kit.ops.op import Formula
 
@@ -35,7 +35,7 @@ def _with_input(formula: Formula, position: int, change: Callable[[Tensor], Tens
     return lambda *xs, **options: formula(*(change(x) if i == position else x for i, x in enumerate(xs)), **options)
 
 
-def _other_formulas(evidence: Evidence) -> Iterator[Suspect]:
+def _other_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
     call, op = evidence.call, evidence.call.op
     yield from (supposing(claim, Kind.FORMULA, formula=formula) for claim, formula in op.rivals.items())
     for name, option in op.options.items():
@@ -60,10 +60,10 @@ def _other_formulas(evidence: Evidence) -> Iterator[Suspect]:
         return bool(ones) and held_to(replace(evidence, call=replace(evidence.call, grad_outputs=ones)))
 
     if evidence.assessment.failing[0].is_gradient:
-        yield Suspect("ignores the upstream gradient, as if it were all ones", ignores_upstream, Kind.SETTING)
+        yield CandidateCause("ignores the upstream gradient, as if it were all ones", ignores_upstream, Kind.SETTING)
 
 
-def _scaled_input(evidence: Evidence) -> Iterator[Suspect]:
+def _scaled_input(evidence: Evidence) -> Iterator[CandidateCause]:
     """The factor is fitted to the first output, by a few steps of Gauss-Newton."""
     call, got = evidence.call, evidence.observed.outputs[0]
     if got is None or not got.is_floating_point() or not 8 < call.op.work(call.inputs, call.options) <= MAX_WORK:
@@ -89,7 +89,7 @@ def _coarser(evidence: Evidence) -> list[torch.dtype]:
     return [low for low in _SHORT_TYPES if torch.finfo(low).eps > torch.finfo(evidence.call.dtype).eps]
 
 
-def _other_arithmetic(evidence: Evidence) -> Iterator[Suspect]:
+def _other_arithmetic(evidence: Evidence) -> Iterator[CandidateCause]:
     """Replayed exactly."""
     dtype = evidence.call.dtype
     for bits, like in ((10, "HF32, TF32"), (11, "HF32"), (7, "bfloat16")):
@@ -116,16 +116,16 @@ def _added_in(dtype: torch.dtype, rows: Tensor) -> Tensor:
     return reduce(lambda total, term: (total + term).to(dtype), rows.float().unbind(-1)).double()
 
 
-def _spelled(evidence: Evidence) -> Iterator[Suspect]:
+def _spelled(evidence: Evidence) -> Iterator[CandidateCause]:
     """As written by hand, with torch's ops in the case's dtype or in float32."""
     call = evidence.call
     if call.op.work(call.inputs, call.options) > MAX_WORK:
         return
     for dtype in dict.fromkeys((call.dtype, torch.float32)):
         steps = " with a rounding at each step (the stepwise grade)" * (dtype in _SHORT_TYPES)
-        for words, formulas in call.op.spellings.items():
+        for words, formulas in call.op.handwritten.items():
             claim = f"computes {words} in {dtype_name(dtype)}{steps}"
-            yield from (Suspect(claim, partial(replays, formula, dtype), Kind.REPLAY) for formula in formulas)
+            yield from (CandidateCause(claim, partial(replays, formula, dtype), Kind.REPLAY) for formula in formulas)
     is_written_out = call.op.as_written or call.dtype in _SHORT_TYPES
     if call.op.steps(call.inputs, call.options) < 64 and is_written_out and not call.op.is_one_call:
         claim = f"runs the formula in {dtype_name(call.dtype)}, with a rounding at each step (the stepwise grade)"
@@ -133,10 +133,12 @@ def _spelled(evidence: Evidence) -> Iterator[Suspect]:
             claim = (
                 "gives the very bits that torch's CPU kernels give for the reference, so one of those is this far off"
             )
-        yield Suspect(claim, lambda e: replays(partial(e.call.op.formula, **e.call.options), None, e), Kind.REPLAY)
+        yield CandidateCause(
+            claim, lambda e: replays(partial(e.call.op.formula, **e.call.options), None, e), Kind.REPLAY
+        )
 
 
-def _wider_budgets(evidence: Evidence) -> Iterator[Suspect]:
+def _wider_budgets(evidence: Evidence) -> Iterator[CandidateCause]:
     dtype, name = evidence.call.dtype, dtype_name(evidence.call.dtype)
     points = wrong_points(evidence)[0]
     for claim, formula in evidence.call.op.weaknesses.items():
@@ -175,7 +177,7 @@ def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options
     return tuple(map(cast, outputs)) if isinstance(outputs, tuple | list) else cast(outputs)
 
 
-def suspects(evidence: Evidence) -> Iterator[Suspect]:
+def suspects(evidence: Evidence) -> Iterator[CandidateCause]:
     """The most specific first."""
     yield from _other_formulas(evidence)
     yield from _spelled(evidence)

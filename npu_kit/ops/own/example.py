@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import DTYPES, same_bits
-from npu_kit.errors import BadInput, Unfollowed
+from npu_kit.errors import BadInput, NoBudgetRule
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
-from npu_kit.ops.own.holdings import Held, altered
+from npu_kit.ops.own.argument_state import Held, altered
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
 from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, shared_state
 
@@ -178,7 +178,7 @@ class Example(Op):
         arguments = Arguments.of(reference, kernel, args, kwargs)
         for own, x in zip(arguments.names, arguments.tensors, strict=True):
             if x.is_complex() or x.layout is not torch.strided or x.is_meta or x.is_nested:
-                raise Unfollowed(f"{own}, which is complex, sparse, nested or without values")
+                raise NoBudgetRule(f"{own}, which is complex, sparse, nested or without values")
         outline, first = outline_of(reference, arguments, arguments.tensors), arguments.tensors[0]
         has_gradients = any(y.requires_grad for y in outline.results.values())
         frozen = [name for name, x in zip(arguments.names, arguments.tensors, strict=True) if not x.requires_grad]

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Rounding
-from npu_kit.budget.noisy import Noisy, plainly
-from npu_kit.errors import Unfollowed
+from npu_kit.budget.tensor import BudgetTensor, plainly
+from npu_kit.errors import NoBudgetRule
 from npu_kit.ops.catalogue import CATALOGUE
 from npu_kit.ops.op import Formula, Op
 
@@ -61,7 +61,9 @@ class _Across(torch.autograd.Function):
     """Hands a tensor to another arithmetic, and its gradient back. `turn` is called when that comes."""
 
     @staticmethod
-    def forward(context: Any, x: Noisy, dtype: torch.dtype, arithmetic: Arithmetic, turn: Any = None) -> Noisy:
+    def forward(
+        context: Any, x: BudgetTensor, dtype: torch.dtype, arithmetic: Arithmetic, turn: Any = None
+    ) -> BudgetTensor:
         context.origin, context.turn = (x.dtype, x.arithmetic), turn
         return _handed(x, dtype, arithmetic)
 
@@ -73,20 +75,20 @@ class _Across(torch.autograd.Function):
 
 
 @plainly
-def _handed(x: Noisy, dtype: torch.dtype, arithmetic: Arithmetic | None) -> Noisy:
+def _handed(x: BudgetTensor, dtype: torch.dtype, arithmetic: Arithmetic | None) -> BudgetTensor:
     own, is_inward = x.estimate, dtype is torch.float64
     estimate = (
         Estimate(own.value, own.noise(x.arithmetic or Arithmetic()))
         if is_inward
         else Estimate(own.value, own.variance, Rounding.STEP, dtype)
     )
-    handed = Noisy(estimate, arithmetic, dtype)
+    handed = BudgetTensor(estimate, arithmetic, dtype)
     handed.memory.sources = x.memory.sources
     return handed
 
 
 @plainly
-def _hidden(x: Noisy, dim: int) -> Tensor:
+def _hidden(x: BudgetTensor, dim: int) -> Tensor:
     """A mask filled with the lowest number is at the edge of overflow, but gives 0 on either side of that edge."""
     value, low = x.estimate.value, -torch.finfo(x.dtype).max / HEADROOM
     return (value < low) & (value.amax(dim, keepdim=True) > low / 2)
@@ -94,7 +96,7 @@ def _hidden(x: Noisy, dim: int) -> Tensor:
 
 def _lists_results(data: Any) -> bool:
     """As in `torch.tensor([row.sum() for row in x])`, which would read their memory."""
-    return isinstance(data, list | tuple) and any(isinstance(x, Noisy) or _lists_results(x) for x in data)
+    return isinstance(data, list | tuple) and any(isinstance(x, BudgetTensor) or _lists_results(x) for x in data)
 
 
 def _stacked(data: Any) -> Tensor:
@@ -118,7 +120,8 @@ def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict
 
     hold_to(op.grade)
     handed = [
-        _Across.apply(x, torch.float64, inner) if isinstance(x, Noisy) and x.is_floating_point() else x for x in inputs
+        _Across.apply(x, torch.float64, inner) if isinstance(x, BudgetTensor) and x.is_floating_point() else x
+        for x in inputs
     ]
     return _Across.apply(formula(*handed, **options), dtype, outer, lambda: hold_to(op.backward_grade))
 
@@ -137,7 +140,10 @@ class Layers(TorchFunctionMode):
         if function in (torch.tensor, torch.as_tensor) and arguments and _lists_results(arguments[0]):
             return _stacked(arguments[0]).detach().to(dtype=keywords.get("dtype"))
         is_plain = (
-            arguments and isinstance(arguments[0], Noisy) and not keywords.get("inplace") and "out" not in keywords
+            arguments
+            and isinstance(arguments[0], BudgetTensor)
+            and not keywords.get("inplace")
+            and "out" not in keywords
         )
         if name in (*_OPS, "nan_to_num") and is_plain and not isinstance(function, OpOverloadPacket):
             returned = getattr(self, name)(*arguments, **keywords)
@@ -215,7 +221,7 @@ class Layers(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor:
         if dropout_p:
-            raise Unfollowed("attention with dropout, whose result is random", "Set dropout_p to 0.")
+            raise NoBudgetRule("attention with dropout, whose result is random", "Set dropout_p to 0.")
         usual = q.dim() == k.dim() == 4 and q.numel() and k.numel() and len(q) == len(k) and q.shape[1] >= k.shape[1]
         if usual and (attn_mask is None or attn_mask.dtype is torch.bool):
             return self._run("attention", q, k, v, attn_mask, is_causal=is_causal, scale=scale)

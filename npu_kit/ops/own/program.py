@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
 from npu_kit.errors import BadInput
-from npu_kit.ops.own.holdings import Held, copied, held, private, tensors_within
+from npu_kit.ops.own.argument_state import Held, copied, copy_if_mutable, held, tensors_within
 
 Function = Callable[..., Any]
 
@@ -65,7 +65,7 @@ class Arguments:
         roots = {f"args[{at}]": name for at, name in enumerate(positional)}
         roots |= {f"kwargs[{key!r}]": key for key in kwargs or {}} | {f"state[{name!r}]": name for name in state}
         roots |= {f"inputs[{at}]": name for at, name in enumerate(names)}
-        leaves = [private(x, {id(y): y for y in tensors}) for _, x in paths]
+        leaves = [copy_if_mutable(x, {id(y): y for y in tensors}) for _, x in paths]
         return cls(tensors, names, leaves, structure, state, [*inner.values(), *state.values()], roots)
 
     def name_of(self, place: str) -> str:
@@ -74,7 +74,7 @@ class Arguments:
     def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """The args, the kwargs and the state, with these in the places of the example's tensors."""
         own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
-        leaves = [own[id(x)] if isinstance(x, Tensor) else private(x, own) for x in self.leaves]
+        leaves = [own[id(x)] if isinstance(x, Tensor) else copy_if_mutable(x, own) for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
 

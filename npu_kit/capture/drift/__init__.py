@@ -1,0 +1,1 @@
+"""`nk.drift`: find the calls from which a metric's rounding error comes."""

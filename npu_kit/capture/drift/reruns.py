@@ -1,0 +1,238 @@
+"""Run a program again with wider arithmetic beside its own. It sees its usual dtypes, and so takes its usual paths."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from npu_kit.capture.drift.float64_copies import Twins, computed
+from npu_kit.capture.live.gradients import unobserved
+from npu_kit.capture.live.kernels import Role, role_of
+from npu_kit.capture.live.mode import Beneath
+from npu_kit.capture.live.watcher import apart
+from npu_kit.capture.places import Place, Places
+from npu_kit.capture.readers.fused import FUSED_READERS
+from npu_kit.capture.readers.names import name_of, tensors_in
+from npu_kit.cases.interface import is_placeholder
+from npu_kit.errors import BadInput
+from npu_kit.ops.own.primitive import Arguments, Schema, schema_of
+
+_FUSED = {*FUSED_READERS, "linear", "matmul", "rms_norm", "scaled_dot_product_attention"}
+_CHOOSES = ("topk", "sort", "argmax", "argmin", "max", "min")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the program, with its arguments as they were before it."""
+
+    schema: Schema
+    arguments: Arguments
+    results: list[Any]
+    place: Place
+
+
+class _FusedCalls(TorchFunctionMode):
+    """On an NPU each is one step. The stand-in's would otherwise go round the dispatcher."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any], FrameType], Any]) -> None:
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of(func)) in _FUSED and tensors_in((args, kwargs or {}))[0].device.type == "npu":
+            library = torch.ops.npu if name in FUSED_READERS else torch.ops.aten
+            return self._handle(getattr(library, name).default, args, kwargs or {}, sys._getframe())
+        return func(*args, **(kwargs or {}))
+
+
+class Rerun:
+    """Afterwards the random streams, and the tensors from outside that it wrote to, are as they were."""
+
+    def __init__(self, twins: Twins) -> None:
+        self.twins, self.unfollowed = twins, Counter[str]()
+        self._places = Places()
+        self._is_within = False  # a call that is one step
+        self._made: set[int] = set()  # the storages that the run itself allocated
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def follow(self, step: Step) -> None:
+        """Called in another thread, which has autograd and no modes. Here the program just runs."""
+
+    def run(self, program: Callable[[], Any]) -> tuple[float, Tensor]:
+        """The metric, and its twin."""
+        accelerator = torch.accelerator.current_accelerator()
+        devices = range(torch.accelerator.device_count()) if accelerator else []
+        with (
+            torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"),
+        ):
+            try:
+                with _FusedCalls(self._call), Beneath(self._call):
+                    metric = program()
+                if not isinstance(metric, Tensor) or metric.numel() != 1 or not metric.is_floating_point():
+                    got = (
+                        f"a {metric.dtype} tensor of shape {tuple(metric.shape)}"
+                        if isinstance(metric, Tensor)
+                        else type(metric).__name__
+                    )
+                    raise BadInput(
+                        f"The metric must be a floating-point scalar tensor, not {got}. Give one as metric=."
+                    )
+                return metric.item(), apart(lambda: self.twins.read(metric).reshape(()))
+            finally:
+                for x, before in reversed(self._overwritten):
+                    _overwrite(x, before)
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if self._is_within:
+            return function(*args, **kwargs)
+        if not isinstance(function, torch._ops.OpOverload):
+            self.unfollowed[function.__name__] += 1
+            return function(*args, **kwargs)
+        schema, role = schema_of(function), role_of(function)
+        if schema.name == "_local_scalar_dense":
+            return self.number(function(*args), args[0])
+        if role is Role.LOOKS:
+            return function(*args, **kwargs)
+        if (site := self._places.site(frame)[0]) is None:
+            with unobserved():
+                self.unfollowed.update(["an emulated kernel"] * any(map(self.twins.has, tensors_in(args))))
+            return function(*args, **kwargs)
+        with unobserved():
+            arguments = schema.bind(args, kwargs)
+            before = arguments | {name: self._kept(arguments.get(name)) for name in schema.written if name in arguments}
+        self._is_within = True
+        try:
+            returned = function(*args, **kwargs)
+        finally:
+            self._is_within = False
+        with unobserved():
+            results = schema.results(arguments, returned)
+            self._made.update(
+                y.untyped_storage()._cdata for y in tensors_in(results) if not function._schema.is_mutable
+            )
+        if role is not Role.ALLOCATES and any(x.is_floating_point() for x in tensors_in([arguments, results])):
+            apart(partial(self._follow, Step(schema, before, results, site.place), role))
+        return returned
+
+    def number(self, own: Any, x: Tensor) -> Any:
+        """What `.item()` gives the program."""
+        return own
+
+    def _kept(self, written: Any) -> Any:
+        """A copy, with the same twin."""
+
+        def keep(x: Tensor) -> Tensor:
+            copy = x.detach().clone(memory_format=torch.contiguous_format)
+            if x.untyped_storage()._cdata not in self._made:
+                self._overwritten.append((x, copy))
+            if self.twins.has(x):
+                apart(lambda: self.twins.write(copy, self.twins.read(x)))
+            return copy
+
+        return tree_map_only(Tensor, keep, written)
+
+    def _follow(self, step: Step, role: Role) -> None:
+        if torch.Tag.nondeterministic_seeded not in step.schema.overload.tags or role is Role.COMPUTES:
+            try:
+                return self.follow(step)
+            except Exception:  # no float64 kernel, say: its results count as given
+                self.unfollowed[step.schema.name] += 1
+        for y in filter(self.twins.has, step.results):
+            self.twins.write(y, self.twins.widened(y))
+        return None
+
+
+class Widened(Rerun):
+    """The chosen modules compute from twins, and the program goes on with what they give."""
+
+    def __init__(self, twins: Twins, modules: Container[str | None] | None = None) -> None:
+        super().__init__(twins)
+        self._modules = modules
+        self.choices: list[Tensor] = []
+
+    def number(self, own: Any, x: Tensor) -> Any:
+        return apart(lambda: self.twins.read(x).item()) if self._modules is None and self.twins.has(x) else own
+
+    @torch.no_grad()
+    def follow(self, step: Step) -> None:
+        is_chosen = self._modules is None or step.place.module in self._modules
+        widens = step.schema.name == "_to_copy" and step.results[0].element_size() > 2  # as `logits.float()` does
+        twins = computed(step.schema, step.arguments, self.twins.read, step.results) if is_chosen or widens else None
+        for y, twin in zip(step.results, twins or step.results, strict=True):
+            if y is None or twin is None or y.shape != twin.shape or (not twins and not self.twins.has(y)):
+                continue
+            if y.is_floating_point():
+                self.twins.write(y, self.twins.widened(twin))
+            if twins:
+                _overwrite(y, twin)
+        self.choices += _choices(step)
+
+
+@dataclass
+class Charged:
+    """A call's own error, as far as `weight` lets it into the twins."""
+
+    op: str
+    place: Place
+    weight: Tensor = field(default_factory=lambda: torch.tensor(0.5, dtype=torch.float64, requires_grad=True))
+
+
+class Halfway(Rerun):
+    """Each twin is its call's true result, plus half of the error that the call really made.
+
+    With all of every error the twins would be the program's values, and with none the true ones. So the metric's slopes
+    halfway add up to its drift, but for terms of the third order.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Twins(torch.float64, on_cpu=True))
+        self.charged: list[Charged] = []
+        self.choices: list[tuple[Tensor, Charged]] = []
+
+    def follow(self, step: Step) -> None:
+        schema, twins, charged = step.schema, self.twins, Charged(step.schema.name, step.place)
+        with torch.no_grad():
+            true = computed(schema, step.arguments, twins.widened, step.results)
+        is_touched = any(map(twins.has, tensors_in(step.arguments)))
+        halfway = computed(schema, step.arguments, twins.read, step.results) if is_touched else true
+        is_exact = True
+        for y, exact, twin in zip(step.results, true, halfway, strict=True):
+            if y is None or exact is None or not y.is_floating_point() or not y.shape == exact.shape == twin.shape:
+                continue
+            real = twins.widened(y)
+            if twin.grad_fn and is_placeholder(twin.grad_fn):
+                twin, self.unfollowed[schema.name] = twin.detach(), 1
+            if y.element_size() == 1:  # a cast to float8 is part of the meaning, and has no error of its own
+                twin, exact = real, real
+            if (error := (real - exact).nan_to_num_(0.0, 0.0, 0.0)).any():
+                twin, is_exact = twin + charged.weight * error, False
+            if is_touched or not is_exact or twins.has(y):
+                twins.write(y, twin.double())
+        self.charged += [charged] * (not is_exact)
+        self.choices += [(indices, charged) for indices in _choices(step)]
+
+    def slopes(self, metric: Tensor) -> list[float]:
+        """One for each of `charged`."""
+        weights = [each.weight for each in self.charged]
+        if not metric.requires_grad:
+            return [0.0] * len(weights)
+        found = apart(partial(torch.autograd.grad, metric, weights, materialize_grads=True))
+        return [slope.nan_to_num(0.0, 0.0, 0.0).item() for slope in found]
+
+
+def _overwrite(x: Tensor, values: Tensor) -> None:
+    """Autograd is not told."""
+    with torch.inference_mode(x.is_inference()):
+        x.data.copy_(values.detach().to(x.dtype))
+
+
+def _choices(step: Step) -> list[Tensor]:
+    indices = [y for y in step.results if y is not None and not y.is_floating_point()]
+    return [y.cpu().clone() for y in indices if step.schema.name in _CHOOSES]

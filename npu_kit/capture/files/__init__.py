@@ -1,0 +1,1 @@
+"""`npu-kit judge`: judge the saved calls and msprobe dumps in a folder."""

@@ -1,0 +1,105 @@
+"""`npu-kit judge`: find the saved calls and msprobe dumps at a path, and judge them."""
+
+import zipfile
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from npu_kit.ascend.chips import CHIPS
+from npu_kit.capture.files.cases_from_dump import grid_of
+from npu_kit.capture.files.dumps import Dump
+from npu_kit.capture.files.msprobe import DumpJudge
+from npu_kit.capture.findings import CALLS, MAX_SAVED_BYTES, Finding, Findings
+from npu_kit.capture.live.session import parse_grade
+from npu_kit.capture.places import Place
+from npu_kit.capture.recorded import UNKNOWN_DEVICE, Recorded
+from npu_kit.capture.saved import SUFFIX, load
+from npu_kit.errors import BadInput, unknown
+from npu_kit.judging.checking import run_case
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.runs.folder import write_beside
+
+GRID = "grid.yml"
+_OTHER_DEVICES = ("cpu", "cuda")
+
+
+def judge_stored(
+    findings: Findings, path: Path, *, made_on: str | None, hf32: bool, require: str | None
+) -> Path | None:
+    """Returns the grid, if there were entries without tensors. With a device to replay on, its cases are run too."""
+    if path.suffix == ".zip" and path.is_file():
+        with TemporaryDirectory() as folder:
+            return judge_stored(findings, _unpacked(path, Path(folder)), made_on=made_on, hf32=hf32, require=require)
+    out, device, require = findings.out, findings.device, parse_grade(require)
+    assert out
+    if not path.exists():
+        raise BadInput(f"There is no file or folder {path}.")
+    files = [path] if path.is_file() else _files_under(path, out)
+    if not files:
+        raise BadInput(f"{path} holds no saved call (*{SUFFIX}) and no msprobe dump (dump.json).")
+    root = path if path.is_dir() else path.parent
+    dumps = DumpJudge(findings, environment=_environment(made_on), hf32=hf32, require=require)
+    # A lone file is read before the folder is touched: if it is bad, that is bad input and nothing is replaced.
+    opened = {files[0]: _open(files[0], root)} if len(files) == 1 else {}
+    with findings.gathering([file.resolve() for file in files]):
+        for file in files:
+            try:
+                content = opened.get(file) or _open(file, root)
+            except BadInput as error:
+                lost = Result(
+                    {"op": "unknown", "dtype": "unknown", "shape": []}, UNKNOWN_DEVICE, Verdict.ERROR, str(error)
+                )
+                findings.add(Finding(Place(entry=file.relative_to(root).as_posix()), calls=1), lost)
+                continue
+            if isinstance(content, Dump):
+                dumps.judge(content)
+            else:
+                recorded, place = content
+                recorded = replace(recorded, hf32=hf32 or recorded.hf32, require=require or recorded.require)
+                is_in_place = not device and file.resolve().parent == (out / CALLS).resolve()
+                findings.judge(
+                    Finding(place, calls=1, saved=out / CALLS / file.name if is_in_place else None), recorded
+                )
+        if cases := list(dumps.cases.values()):
+            grid = write_beside(out / GRID, grid_of(cases))
+        for case in cases if device else ():
+            findings.add(
+                Finding(Place(entry=grid.name), calls=1), run_case(case.changed(device=device, require=require))
+            )
+    return grid if cases else None
+
+
+def _unpacked(archive: Path, folder: Path) -> Path:
+    """The saved calls of a survey."""
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            calls = [member for member in packed.infolist() if member.filename.endswith(SUFFIX)]
+            if not 0 < sum(member.file_size for member in calls) <= MAX_SAVED_BYTES:
+                raise BadInput(f"{archive} holds no saved call, or more than {MAX_SAVED_BYTES // 2**30} GiB of them.")
+            packed.extractall(folder, calls)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise BadInput(f"Cannot read {archive}: {error}.") from None
+    return folder
+
+
+def _files_under(folder: Path, out: Path) -> list[Path]:
+    """Not the copies that an earlier `judge` left in a folder of results inside it."""
+    found = sorted(filter(Path.is_file, [*folder.rglob(f"*{SUFFIX}"), *folder.rglob("dump.json")]))
+    is_inside = out.resolve() != folder.resolve() and out.resolve().is_relative_to(folder.resolve())
+    return [file for file in found if not (is_inside and file.resolve().is_relative_to(out.resolve()))]
+
+
+def _open(file: Path, root: Path) -> Dump | tuple[Recorded, Place]:
+    return Dump(file, root) if file.suffix == ".json" else load(file)
+
+
+def _environment(made_on: str | None) -> dict[str, Any]:
+    if made_on is None:
+        return UNKNOWN_DEVICE | {"device": "msprobe dump"}
+    if (family := made_on.strip().lower()) in _OTHER_DEVICES:
+        return UNKNOWN_DEVICE | {"device": family}
+    if family not in CHIPS:
+        raise unknown("chip or device", made_on, [*CHIPS, *_OTHER_DEVICES])
+    return UNKNOWN_DEVICE | {"device": "npu", "chip": family, "family": family}

@@ -1,0 +1,179 @@
+"""Copy the gradients that enter and leave one call, with hooks that leave the autograd graph as it is."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from npu_kit.capture.readers.reading import Arrange, unchanged
+from npu_kit.dtypes import bits_of
+
+Edge = tuple[Any, int]  # an autograd node, and which of its forward results
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The program's own modes, such as a FLOP counter, do not see what happens here."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def cpu_copy(x: Tensor) -> Tensor:
+    """A plain tensor with the same values. Call it `unobserved`."""
+    if type(x) in (Tensor, torch.nn.Parameter):
+        x = x.detach().resolve_neg()
+        # As integers, since the kernel that copies floats may be the faulty one.
+        return bits_of(x).clone().view(x.dtype) if x.is_cpu and not x._is_zerotensor() else x.to("cpu", copy=True)
+    plain = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+    plain.copy_(x)
+    return plain
+
+
+def _within_base(view: Tensor) -> Arrange:
+    """From a gradient of the view's base, to the view's part of it."""
+    base = view._base
+    assert base is not None
+    whole, part = (
+        (base.shape, base.stride()),
+        (view.shape, view.stride(), view.storage_offset() - base.storage_offset()),
+    )
+    return lambda grad: grad.new_empty_strided(*whole).copy_(grad).as_strided(*part)
+
+
+def _edge(x: Tensor) -> Edge:
+    """A leaf has no node of its own yet, so it stands for itself."""
+    return (x.grad_fn, x.output_nr) if x.grad_fn else (id(x), 0)
+
+
+class Entrance:
+    """Where a call's arguments hang in the graph. It is noted before the call, since one in place moves them."""
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self._arguments = arguments
+        self._edges = [_edge(x) if x.requires_grad else None for x in arguments]
+        self._bases = [x._base if x._base is None else _edge(x._base) for x in arguments]
+        self.first_node = torch._C._autograd._get_sequence_nr()
+        edges = list(filter(None, self._edges))
+        self.tells_all_apart = len(edges) == len(set(edges))
+
+    def ports(self, returned: Sequence[Any]) -> dict[Edge, tuple[int, Arrange] | None]:
+        """Each edge's argument. None for a tensor that was passed twice, since its two gradients look alike."""
+        counts = Counter(self._edges)
+        ports: dict[Edge, tuple[int, Arrange] | None] = {}
+        for position, (x, edge, base) in enumerate(zip(self._arguments, self._edges, self._bases, strict=True)):
+            if edge and base and x is returned[0]:  # a view was written in place, which torch records on its base
+                ports[base] = position, _within_base(x)
+            elif edge:
+                ports[edge] = (position, unchanged) if counts[edge] == 1 else None
+        return ports
+
+
+class _Token:
+    """Only the hooks hold it, so it dies with the graph."""
+
+
+class Tap:
+    """Calls `when_over` once: after the first backward pass through the call, or when there can be none."""
+
+    def __init__(self, entrance: Entrance, returned: Sequence[Any], when_over: Callable[["Tap"], None]) -> None:
+        self.complete, self.is_all = False, entrance.tells_all_apart
+        self._pass: int | None = None
+        self._sums: dict[tuple[str, int], Tensor] = {}
+        token = _Token()
+        self.finish = weakref.finalize(token, when_over, self)
+        self.finish.atexit = False
+        exits = _exits(returned, entrance.first_node)
+        for (node, slot), (index, arrange) in exits.items():
+            node.register_prehook(partial(self._on_gradients, token, [(slot, "arriving", index, arrange)]))
+        for node, routes in _routes(exits, entrance.ports(returned), entrance.first_node):
+            node.register_hook(partial(self._on_gradients, token, routes))
+
+    def _on_gradients(self, token: _Token, routes: list[Any], grads: Sequence[Tensor | None], *_: Any) -> None:
+        if not self.finish.alive:
+            return
+        if self._pass != (current := torch._C._current_graph_task_id()):  # an earlier pass may have raised halfway
+            self._pass, self._sums = current, {}
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_end)
+        try:
+            with unobserved():
+                for slot, kind, index, arrange in routes:
+                    if (grad := grads[slot]) is not None:
+                        share, earlier = arrange(cpu_copy(grad)), self._sums.get((kind, index))
+                        self._sums[kind, index] = share if earlier is None else earlier + share
+        except Exception:  # a batched or sparse gradient: the program must go on
+            self.finish()
+
+    def _on_end(self) -> None:
+        self.complete = self.finish.alive
+        self.finish()
+
+    def take(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """The gradients that arrived, by the index of a result, and those that left, by an argument's position."""
+        sums, self._sums = self._sums if self.complete else {}, {}
+        arriving, inner, leaving = (
+            {index: grad for (its_kind, index), grad in sums.items() if its_kind == kind}
+            for kind in ("arriving", "inner", "leaving")
+        )
+        # Where one result is computed from another, as an LSTM's h is from its c, that share did not come from outside.
+        return {index: grad - inner[index] if index in inner else grad for index, grad in arriving.items()}, leaving
+
+
+def _exits(returned: Sequence[Any], first_node: int) -> dict[Edge, tuple[int, Arrange]]:
+    def is_new(y: Any) -> bool:
+        return isinstance(y, Tensor) and y.grad_fn is not None and y.grad_fn._sequence_nr() >= first_node
+
+    if len(returned) == 1 and is_new(base := returned[0]._base):  # a later write to a view bypasses the view's node
+        return {_edge(base): (0, _within_base(returned[0]))}
+    return {_edge(y): (index, unchanged) for index, y in reversed(list(enumerate(returned))) if is_new(y)}
+
+
+def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
+    """Those that a call added to the graph, but for its casts: gradients are read on the inner side of them."""
+    waiting, found = [y.grad_fn for y in returned], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and first_node <= node._sequence_nr() < 2**63:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node for node in found if node.name() != "ToCopyBackward0"}
+
+
+def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> Iterator[tuple[Any, list[Any]]]:
+    """The call's nodes that hand a gradient to one of its arguments, or to one of its own results."""
+    waiting = list(seen := {node for node, _ in exits})
+    while waiting:
+        node, routes = waiting.pop(), []
+        for slot, edge in enumerate(node.next_functions):
+            if edge[0] is None:
+                continue
+            if (port := _port_at(edge, ports)) is not None:
+                routes += [(slot, "leaving", *ports[port])] if ports[port] else []
+                continue
+            if edge in exits:
+                routes.append((slot, "inner", *exits[edge]))
+            if edge[0] not in seen and edge[0]._sequence_nr() >= first_node:
+                seen.add(edge[0])
+                waiting.append(edge[0])
+        if routes:
+            yield node, routes
+
+
+def _port_at(edge: Edge, ports: dict[Edge, Any]) -> Edge | None:
+    """A cast counts as part of its argument: autocast shares one among all the calls that use a weight."""
+    node = edge[0]
+    own = (id(node.variable), 0) if node.name() == "torch::autograd::AccumulateGrad" else edge
+    if own in ports:
+        return own
+    return _port_at(node.next_functions[0], ports) if node.name() == "ToCopyBackward0" else None

@@ -1,0 +1,124 @@
+"""`nk.register`: what a user's own op, autograd function or module should compute."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map
+
+from npu_kit.capture.live.gradients import cpu_copy
+from npu_kit.capture.readers.reading import NotCovered, Output, Reading
+from npu_kit.errors import BadInput
+from npu_kit.ops import OWN_OPS
+from npu_kit.ops.own.argument_state import copied, copy_if_mutable, held, tensors_within
+from npu_kit.ops.own.example import Example, left_at
+from npu_kit.ops.own.op import OwnOp
+from npu_kit.ops.own.program import flat_results
+
+Function = Callable[..., Any]
+_REGISTERED: dict[Any, "Registration"] = {}  # by an op's qualified name, or by a class
+# Each running watch adds a function that takes a reference, the function that it describes, its arguments, and a frame.
+INTERCEPTORS: list[Function] = []
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    function: Function
+    reuses: tuple[str, ...] = ()
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> Reading:
+        within = [y for x in tree_leaves((args, kwargs)) for y in tensors_within(x).values()]
+        copies = {id(y): cpu_copy(y).detach() for y in within}  # the call may change them
+        try:
+            args, kwargs = tree_map(lambda x: copy_if_mutable(x, copies), (args, kwargs))
+            op = Example.of(self.function, None, args, kwargs, name=self.name)
+        except BadInput as error:
+            raise NotCovered(str(error).rstrip(".")) from None
+        require = self.function.grade if isinstance(self.function, OwnOp) else None
+        outputs = list(map(Output, range(len(op.output_names))))
+        return _OwnReading(op, op.arguments.tensors, {}, outputs, require=require, reuses=self.reuses)
+
+
+class _OwnReading(Reading):
+    op: Example
+
+    def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
+        inputs = [originals.get(id(x), x) for x in self.op.arguments.tensors]
+        return [*flat_results(result).values(), *left_at(self.op.places, held(*given, {}, inputs))]
+
+
+def register(target: Any, reference: Function, *, reuses: str | Iterable[str] = ()) -> None:
+    """Have `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
+
+    `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the
+    same arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
+    `reuses` names the arguments that the kernel overwrites on purpose.
+    """
+    reuses = (reuses,) if isinstance(reuses, str) else tuple(reuses)
+    if not callable(reference):
+        raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
+    if isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
+        if issubclass(target, Module) and target not in _REGISTERED:
+            target.forward = _intercepted(target, target.forward)
+        _REGISTERED[target] = Registration(target.__name__, reference, reuses)
+    elif (name := _qualified(getattr(target, "_opoverload", target))) and not name.startswith("aten::"):
+        _REGISTERED[name] = Registration(name.replace("::", "."), reference, reuses)
+    else:
+        raise BadInput(
+            f"Cannot register {target!r}. Name an op of your own, as in torch.ops.mine.gelu or 'mine::gelu'; "
+            "or give the class of an autograd.Function or of a module."
+        )
+
+
+def _qualified(target: Any) -> str | None:
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return (target.overloadpacket if isinstance(target, OpOverload) else target)._qualified_op_name
+    return target if isinstance(target, str) and all(map(str.isidentifier, target.partition("::")[::2])) else None
+
+
+def reference_of(target: Any) -> Registration | None:
+    """An op that nobody registered has that of `define_op` with its name, if there is one."""
+    if not _REGISTERED and not OWN_OPS:
+        return None
+    if isinstance(target, type) or not (name := _qualified(target)):
+        return _REGISTERED.get(target) if isinstance(target, type) else None
+    own = None if name.startswith("aten::") else OWN_OPS.get(name.partition("::")[2].lower())
+    return _REGISTERED.get(name) or (Registration(own.name, own) if isinstance(own, OwnOp) else None)
+
+
+def _tensors_of(module: Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _intercepted(kind: type, forward: Function) -> Function:
+    """Its parameters become arguments, so that their gradients are judged as well."""
+
+    @wraps(forward)
+    def run(module: Module, *args: Any, **kwargs: Any) -> Any:
+        if not INTERCEPTORS:
+            return forward(module, *args, **kwargs)
+
+        def reference(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
+            twin = copied(module, {id(x): own[name] for name, x in _tensors_of(module).items() if name in own})
+            returned = _REGISTERED[kind].function(twin, *args, **kwargs)
+            own |= _tensors_of(twin)
+            return returned
+
+        def function(*args: Any, own: dict[str, Tensor], **kwargs: Any) -> Any:
+            returned = forward(module, *args, **kwargs)
+            own |= _tensors_of(module)
+            return returned
+
+        keywords = kwargs | {"own": _tensors_of(module)}
+        return INTERCEPTORS[-1](
+            replace(_REGISTERED[kind], function=reference), function, args, keywords, sys._getframe()
+        )
+
+    return run

@@ -1,0 +1,245 @@
+"""Calls that have a reference as a whole: the catalogue's ops, and what users have registered.
+
+Many never reach the dispatcher in one piece. Each is judged with its gradients, and stands for its ATen calls.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import _StopRecomputationError
+
+from npu_kit.capture.live.gradients import Entrance, Tap, cpu_copy, nodes_within, unobserved
+from npu_kit.capture.live.overwrites import fail_if_overwritten
+from npu_kit.capture.live.registrations import Registration
+from npu_kit.capture.live.sampling import SMALL, Group, form_of
+from npu_kit.capture.live.watcher import Watcher
+from npu_kit.capture.readers.fused import FUSED_READERS
+from npu_kit.capture.readers.names import read, tensors_in
+from npu_kit.capture.readers.reading import Reading, ensure_readable, only_if
+from npu_kit.capture.recorded import Recorded
+from npu_kit.errors import BadInput
+from npu_kit.judging.result import Result, Verdict
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A call that the program is about to make."""
+
+    name: str
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    reference: Registration | None = None  # else it is the catalogue's
+
+    @property
+    def given(self) -> tuple[Any, dict[str, Any]]:
+        return self.args, {key: value for key, value in self.kwargs.items() if key != "out"}
+
+
+@dataclass(eq=False)
+class _Sample:
+    group: Group
+    is_due: bool  # else it was taken only in the hope of a backward pass
+    reading: Reading  # of the copies
+    arguments: list[Tensor]  # the copies
+    recorded: Recorded
+    held: int = 0
+
+
+class WholeCalls:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self._waiting: dict[Tap, _Sample] = {}
+        self._over: deque[Tap] = deque()
+
+    def call(self, whole: Whole, frame: FrameType) -> Any:
+        """Runs the function exactly once."""
+        watcher, group = self.watcher, None
+        try:
+            with torch._C.DisableTorchFunction():
+                tensors = tensors_in(whole.given)
+                group = None if watcher.thread.whole else self._count(whole, tensors, frame)
+                has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+                tap = group and has_graph and 2 * sum(x.nbytes for x in tensors) <= watcher.room
+        except Exception as error:
+            watcher.note_mishap(whole.name, error)
+        if group is None:
+            return whole.function(*whole.args, **whole.kwargs)
+        if (is_due := group.is_due(watcher.every)) or (tap and group.backward_tries and not group.not_covered):
+            self.judge_finished()
+            return self._sample(group, whole, is_due=is_due, tap=bool(tap))
+        return self._run(group, whole, claims_backward=has_graph and group.has_backward)
+
+    def _count(self, whole: Whole, tensors: list[Tensor], frame: FrameType) -> Group | None:
+        only_if(any(x.is_floating_point() and x.numel() for x in tensors), "no values")
+        only_if(not torch._C._are_functorch_transforms_active(), "transformed")
+        only_if(
+            not any(x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode") for x in tensors), "fake"
+        )
+        ensure_readable(tensors)
+        if (site := self.watcher.places.site(frame)[0]) is None:
+            return None
+        function = whole.reference or whole.function
+        form = function, form_of(whole.args), *whole.kwargs, form_of([*whole.kwargs.values()]), _autocast(tensors[0])
+        is_small = sum(x.numel() for x in tensors) <= SMALL
+        return self.watcher.groups.count(whole.name, site, None, form, is_small=is_small)
+
+    def _run(self, group: Group, whole: Whole, *, claims_backward: bool) -> Any:
+        """The ATen calls within it are left to the dispatcher if the call as a whole is not covered."""
+        thread, first_node = self.watcher.thread, torch._C._autograd._get_sequence_nr()
+        thread.whole, seen = None if group.not_covered else group, thread.seen
+        try:
+            result = whole.function(*whole.args, **whole.kwargs)
+        finally:
+            thread.whole = None
+        if thread.seen == seen:  # its kernel went round the dispatcher
+            group.forward_calls, group.finding.kernels[group.name] = group.forward_calls + 1, None
+        if claims_backward and not group.not_covered:
+            with torch._C.DisableTorchFunction():
+                for node in nodes_within(tensors_in([result]), first_node):
+                    node.metadata[id(self.watcher)] = group
+        return result
+
+    def _read(self, whole: Whole) -> tuple[Reading, list[Tensor]]:
+        """On copies, which come with it."""
+        if not whole.reference:
+            first, out = read(whole.name, *whole.given).first, whole.kwargs.get("out")
+            only_if(out is None or out.dtype == first.dtype, "out has another dtype")
+        copies: dict[int, Tensor] = {}  # a tensor that is passed twice stays one
+        args, kwargs = tree_map_only(Tensor, lambda x: copies.setdefault(id(x), cpu_copy(x)), whole.given)
+        if whole.reference:
+            reading = self.watcher.apart(partial(whole.reference.read, args, kwargs))
+        else:
+            reading = read(whole.name, args, kwargs)
+            reading.ensure_settles()
+        return reading, tensors_in((args, kwargs))
+
+    def _sample(self, group: Group, whole: Whole, *, is_due: bool, tap: bool) -> Any:
+        watcher, reading = self.watcher, None
+        with watcher.excused(group), unobserved():
+            tensors = tensors_in(whole.given)
+            entrance, device, autocast = Entrance(tensors) if tap else None, tensors[0].device, _autocast(tensors[0])
+            is_strided = not tensors[0].is_contiguous()
+            reading, copies = self._read(whole)
+            group.not_covered = None
+        if reading is None:
+            return self._run(group, whole, claims_backward=False)
+        claims_backward = group.has_backward or (entrance is not None and entrance.tells_all_apart)
+        written = watcher.thread.written = []
+        try:
+            result, fallbacks = watcher.run(partial(self._run, group, whole, claims_backward=claims_backward), device)
+        except Exception as error:
+            with watcher.excused(group), unobserved():
+                only_if(not isinstance(error, _StopRecomputationError), "checkpointing cut it short")
+                self._note_raised(group, reading, device, error)
+            raise
+        finally:
+            watcher.thread.written = None
+        with watcher.excused(group):
+            with unobserved():
+                originals = dict(zip(map(id, copies), tensors, strict=True))
+                returned = reading.returned(result, whole.given, originals)
+                outputs = [
+                    cpu_copy(y) if index in reading.used or whole.reference else None
+                    for index, y in enumerate(returned)
+                ]
+                if autocast and reading.op == "cross_entropy" and device.type != "cpu":  # only its last step is widened
+                    outputs = [y.to(reading.first.dtype) for y in outputs if y is not None]
+                with torch.autocast("cpu", enabled=False):
+                    recorded = reading.record(outputs, autocast=autocast, strided=is_strided)
+                self._describe(recorded, group, device)
+                if fallbacks:
+                    cause = f"{fallbacks[0]} fell back to the CPU, so the device was not tested."
+                    recorded.imposed = Verdict.INCONCLUSIVE, cause
+                fail_if_overwritten(recorded, reading.only_read(recorded, originals), written)
+                sample = _Sample(group, is_due, reading, copies, recorded)
+                if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
+                    self._await_gradients(sample, entrance, returned)
+                    return result
+            if entrance:
+                group.backward_tries = 0  # the op has no gradients
+            watcher.apart(partial(self._conclude, sample, {}, {}, is_all=False))
+        return result
+
+    def _note_raised(self, group: Group, reading: Reading, device: torch.device, error: Exception) -> None:
+        """A call that torch's CPU kernel refuses too is the program's mistake, and no finding."""
+        recorded = Recorded(reading.op, reading.options, reading.arranged(reading.first.dtype, autocast=False), [])
+        self._describe(recorded, group, device)
+
+        def conclude() -> None:
+            with suppress(BadInput):
+                if not recorded.replay("cpu")[0].figures:
+                    return
+                verdict = Verdict.UNSUPPORTED if isinstance(error, NotImplementedError) else Verdict.ERROR
+                recorded.imposed = verdict, f"The kernel raised {type(error).__name__}: {error}"
+                self.watcher.findings.add(group.finding, recorded.judge(), recorded)
+
+        self.watcher.apart(conclude)
+
+    def _describe(self, recorded: Recorded, group: Group, device: torch.device) -> None:
+        self.watcher.placed(recorded, device).variant = group.name if group.name in FUSED_READERS else "torch"
+
+    def _await_gradients(self, sample: _Sample, entrance: Entrance, returned: list[Any]) -> None:
+        with self.watcher.lock:
+            tap = Tap(entrance, returned, self._over.append)
+            sample.held = 2 * sum(x.nbytes for x in (*sample.arguments, *sample.recorded.outputs))
+            sample.group.backward_tries = max(0, sample.group.backward_tries - 1)
+            self._waiting[tap] = sample
+            self.watcher.room -= sample.held
+
+    def judge_finished(self) -> None:
+        """Judge the samples whose gradients have come, or never will."""
+        with self.watcher.lock:
+            while self._over:
+                if sample := self._waiting.pop(tap := self._over.popleft(), None):
+                    self.watcher.room += sample.held
+                    with self.watcher.excused(sample.group):
+                        self.watcher.apart(lambda: self._conclude(sample, *tap.take(), is_all=tap.is_all))  # noqa: B023
+
+    def _conclude(
+        self, sample: _Sample, arriving: dict[int, Tensor], leaving: dict[int, Tensor], *, is_all: bool
+    ) -> None:
+        group, recorded, findings = sample.group, sample.recorded, self.watcher.findings
+        if arriving:
+            by_id = {id(sample.arguments[position]): grad for position, grad in leaving.items()}
+            sample.reading.add_backward(recorded, arriving, by_id)
+            group.backward_tries = 0
+            group.has_backward |= is_all and bool(recorded.grad_inputs)
+        if sample.is_due or recorded.grad_inputs:
+            try:
+                findings.add(group.finding, *self._verdict_on(group, recorded))
+            except Exception as error:
+                cause = f"npu_kit could not judge this call. {type(error).__name__}: {error}"
+                findings.add(group.finding, recorded.result(Verdict.INCONCLUSIVE, cause), recorded)
+
+    def _verdict_on(self, group: Group, recorded: Recorded) -> tuple[Result, Recorded]:
+        """Real gradients may cancel to nothing, as that of the keys' bias does. Such a one is counted as left out."""
+        result, recorded = self.watcher.findings.verdict_on(recorded, group.finding.judged)
+        if (
+            result.unjudged
+            and all(result.figures[name].is_gradient for name in result.unjudged)
+            and not recorded.imposed
+        ):
+            group.blind_to, (result.verdict, result.cause) = " and ".join(result.unjudged), result.without_them
+            result.notes.append(f"Left out, since too little of it could be judged: {group.blind_to}.")
+            for name in result.unjudged:
+                del result.figures[name], result.points[name]
+        return result, recorded
+
+    def close(self) -> None:
+        for tap in list(self._waiting):
+            tap.finish()
+        self.judge_finished()
+
+
+def _autocast(x: Tensor) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_on else None

@@ -1,0 +1,52 @@
+"""A chart as plain data. `plots` draws one with matplotlib, and `sketch` as SVG for the report."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npu_kit.report.scales import Scale
+from npu_kit.report.style import BUDGET_RANGE, FATES, Style
+
+
+@dataclass(frozen=True)
+class Dots:
+    style: Style
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Line(Dots):
+    """Dots that are joined, and not marked."""
+
+
+@dataclass(frozen=True)
+class Boxes:
+    style: Style
+    edges: np.ndarray  # (boxes, 4): left, right, bottom, top
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x: Scale
+    y: Scale
+    marks: list[Dots | Boxes]  # in the order of drawing
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    verdict: str
+    summary: list[str]
+    emulated: bool
+    panels: list[Panel] = field(default_factory=list)
+
+    @property
+    def legend(self) -> list[Style]:
+        styles = dict.fromkeys(mark.style for panel in self.panels for mark in panel.marks if mark.style.label)
+        return sorted(
+            styles,
+            key=lambda style: (
+                FATES.index(style) if style in FATES else len(FATES) + style.dashed + 2 * (style == BUDGET_RANGE)
+            ),
+        )

@@ -1,0 +1,61 @@
+"""Results as HTML, for notebooks and for the report. The templates escape all text."""
+
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader
+
+from npu_kit.judging.result import Result, Verdict, percent, seen
+from npu_kit.report import sketch, style
+from npu_kit.runs.records import Record, extremes, line_of, title_of
+
+_WORST_ELEMENTS = 5
+_LISTED_CASES = 8  # of an audit, for each verdict: many failures must not hide what could not be judged
+
+TEMPLATES = Environment(
+    loader=PackageLoader("npu_kit.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+)
+TEMPLATES.globals.update(seen=seen, style=style, sketch=sketch, extremes=extremes, Verdict=Verdict)
+TEMPLATES.filters.update(
+    number=style.number,
+    count="{:,}".format,
+    percent=percent,
+    link=lambda path: quote(str(path), errors="replace").lstrip("/"),  # always a file, below the page
+    page=lambda notebook: notebook.removesuffix(".ipynb") + ".html",
+)
+
+
+def macros() -> Any:
+    """The parts in templates/parts.html, as functions."""
+    return TEMPLATES.get_template("parts.html").module
+
+
+def outcome_html(outcome: Any) -> str:
+    return result_html(outcome) if isinstance(outcome, Result) else audit_html(outcome)
+
+
+def result_html(result: Result) -> str:
+    """Verdict, cause, grades, figures, the worst elements with their inputs, and the other rules' verdicts."""
+    record: Record = result.record() | {"worst": result.worst(_WORST_ELEMENTS)}
+    return str(macros().result(record, result.title))
+
+
+def audit_html(audit: Any) -> str:
+    """For the outcome of several cases: it has a `verdict`, a `cause` and `results`."""
+    results: list[Result] = list(audit.results)
+    groups = {word: [result for result in results if result.verdict == word] for word in style.VERDICT_COLOURS}
+    listed = [result for word, group in groups.items() if word != "pass" for result in group[:_LISTED_CASES]]
+    smallest = getattr(audit, "smallest", None)
+    return TEMPLATES.get_template("audit.html").render(
+        audit=audit,
+        emulated=any(result.emulated for result in results),
+        counts=[(word, len(group)) for word, group in groups.items() if group],
+        listed=listed,
+        unlisted=len(results) - len(groups["pass"]) - len(listed),
+        smallest=smallest and (smallest.record(), smallest.title),
+    )
+
+
+def card_html(record: Record, *, opened: bool) -> str:
+    """All that a record of a run holds, with its plot and the ways to see it again."""
+    return str(macros().card(record, title_of(record), line_of(record), opened))

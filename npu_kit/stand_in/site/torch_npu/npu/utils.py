@@ -1,7 +1,0 @@
-"""torch.npu.utils"""
-
-from npu_kit.stand_in.state import CHIP
-
-
-def is_support_inf_nan() -> bool:
-    return not CHIP.saturates

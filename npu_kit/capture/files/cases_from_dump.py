@@ -9,11 +9,11 @@ import yaml
 
 from npu_kit.ascend.limits import FUSED
 from npu_kit.capture.files.dumps import Dump
-from npu_kit.capture.readers.reading import NotCovered, Reading, only_if
 from npu_kit.cases.case import Case
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import BadInput
 from npu_kit.ops import CATALOGUE
+from npu_kit.reading.reading import NotCovered, Reading, only_if
 
 # An op's sizes, from its inputs.
 _SIZES: dict[str, Callable[..., dict[str, Any]]] = {

@@ -12,10 +12,11 @@ from npu_kit.capture.files.dumps import Dump, Entry, Unreadable
 from npu_kit.capture.findings import Finding, Findings
 from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import READERS, computes, in_order, plain_name, read, tensors_in
-from npu_kit.capture.readers.reading import NotCovered, Reading, only_if
+from npu_kit.capture.readers.recording import add_backward, record
 from npu_kit.capture.recorded import Recorded
 from npu_kit.cases.case import Case
 from npu_kit.judging.result import Result, Verdict
+from npu_kit.reading.reading import NotCovered, Reading, only_if
 
 _LIBRARIES = ("Functional", "Tensor", "Torch", "VF", "NPU", "Aten")
 # A dump does not record a module's settings, so only the classes without any can be read.
@@ -69,7 +70,7 @@ class DumpJudge:
         reading = read(name, arguments, keywords)
         returned = _returned(dump, entry, reading, load=True)
         autocast = reading.looks_autocast(returned[reading.outputs[0].index].dtype)
-        forward = reading.record(returned, autocast=autocast, strided=True)  # a dump has no strides
+        forward = record(reading, returned, autocast=autocast, strided=True)  # a dump has no strides
         forward = replace(forward, variant=name if name in FUSED_READERS else "torch", **self._settings)
         if not _has_tensors(entry.backward):
             return forward
@@ -87,7 +88,7 @@ class DumpJudge:
             else _attributions(name, reading, given, arriving, leaving)
         ):
             attempts.append(replace(forward, notes=list(forward.notes)))
-            reading.add_backward(attempts[-1], {i: g for i, g in enumerate(arriving) if g is not None}, by_id)
+            add_backward(reading, attempts[-1], {i: g for i, g in enumerate(arriving) if g is not None}, by_id)
         if not attempts:
             forward.notes.append("Judged forward only: msprobe saved the gradients of the call's last step alone.")
             return forward

@@ -19,10 +19,10 @@ from npu_kit.capture.live.sampling import Group, form_of
 from npu_kit.capture.live.watcher import Watcher
 from npu_kit.capture.places import Site
 from npu_kit.capture.readers.names import tensors_in
-from npu_kit.capture.readers.reading import NotCovered, ensure_readable, only_if
 from npu_kit.capture.recorded import Recorded
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops.own.primitive import MADE_IN_STEPS, schema_of
+from npu_kit.reading.reading import NotCovered, ensure_readable, only_if
 
 _META = torch.device("meta")
 _BLIND = "too little could be judged"

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_kit.capture.readers.reading import Arrange, unchanged
 from npu_kit.dtypes import bits_of
+from npu_kit.reading.reading import Arrange, unchanged
 
 Edge = tuple[Any, int]  # an autograd node, and which of its forward results
 

@@ -17,10 +17,11 @@ from npu_kit.budget.interpreter import is_random
 from npu_kit.capture.live.gradients import cpu_copy
 from npu_kit.capture.live.registrations import reference_of
 from npu_kit.capture.readers.names import READERS, plain_name, read, tensors_in
-from npu_kit.capture.readers.reading import NotCovered, Reading, ensure_readable, only_if
+from npu_kit.capture.readers.recording import record
 from npu_kit.capture.recorded import Recorded
 from npu_kit.judging.rows import LARGE
 from npu_kit.ops.own.primitive import Arguments, Primitive, Schema, schema_of
+from npu_kit.reading.reading import NotCovered, Reading, ensure_readable, only_if
 
 _LOOKS = re.compile(
     r"_unsafe_view|unsafe_split\w*|set_|resize\w*|_local_scalar_dense|equal|is_\w+|sym_\w+|record_stream|_assert\w+"
@@ -105,10 +106,10 @@ class Copied:
         results = [y if y is None else _on_cpu(y) for y in results]
         schema, copies = self.schema, self.copies
         if reference := reference_of(schema.overload):
-            return reference.read(*schema.split(copies)).record(results, autocast=None, strided=False)
+            return record(reference.read(*schema.split(copies)), results, autocast=None, strided=False)
         for reading in self.as_catalogue_op(results):
             with suppress(NotCovered):
-                recorded = reading.record(results, autocast=None, strided=False)
+                recorded = record(reading, results, autocast=None, strided=False)
                 recorded.variant = "torch" if schema.overload.namespace == "aten" else schema.name
                 return recorded
         only_if(schema.overload.namespace == "aten", "no reference for these arguments")

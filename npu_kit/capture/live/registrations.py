@@ -13,13 +13,13 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
 from npu_kit.capture.live.gradients import cpu_copy
-from npu_kit.capture.readers.reading import NotCovered, Output, Reading
 from npu_kit.errors import BadInput
 from npu_kit.ops import OWN_OPS
 from npu_kit.ops.own.argument_state import copied, copy_if_mutable, held, tensors_within
 from npu_kit.ops.own.example import Example, left_at
 from npu_kit.ops.own.op import OwnOp
 from npu_kit.ops.own.program import flat_results
+from npu_kit.reading.reading import NotCovered, Output, Reading
 
 Function = Callable[..., Any]
 _REGISTERED: dict[Any, "Registration"] = {}  # by an op's qualified name, or by a class

@@ -15,9 +15,9 @@ from npu_kit.capture.findings import Findings
 from npu_kit.capture.live.non_finite import NonFinites
 from npu_kit.capture.live.sampling import Group, Groups
 from npu_kit.capture.places import Places
-from npu_kit.capture.readers.reading import NotCovered
 from npu_kit.capture.recorded import Recorded
 from npu_kit.errors import BadInput
+from npu_kit.reading.reading import NotCovered
 
 R = TypeVar("R")
 MAX_HELD = 4 * 2**30  # bytes of copies that wait to be judged; also at most a quarter of the free memory

@@ -23,10 +23,11 @@ from npu_kit.capture.live.sampling import SMALL, Group, form_of
 from npu_kit.capture.live.watcher import Watcher
 from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import read, tensors_in
-from npu_kit.capture.readers.reading import Reading, ensure_readable, only_if
+from npu_kit.capture.readers.recording import add_backward, ensure_mask_is_covered, only_read, record
 from npu_kit.capture.recorded import Recorded
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Result, Verdict
+from npu_kit.reading.reading import Reading, ensure_readable, only_if
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class WholeCalls:
             reading = self.watcher.apart(partial(whole.reference.read, args, kwargs))
         else:
             reading = read(whole.name, args, kwargs)
-            reading.ensure_settles()
+            ensure_mask_is_covered(reading)
         return reading, tensors_in((args, kwargs))
 
     def _sample(self, group: Group, whole: Whole, *, is_due: bool, tap: bool) -> Any:
@@ -154,12 +155,12 @@ class WholeCalls:
                 if autocast and reading.op == "cross_entropy" and device.type != "cpu":  # only its last step is widened
                     outputs = [y.to(reading.first.dtype) for y in outputs if y is not None]
                 with torch.autocast("cpu", enabled=False):
-                    recorded = reading.record(outputs, autocast=autocast, strided=is_strided)
+                    recorded = record(reading, outputs, autocast=autocast, strided=is_strided)
                 self._describe(recorded, group, device)
                 if fallbacks:
                     cause = f"{fallbacks[0]} fell back to the CPU, so the device was not tested."
                     recorded.imposed = Verdict.INCONCLUSIVE, cause
-                fail_if_overwritten(recorded, reading.only_read(recorded, originals), written)
+                fail_if_overwritten(recorded, only_read(reading, recorded, originals), written)
                 sample = _Sample(group, is_due, reading, copies, recorded)
                 if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
                     self._await_gradients(sample, entrance, returned)
@@ -210,7 +211,7 @@ class WholeCalls:
         group, recorded, findings = sample.group, sample.recorded, self.watcher.findings
         if arriving:
             by_id = {id(sample.arguments[position]): grad for position, grad in leaving.items()}
-            sample.reading.add_backward(recorded, arriving, by_id)
+            add_backward(sample.reading, recorded, arriving, by_id)
             group.backward_tries = 0
             group.has_backward |= is_all and bool(recorded.grad_inputs)
         if sample.is_due or recorded.grad_inputs:

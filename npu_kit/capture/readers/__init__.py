@@ -1,1 +1,1 @@
-"""Read a call of a torch or torch_npu function as a call of a catalogue op."""
+"""Find the reader of a function, and turn what it read into a `Recorded`."""

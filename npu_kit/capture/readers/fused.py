@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from npu_kit.capture.readers import fused_inference
-from npu_kit.capture.readers.masks import band, settle_fused_mask
-from npu_kit.capture.readers.reading import Arrange, Operand, Output, Reading, only_if, unchanged
-from npu_kit.capture.readers.torch_ops import Reader, elementwise, gated, gelu, linear, over_last_axes
+from npu_kit.reading.reading import Arrange, Operand, Output, Reading, only_if, unchanged
+from npu_kit.reading.torch_ops import Reader, elementwise, gated, gelu, linear, over_last_axes
 
 _NO_WINDOW = 2**31 - 1
 
@@ -109,6 +108,12 @@ def _as_bnsd(layout: str, width: int) -> Arrange:
     return lambda x: x.permute([layout.index(axis) for axis in "BNSD"])
 
 
+def band(queries: int, keys: int, *, before: int, after: int, shift: int) -> Tensor:
+    """Query i sees the keys from i + shift - before to i + shift + after."""
+    distance = torch.arange(keys) - torch.arange(queries)[:, None] - shift
+    return (distance >= -before) & (distance <= after)
+
+
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -164,7 +169,7 @@ def npu_fusion_attention(
         return window if sparse_mode > 1 else hidden == 0 if sparse_mode == 1 else (hidden == 0) & window
 
     inputs = [Operand(query, of_keys), Operand(key, of_keys), Operand(value, of_values), Operand(atten_mask, visible)]
-    return Reading("attention", inputs, {"scale": scale}, [Output(0, of_values)], settle=settle_fused_mask)
+    return Reading("attention", inputs, {"scale": scale}, [Output(0, of_values)], mask_is_finite=True)
 
 
 FUSED_READERS: dict[str, Reader] = {

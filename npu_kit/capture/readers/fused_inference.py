@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.capture.readers.reading import Operand, Output, Reading, only_if
-from npu_kit.capture.readers.torch_ops import Reader
+from npu_kit.reading.reading import Operand, Output, Reading, only_if
+from npu_kit.reading.torch_ops import Reader
 
 _HALVES = (torch.float16, torch.bfloat16, 5, 15)  # the schema takes a dtype by its number
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_kit.capture.readers.fused import FUSED_READERS
-from npu_kit.capture.readers.reading import NotCovered, Reading, only_if
-from npu_kit.capture.readers.torch_ops import TORCH_READERS
+from npu_kit.reading.reading import NotCovered, Reading, only_if
+from npu_kit.reading.torch_ops import TORCH_READERS
 
 READERS = TORCH_READERS | FUSED_READERS
 _SYNONYMS = {"self": "input", "x": "input", "axis": "dim", "keepdims": "keepdim"}

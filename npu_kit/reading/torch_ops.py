@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.capture.readers.masks import settle_additive_mask
-from npu_kit.capture.readers.reading import Operand, Output, Reading, only_if
+from npu_kit.reading.reading import Operand, Output, Reading, only_if
 
 Reader = Callable[..., Reading]
 
@@ -122,7 +121,7 @@ def attention(
     arrange = partial(_with_rank, 4)
     inputs = [*(Operand(x, arrange) for x in (query, key, value)), Operand(attn_mask, arrange, has_gradient=False)]
     options = {"is_causal": bool(is_causal), "scale": scale}
-    return Reading("attention", inputs, options, [Output(0, arrange)], settle=settle_additive_mask)
+    return Reading("attention", inputs, options, [Output(0, arrange)])
 
 
 def cross_entropy(

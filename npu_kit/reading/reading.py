@@ -1,15 +1,13 @@
 """How a call that a program wrote in torch's or torch_npu's spelling reads as a call of a catalogue op."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_kit.capture.recorded import Recorded
 from npu_kit.dtypes import DTYPES, dtype_name
-from npu_kit.errors import BadInput
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Plain
 
@@ -64,13 +62,13 @@ class Output:
 
 @dataclass
 class Reading:
-    op: Any  # as in `Recorded`
+    op: Any  # the name of a catalogue op, or the `Op` of a registered reference
     inputs: Sequence[Operand | Tensor | None]
     options: dict[str, Any] = field(default_factory=dict)
     outputs: Sequence[Output] = (Output(0),)
     converts: bool = False  # the call named a dtype, to which the input is cast first
     splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
-    settle: Callable[[Recorded], None] | None = None  # a last step that needs the values
+    mask_is_finite: bool = False  # the kernel hides a key by adding a large finite value, even for a boolean mask
     require: str | None = None
     reuses: Sequence[str] = ()  # inputs that the kernel may overwrite
 
@@ -86,21 +84,9 @@ class Reading:
     def _checks_its_dtypes(self) -> bool:
         return not isinstance(self.op, str) or isinstance(CATALOGUE[self.op], Plain)
 
-    def ensure_settles(self) -> None:
-        """Raises `NotCovered` before the call if its values would afterwards."""
-        if self.settle:
-            self.settle(Recorded(self.op, self.options, self.arranged(self.first.dtype, autocast=False), []))
-
     def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
         """The values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
         return list(result) if isinstance(result, tuple | list) else [result]
-
-    def only_read(self, recorded: Recorded, originals: dict[int, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """The inputs that the call must leave alone: each one's name, with the program's tensor and its copy."""
-        call = recorded.call
-        for name, x in zip(call.names, (operand.tensor for operand in self.operands), strict=False):
-            if x is not None and id(x) in originals and name not in (*call.op.written, *self.reuses):
-                yield name, originals[id(x)], x
 
     def looks_autocast(self, result: torch.dtype) -> bool:
         """For a call of which nobody recorded whether autocast was on."""
@@ -120,52 +106,3 @@ class Reading:
         only_if(self.op not in _RECURRENT or result is not torch.float32, "autocast mixes precisions within it")
         floats = [x is not None and x.is_floating_point() for x in inputs]
         return [x.to(result) if x is not None and cast else x for x, cast in zip(inputs, floats, strict=True)]
-
-    def record(self, returned: Sequence[Any], *, autocast: Any, strided: bool) -> Recorded:
-        """The forward pass, from CPU tensors. `strided` says that the first input may not have been contiguous.
-
-        `autocast` is its dtype, or True if that is not known.
-        """
-        if not isinstance(self.op, str):
-            return Recorded(self.op, {}, list(self.inputs), list(returned), require=self.require, autocast=autocast)
-        outputs = [output.arrange(returned[output.index]) for output in self.outputs]
-        recorded = Recorded(self.op, self.options, self.arranged(outputs[0].dtype, bool(autocast)), outputs)
-        if self.splits_if_strided and strided and outputs[0].element_size() < 4:
-            recorded.is_split = True
-        if self.settle:
-            self.settle(recorded)
-        try:
-            shapes = recorded.call.output_shapes
-        except BadInput as error:
-            raise NotCovered(str(error).removeprefix(f"{self.op}: ").rstrip(".")) from None
-        recorded.outputs = [
-            y.reshape(shape) if y.numel() == torch.Size(shape).numel() else y
-            for y, shape in zip(recorded.outputs, shapes, strict=True)
-        ]
-        return recorded
-
-    def add_backward(self, recorded: Recorded, arriving: Mapping[int, Tensor], leaving: Mapping[int, Tensor]) -> None:
-        """`arriving` holds gradients by the index of a returned value, and `leaving` by the `id` of an argument."""
-        defined = {index for output in self.outputs for index in output.sources}
-        if any(index not in defined and grad.any() for index, grad in arriving.items()):
-            recorded.notes.append("Judged forward only: a gradient arrived at a result that the op does not define.")
-            return
-        grad_outputs: list[Any] = []
-        for output, y in zip(self.outputs, recorded.outputs, strict=True):
-            shares = [output.arrange(arriving[i]).reshape(y.shape) for i in output.sources if i in arriving]
-            grad_outputs.append(sum(shares[1:], shares[0]) if shares else None)
-        grad_inputs = [_gradient(*pair, leaving) for pair in zip(self.operands, recorded.inputs, strict=True)]
-        if all(grad is None for grad in grad_outputs) or all(grad is None for grad in grad_inputs):
-            return
-        if recorded.unjudged is not None and (grad_outputs[0] * recorded.unjudged).any():
-            recorded.notes.append("Judged forward only: a gradient arrived at a fully masked row.")
-            return
-        recorded.grad_outputs, recorded.grad_inputs = grad_outputs, grad_inputs
-
-
-def _gradient(operand: Operand, x: Tensor | None, leaving: Mapping[int, Tensor]) -> Tensor | None:
-    grad = leaving.get(id(operand.tensor))
-    if grad is None or x is None or not operand.has_gradient or not x.is_floating_point():
-        return None
-    # The gradient of a widened input may have been narrowed again, and is then too coarse for the wide budget.
-    return None if grad.element_size() < x.element_size() else operand.arrange(grad).to(x.dtype)

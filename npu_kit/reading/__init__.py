@@ -1,0 +1,1 @@
+"""Read a call of a torch function as a call of a catalogue op."""

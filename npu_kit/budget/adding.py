@@ -35,7 +35,7 @@ class Terms:
     matrix_unit: bool = False
 
     def widen(self, result: Estimate, arithmetic: Arithmetic, of_terms: Variance = None) -> Estimate:
-        """By the error of adding, and by `of_terms`, the variance that the terms bring with them."""
+        """Add to `result` the error of adding, and `of_terms`, the variance that the terms bring with them."""
         info, n, is_float32 = torch.finfo(arithmetic.accumulator), self.count, arithmetic.accumulator.itemsize == 4
         reach = self.peak_square + self.squares
         variance = reach.mul(n / 24 * info.eps**2).add_(n * underflow_variance(arithmetic.accumulator))
@@ -59,14 +59,14 @@ class Terms:
         return result.widen(total(variance, of_terms))
 
     def _matters(self, drift: Tensor, variance: Any, arithmetic: Arithmetic) -> bool:
-        """Whether the worst drift would widen the budget enough for the real one to be worth measuring."""
+        """Return whether the worst drift would widen the budget enough for the real one to be worth measuring."""
         if arithmetic.store.itemsize == 2:
             variance = torch.add(variance, self.peak_square, alpha=(torch.finfo(arithmetic.store).eps / 32) ** 2)
         return bool((drift / variance).nanmean() > 3)
 
 
 def peak_of(rows: Tensor) -> Tensor:
-    """The largest partial sum. A lane's counts too, since signs that alternate do not cancel within it."""
+    """Return each row's largest partial sum. A lane's counts too, since alternating signs do not cancel in it."""
     low, high = torch.aminmax(rows.cumsum(-1), dim=-1)
     peak = torch.maximum(high, -low)
     for lanes in (lanes for lanes in (*LANES[::-1], 2) if rows.shape[-1] >= 4 * lanes):
@@ -80,13 +80,16 @@ def _in_lanes(rows: Tensor, lanes: int) -> Tensor:
 
 
 def in_sorted_order(rows: Tensor, key: Callable[[Tensor], Tensor]) -> Tensor:
-    """What a kernel gets that sorts its terms. To allow for that in every budget would blind it to signed terms."""
+    """Return each row's float32 sum, with the terms sorted by `key`.
+
+    This order is replayed on demand. To allow for it in every budget would blind the budget to signed terms.
+    """
     with np.errstate(all="ignore"):  # torch's cumsum would add in float64
         return torch.as_tensor(np.cumsum(rows.gather(-1, key(rows).argsort(-1)).float().numpy(), -1)[..., -1]).double()
 
 
 def drift_of(rows: Tensor, *, rescaled: bool) -> Tensor:
-    """The largest error that float32 makes of each row's sum, over several orders, as a share of Σ |x|.
+    """Return the largest error that float32 makes in each row's sum, over several orders, as a share of Σ |x|.
 
     The terms go along the first axis, since there numpy adds them one by one, and many sums side by side.
     """
@@ -122,7 +125,7 @@ def _by_lanes(terms: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def drift_of_products(left: Tensor, right: Tensor) -> Tensor:
-    """The same for `left @ right.mT`, where each row of either is tried with one row of the other."""
+    """Return `drift_of` for the sums in `left @ right.mT`. Each row of either is tried with one row of the other."""
     left, right = left.abs(), right.abs()
 
     def with_partners(own: Tensor, other: Tensor) -> Tensor:

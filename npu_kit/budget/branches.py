@@ -24,7 +24,7 @@ RARE_JUMP = 1 / 48  # of one that hardly ever does, but is still within the limi
 
 
 def _in_reach(distance: Tensor, variance: Variance) -> Variance:
-    """The chance of a jump, where the budget reaches further than `distance`. What cannot be judged stays so."""
+    """Return the variance of a jump by 1, where the budget reaches further than `distance`. NaN stays NaN."""
     if variance is None:
         return None
     square = distance * distance
@@ -145,7 +145,7 @@ def sign(arithmetic: Arithmetic, x: Estimate) -> Estimate:
 
 @rule("threshold_backward")
 def threshold_backward(arithmetic: Arithmetic, grad: Any, x: Estimate, threshold: float) -> Estimate:
-    """There is no slope at NaN, and a kernel may multiply an infinite gradient by its mask of zeros."""
+    """Follow relu's backward pass. It is undefined at NaN, and where an infinite gradient meets the mask's zero."""
     grad, off = as_estimate(grad), RULES["le"](arithmetic, x.unclamped or x, threshold)
     result = where(arithmetic, off, 0.0, grad)
     return result if x.finite and grad.finite else result.give_up(x.value.isnan() | (off.value & grad.value.isinf()))

@@ -1,4 +1,4 @@
-"""Primitives that torch cannot spell in simpler ones, or spells with less care than kernels take."""
+"""Decompositions of the primitives for which torch has none, or one that is less careful than kernels are."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 def _var_mean(
     x: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Any:
-    """In two passes. A kernel that takes E[x²] - E[x]² cancels, and fails."""
+    """Return the variance and the mean, in two passes. A kernel that takes E[x²] - E[x]² cancels, and fails."""
     dim, correction = (None, dim) if isinstance(dim, bool) else (dim, unbiased if correction is None else correction)
     axes = list(dim or range(x.dim()))
     mean = x.mean(axes, keepdim=True)
@@ -47,7 +47,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
-    """Without an eps it is NaN wherever logit is."""
+    """Return logit's gradient. Without an eps it is NaN wherever logit is."""
     slope = grad / (x * (1 - x))
     return slope + 0 * x.logit() if eps is None else slope.masked_fill((x < eps) | (x > 1 - eps), 0)
 
@@ -55,7 +55,7 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
 ) -> Any:
-    """Kernels keep the statistics in the weight's dtype."""
+    """Return batch norm's output, mean and rstd. Like kernels, it keeps the statistics in the weight's dtype."""
     axes, by_channel = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
     kept = next(each.dtype for each in (weight, mean, x) if each is not None)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -73,7 +73,7 @@ def _batch_norm(
 
 
 def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
-    """By doubling. Each result has met as many roundings as it would one by one."""
+    """Return the running `combine` along `dim`, by doubling. Each result meets as many roundings as one by one."""
     reach, length = 1, x.shape[dim] if x.dim() else 1
     while reach < length:
         later = combine(x.narrow(dim, 0, length - reach), x.narrow(dim, reach, length - reach))
@@ -134,7 +134,10 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str
 
 
 def _grouped_mm(a: Tensor, b: Tensor, offsets: Any = None, bias: Any = None, dtype: Any = None) -> Any:
-    """Each group is a stretch of the axis that only the operand of rank 2 has, or of the summed one if both are."""
+    """Multiply matrices by groups.
+
+    Each group is a stretch of the axis that only the operand of rank 2 has, or of the summed axis if both have rank 2.
+    """
     if offsets is None or bias is not None or a.dim() > 2:
         return a @ b if offsets is None and bias is None else NotImplemented
     spans = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
@@ -183,7 +186,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_trilinear": lambda a, b, c, *axes: _trilinear([a, b, c], axes),
     "addmv": lambda x, a, v, *, beta=1, alpha=1: alpha * (a @ v) + (beta * x if beta else 0),
     "addbmm": lambda x, a, b, *, beta=1, alpha=1: alpha * (a @ b).sum(0) + (beta * x if beta else 0),
-    "vdot": torch.dot,
     "fmax": lambda a, b: torch.maximum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
     "fmin": lambda a, b: torch.minimum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
     "masked_select": lambda x, mask: torch.broadcast_tensors(x, mask)[0][torch.broadcast_tensors(x, mask)[1]],
@@ -192,7 +194,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_linalg_check_errors": lambda *_, **__: None,
     "_assert_tensor_metadata": lambda *_, **__: None,
     "_assert_async": lambda *_, **__: None,
-    "is_same_size": lambda a, b: a.shape == b.shape,
     "var_mean": _var_mean,
     "std_mean": _std_mean,
     "var": lambda *arguments, **keywords: _var_mean(*arguments, **keywords)[0],

@@ -26,7 +26,7 @@ class Common:
 def carry(
     name: str, arithmetic: Arithmetic, operands: list[Any], commons: list[Common | None], result: Any
 ) -> Common | None:
-    """The common error of a primitive's result. A sum takes that of its terms into its own variance."""
+    """Return the common error of a primitive's result. A sum takes that of its terms into its own variance."""
     if name == "convolution_backward" and commons[0] and len(commons[0].axes) == commons[0].shift.dim() - 1:
         _, x, weight, _, *geometry, _ = operands
         moved = torch.ops.aten.convolution_backward(
@@ -77,7 +77,7 @@ def _broadcast(arithmetic: Arithmetic, x: Estimate, shape: torch.Size) -> Common
 
 
 def _widen_for_equal_terms(arithmetic: Arithmetic, a: Estimate, b: Estimate, result: Estimate) -> None:
-    """Equal rows have equal errors, even where their true value is 0 and the sum's size shows nothing of it."""
+    """Widen a product by the errors that equal rows share. Where their true value is 0, no size shows them."""
     if a.value.shape[-1] < 2:
         return
     if (noise := a.noise(arithmetic)) is not None and _is_constant(noise, -1):

@@ -21,6 +21,8 @@ Variance = Tensor | None  # None is exactly zero. NaN or Inf marks an element th
 
 
 class Rounding(IntEnum):
+    """Which rounding a value still awaits: none, that of a step, or that of a stored value."""
+
     NONE = 0
     STEP = 1
     STORED = 2
@@ -28,7 +30,7 @@ class Rounding(IntEnum):
 
 @dataclass
 class Escapes:
-    """What a formula took out of torch, as with `.item()`, and so out of the budget's sight."""
+    """A record of what a formula took out of torch, as with `.item()`, where the budget cannot follow it."""
 
     variance: float = 0.0  # the largest relative one. Any Python number may have it from then on
     in_doubt: bool = False  # a sound kernel may have got another integer, or taken another branch
@@ -70,7 +72,7 @@ class Arithmetic:
     on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
-        """For a step whose result the formula takes to have this dtype. A kernel need have none beyond float32."""
+        """Return the arithmetic of a step whose result has this dtype in the formula. float64 counts as float32."""
         dtype = self.inside if self.inside and dtype.itemsize > 2 else dtype
         if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
             step = dtype if dtype.itemsize == 2 else torch.float32
@@ -80,9 +82,10 @@ class Arithmetic:
 
 @dataclass(eq=False)
 class Estimate:
-    """`variance` leaves out the value's own last rounding, which `noise` adds when another step reads it.
+    """A true value in float64, and the variance of a sound kernel's result around it.
 
-    An op's result is never read by a step, so its last rounding is no noise: the judge allows half an ulp for it.
+    `variance` leaves out the value's own last rounding, which `noise` adds when another step reads it. No step reads an
+    op's result, so the judge allows half an ulp for that rounding instead.
     """
 
     value: Tensor
@@ -123,7 +126,7 @@ class Estimate:
         return self.tame * self.tame
 
     def noise(self, arithmetic: Arithmetic) -> Variance:
-        """The variance as the next step sees it."""
+        """Return the variance that the next step sees, with the last rounding. It is NaN near an overflow."""
         if self.rounding is Rounding.NONE:
             return self.variance
         dtype = arithmetic.store if self.rounding is Rounding.STORED else self.dtype or arithmetic.step
@@ -138,12 +141,13 @@ class Estimate:
         return self._noise[dtype]
 
     def as_read_in(self, dtype: torch.dtype, arithmetic: Arithmetic) -> Estimate:
-        """A finer dtype's own rounding does not stand for the last rounding, which then counts as noise."""
+        """Return the estimate for a step in `dtype`. A pending rounding to a coarser dtype becomes variance."""
         if self.rounding is Rounding.STEP and self.dtype and coarser(self.dtype, dtype):
             return Estimate(self.value, self.noise(arithmetic))
         return self
 
     def widen(self, extra: Variance) -> Estimate:
+        """Add to the variance, in place."""
         if extra is not None:
             self.variance = (extra if self.variance is None else self.variance + extra).expand(self.value.shape)
             self._noise = {}
@@ -154,7 +158,7 @@ class Estimate:
         return self.widen(torch.where(where, math.nan, 0.0).double()) if where.any() else self
 
     def may_be(self, other: Tensor, where: Tensor) -> Estimate:
-        """A choice may put `other` there. If either is Inf, it is not even known that the element is finite."""
+        """Note that a choice may put `other` at `where`. If either value is Inf, the element's value is unknown."""
         if (unknown := where & (self.value.isinf() | other.isinf()) & (self.value != other)).any():
             self.value = self.value.masked_fill(unknown, math.nan)
             for cached in ("peak", "tame", "square"):
@@ -163,17 +167,17 @@ class Estimate:
 
 
 def rms_limit(rows: float) -> float:
-    """Of z, over so many independent errors."""
+    """Return the largest rms of z that passes, over this many independent errors."""
     return math.sqrt(1.5**2 + (Z_LIMIT**2 - 1.5**2) / max(rows, 1))
 
 
 def underflow_variance(dtype: torch.dtype) -> float:
-    """Of one rounding near zero. Devices may flush float32's subnormals between steps; float16's count."""
+    """Return the variance of one rounding near zero. Devices may flush float32's subnormals, but not float16's."""
     return 2.0**-48 / 12 if dtype is torch.float16 else TINY32**2
 
 
 def rounding_variance(square: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of rounding to nearest: uniform over one ulp, taken at the bottom of its binade."""
+    """Return the variance of rounding to nearest: uniform over one ulp, as at the bottom of a binade."""
     return (square * (torch.finfo(dtype).eps ** 2 / 12)).add_(underflow_variance(dtype))
 
 
@@ -187,7 +191,7 @@ def scaled(variance: Variance, gain: Tensor | float) -> Variance:
 
 
 def as_estimate(operand: Any) -> Estimate:
-    """Numbers and plain tensors in a formula are exact."""
+    """Return the operand as an estimate. Numbers and plain tensors are exact."""
     if isinstance(operand, Estimate):
         return operand
     if isinstance(operand, Tensor):
@@ -196,7 +200,7 @@ def as_estimate(operand: Any) -> Estimate:
 
 
 def rounded_number(arithmetic: Arithmetic, operand: Any) -> Any:
-    """A kernel rounds a Python number to its own type before it uses it."""
+    """Return a Python float as an estimate if a kernel has to round it, and any other operand as it is."""
     inexact = isinstance(operand, float) and torch.tensor(operand, dtype=arithmetic.step).item() != operand
     if isinstance(operand, float) and arithmetic.escapes.variance and not operand.is_integer():
         return Estimate(value := as_estimate(operand).value, value * value * arithmetic.escapes.variance, Rounding.STEP)

@@ -1,6 +1,5 @@
-"""A user's formula makes tensors of its own, and meets some from outside. This brings them under the budget."""
+"""Bring under the budget the tensors that a user's formula makes itself, or reads from outside its arguments."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
-from npu_kit.budget.interpreter import FOR_TABLES, interpret, is_float, operands_of, refuse_random, settled
+from npu_kit.budget.interpreter import FOR_TABLES, defaults_of, interpret, is_float, operands_of, refuse_random, settled
 from npu_kit.budget.ordering import given_ties_of_integers
 from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.errors import NoBudgetRule
@@ -18,7 +17,7 @@ _CPU = torch.device("cpu")
 
 
 class Following(TorchDispatchMode):
-    """For a user's formula. Every floating-point tensor that it makes or meets becomes `BudgetTensor`, on the CPU."""
+    """Turns every floating-point tensor that a user's formula makes or reads into a `BudgetTensor` on the CPU."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()
@@ -47,7 +46,7 @@ class Following(TorchDispatchMode):
             return _seen_as_floats(returned) if returned.is_floating_point() else returned
         if not any(map(is_float, returned if isinstance(returned, list | tuple) else [returned])):
             return returned
-        if "dtype" in _parameters(primitive):
+        if "dtype" in defaults_of(primitive):
             exact = primitive(*arguments, **keywords | {"dtype": torch.float64})
             table = self._table(exact.zero_() if "empty" in primitive.__name__ else exact, returned.dtype)
             return _in_steps(table) if primitive.overloadpacket.__name__ in _RAMPS else table
@@ -57,7 +56,7 @@ class Following(TorchDispatchMode):
         return interpret(primitive, floats, keywords, self)
 
     def _table(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """One that the formula builds, such as rotary's angles, is rounded like anything else."""
+        """Wrap a tensor that the formula builds, such as rotary's angles. It is rounded like any other step."""
         if not dtype.is_floating_point:
             return x
         table = Estimate(x.double())
@@ -68,21 +67,21 @@ class Following(TorchDispatchMode):
 
 
 def _seen_as_floats(view: Tensor) -> Tensor:
-    """Of integers, such as a cache of bytes that holds float8. A write reaches them."""
+    """Wrap a floating-point view of integers, such as float8 in a cache of bytes. A write reaches the integers."""
     floats = _lifted(view)
     floats.memory.echoes.append(lambda: view.copy_(settled(floats)))
     return floats
 
 
 def _in_steps(ramp: Any) -> Tensor:
-    """Its values are multiples of a rounded step, from either end."""
+    """Widen the result of `arange` or `linspace`, whose values are multiples of a rounded step from either end."""
     if (values := ramp.estimate).rounding:
         values.widen(values.value.new_tensor((values.peak * EPS32) ** 2))
     return ramp
 
 
 def _lifted(x: Any) -> Any:
-    """A tensor from outside the arguments, such as a mask or a buffer, is exact."""
+    """Wrap a tensor from outside the arguments, such as a mask or a buffer, as an exact value."""
     if isinstance(x, list | tuple):
         return [_lifted(item) for item in x]
     if not isinstance(x, Tensor) or isinstance(x, BudgetTensor):
@@ -90,8 +89,3 @@ def _lifted(x: Any) -> Any:
     if x.is_complex() or x.layout is not torch.strided:
         raise NoBudgetRule("complex or sparse tensors")
     return BudgetTensor(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
-
-
-@cache
-def _parameters(primitive: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in primitive._schema.arguments)

@@ -1,9 +1,9 @@
-"""Follow ATen calls under the budget: by a rule, or else by spelling the call in simpler ones."""
+"""Follow ATen calls under the budget: by a rule, or else by decomposing the call into simpler ones."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -36,11 +36,17 @@ def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
+@cache
+def defaults_of(primitive: Any) -> dict[str, Any]:
+    """Return a primitive's parameters in order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in primitive._schema.arguments}
+
+
 def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in primitive.tags:
         return False
-    given = {argument.name: argument.default_value for argument in primitive._schema.arguments}
-    given |= dict(zip(given, arguments, strict=False)) | keywords
+    defaults = defaults_of(primitive)
+    given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
     return all(given.get(name, True) not in (0, False) for name in ("dropout_p", "training", "train"))
 
 
@@ -57,7 +63,10 @@ def operands_of(arguments: Any, keywords: dict[str, Any]) -> list[BudgetTensor]:
 
 
 def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None = None) -> Any:
-    """`mode` is switched off while it handles a call. A spelling needs it on again, for the tensors that it makes."""
+    """Run one ATen call on budget tensors. Raise `NoBudgetRule` if it has no rule and no decomposition.
+
+    `mode` is switched off while it handles a call. A decomposition needs it on again, for the tensors that it makes.
+    """
     name = primitive.overloadpacket.__name__
     if primitive.namespace not in ("aten", "prims"):
         raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")
@@ -78,12 +87,12 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
     if name in RULES and name not in DECOMPOSITIONS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
     with mode or nullcontext(), _within(operands):
-        return _spelled(primitive, name, arguments, keywords)
+        return _decomposed(primitive, name, arguments, keywords)
 
 
 @contextmanager
 def _within(operands: list[BudgetTensor]) -> Iterator[None]:
-    """torch's spellings widen to float32 first. Not all of its kernels do."""
+    """Round a decomposition's float32 steps to its operands' 16-bit dtype, if the arithmetic has `rounds_inside`."""
     arithmetic = next((x.arithmetic for x in operands if x.arithmetic), None)
     narrow = next((x.dtype for x in operands if x.is_floating_point() and x.element_size() == 2), None)
     if not (arithmetic and arithmetic.rounds_inside and narrow) or arithmetic.inside:
@@ -118,15 +127,15 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
         if not y.value.is_floating_point() and not y.unrounded and (y.variance is None or not y.variance.any()):
             return y.value
         y.dtype = y.dtype or (rounds.step if rounds.is_by_dtype else None)
-        noisy = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)
-        noisy.common, noisy.memory.sources = common, sources
-        return noisy
+        tensor = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)
+        tensor.common, tensor.memory.sources = common, sources
+        return tensor
 
     return wrapped(result)
 
 
 def _dtype_of(keywords: dict[str, Any], operands: list[BudgetTensor]) -> torch.dtype:
-    """Of a floating-point result."""
+    """Return the dtype that torch would give a floating-point result."""
     if (asked := keywords.get("dtype")) and asked.is_floating_point:
         return asked
     floats = {x.dtype for x in operands if x.is_floating_point()}
@@ -137,7 +146,7 @@ def _dtype_of(keywords: dict[str, Any], operands: list[BudgetTensor]) -> torch.d
 
 
 def _sources(x: BudgetTensor) -> Sources:
-    """Elements that were computed from fewer values share their errors."""
+    """Return how many independent errors `x` has at most. Elements computed from fewer values share theirs."""
     count = math.inf if _is_exact(x.estimate) else x.numel()
     return x.memory.sources.least(Sources(count, count if x.element_size() == 2 else math.inf))
 
@@ -149,7 +158,7 @@ def _unwrapped(argument: Any, rounds: Arithmetic) -> Any:
 
 
 def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any]:
-    """A kernel rounds its constants. That adds little beside a value that has been rounded itself."""
+    """Return the operands with their constants rounded. Beside a rounded value that adds little, and is skipped."""
     if name not in _ARITHMETIC or not (arithmetic.escapes.variance or all(map(_is_exact, operands))):
         return operands
     return [*(rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
@@ -183,7 +192,7 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
 
 
 def _as_bits(x: BudgetTensor, dtype: torch.dtype) -> Any:
-    """A copy. In a user's formula, a write to either reaches the other."""
+    """Return `x.view(dtype)` as a copy. In a user's formula, a write to either tensor reaches the other."""
 
     def read(source: BudgetTensor, dtype: torch.dtype) -> BudgetTensor:
         return BudgetTensor(movement.reinterpreted(source.estimate, source.dtype, dtype), source.arithmetic, dtype)
@@ -197,7 +206,7 @@ def _as_bits(x: BudgetTensor, dtype: torch.dtype) -> Any:
 
 
 def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], mode: TorchDispatchMode | None) -> Any:
-    """In place or to `out=`: the plain op, and then a copy."""
+    """Follow a call that writes in place or to `out=`: run the plain op, and copy its result to the target."""
     target = keywords["out"] if "out" in keywords else arguments[0]
     if torch.Tag.inplace_view in primitive.tags and "resize" not in name and name != "set_":
         target.reshape_in_place(primitive, *arguments[1:], **keywords)
@@ -206,7 +215,7 @@ def _write(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any], 
     plain = torch.ops.aten.index_put if name == "_index_put_impl_" else plain
     if plain is None or plain is primitive.overloadpacket and "out" not in keywords or "resize" in name:
         with mode or nullcontext():
-            return _spelled(primitive, name, arguments, keywords)
+            return _decomposed(primitive, name, arguments, keywords)
     with mode or nullcontext():
         result = plain(*arguments[: 4 if plain is torch.ops.aten.index_put else None], **_without_out(keywords))
         pairs = zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
@@ -230,7 +239,7 @@ def _assign(target: Tensor, source: Tensor) -> None:
 
 
 def settled(x: Any) -> Any:
-    """The value of an integer that is in doubt. From here on a sound kernel may go another way."""
+    """Return the plain value of an integer tensor. If it is in doubt, note that a sound kernel may go another way."""
     if isinstance(x, list | tuple):
         return [settled(item) for item in x]
     if isinstance(x, BudgetTensor) and x.arithmetic and x.estimate.variance is not None:
@@ -255,10 +264,10 @@ def _on_integers(primitive: Any, arguments: Any, keywords: dict[str, Any], opera
     )
 
 
-def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Let torch spell a compound primitive, such as softmax, in simpler ones."""
+def _decomposed(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Follow a compound primitive, such as softmax, through our decomposition of it, or else torch's."""
     if name.endswith("loss_backward") and not arguments[1].numel():
-        return arguments[1].clone()  # torch's spelling would divide by the count
+        return arguments[1].clone()  # torch's decomposition would divide by the count
     if name.startswith("_foreach_") and not name.endswith("_"):
         each, count = getattr(torch.ops.aten, name.removeprefix("_foreach_")), len(arguments[0])
         columns = [x if isinstance(x, list | tuple) else [x] * count for x in arguments]
@@ -267,15 +276,15 @@ def _spelled(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]
             each(*row[: len(row) - len(value)], **dict(zip(value, row[3:], strict=False)), **keywords)
             for row in zip(*columns, strict=True)
         ]
-    spellings = (DECOMPOSITIONS.get(name), primitive.decompose, decomposition_table.get(primitive))
+    decompositions = (DECOMPOSITIONS.get(name), primitive.decompose, decomposition_table.get(primitive))
     try:
-        for spelling in filter(None, spellings if primitive.namespace == "aten" else [primitive.prim_impl]):
-            if (result := spelling(*arguments, **keywords)) is not NotImplemented:
+        for decomposition in filter(None, decompositions if primitive.namespace == "aten" else [primitive.prim_impl]):
+            if (result := decomposition(*arguments, **keywords)) is not NotImplemented:
                 return result
     except (NoBudgetRule, RecursionError) as error:  # the call that the formula made is the one to name
         if getattr(error, "remedy", None):
             raise
-    if name in RULES and primitive.namespace == "aten":  # the spelling is for other arguments only
+    if name in RULES and primitive.namespace == "aten":  # the decomposition is for other arguments only
         with no_dispatch():
             return _by_rule(name, arguments, keywords, operands_of(arguments, keywords))
     raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")

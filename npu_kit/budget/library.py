@@ -42,14 +42,14 @@ RULES.update(
 
 
 def _polygamma(arithmetic: Arithmetic, order: int, x: Estimate) -> Estimate:
-    """Below zero it is reflected, by way of a sine of πx."""
+    """Follow polygamma. Below zero, kernels reflect it by way of a sine of πx."""
     return _by_series(partial(torch.polygamma, order), floor=2 * EPS32, exponent=lambda x: 4 * x.clamp_max(0))(
         arithmetic, x
     )
 
 
 def _power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Any:
-    """Kernels take a small whole power by multiplying, and round each product."""
+    """Follow pow. Kernels take a small whole power by multiplying, and round each product."""
     result = power(arithmetic, base, exponent)
     if isinstance(exponent, int | float) and exponent in (3, 4, -2, -0.5):
         result.widen(rounding_variance(result.square, arithmetic.step) * (5 if exponent == 4 else 1))
@@ -57,7 +57,7 @@ def _power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Any:
 
 
 def _in_two_steps(library: Rule, arithmetic: Arithmetic, x: Estimate) -> Estimate:
-    """1 / sqrt(x) and a series over sqrt(x), where a kernel may round between the two."""
+    """Follow a function that a kernel may compute in two rounded steps: 1 / sqrt(x), or a series over sqrt(x)."""
     result = library(arithmetic, x)
     return result.widen(rounding_variance(result.square, arithmetic.step) if arithmetic.rounds_inside else None)
 
@@ -69,7 +69,7 @@ def _log2(library: Rule, arithmetic: Arithmetic, x: Estimate) -> Estimate:
 
 
 def _ldexp(arithmetic: Arithmetic, x: Any, exponent: Any) -> Estimate:
-    """By a whole exponent it is exact."""
+    """Follow ldexp, which is exact for an integer exponent."""
     x, exponent = as_estimate(x), as_estimate(exponent)
     if exponent.value.is_floating_point():
         return RULES["mul"](arithmetic, x, RULES["exp2"](arithmetic, exponent))

@@ -16,7 +16,7 @@ Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
 
 @plainly
 def stored(x: Tensor) -> Tensor:
-    """Kernels keep this value in the case's dtype. It matters to ops that round only where marked."""
+    """Mark a value that kernels keep in the case's dtype. It matters to ops that round only where marked."""
     if isinstance(x, BudgetTensor) and not (x.arithmetic and x.arithmetic.as_written):  # there its own dtype holds
         x.estimate.rounding = Rounding.STORED
     return x
@@ -24,7 +24,7 @@ def stored(x: Tensor) -> Tensor:
 
 @plainly
 def rounded(x: Tensor) -> Tensor:
-    """A kernel that does round this value to the case's dtype. Near a tie it may get either neighbour."""
+    """Round `x` to the case's dtype, as a kernel is known to. Near a tie, either neighbour is right."""
     if not isinstance(x, BudgetTensor) or not x.arithmetic:
         return x
     return BudgetTensor(
@@ -34,7 +34,7 @@ def rounded(x: Tensor) -> Tensor:
 
 @plainly
 def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
-    """The usual way to compute `x` has a further error of this σ, optionally times another value."""
+    """Add an error with σ = `absolute`, optionally times another value, that the usual way to compute `x` has."""
     if isinstance(x, BudgetTensor):
         size = times.estimate.square if isinstance(times, BudgetTensor) else x.estimate.value.new_ones(())
         x.estimate.widen(size * absolute**2)
@@ -42,15 +42,15 @@ def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
 
 
 def less_maximum(x: Tensor, top: Tensor) -> Tensor:
-    """Many kernels subtract a rounded logsumexp, which is as large as the maximum.
+    """Return `x - top`, with the error of subtracting a rounded logsumexp, as many kernels do.
 
-    That excuses under 1%. A row that a large finite mask hides loses its whole sum that way, and that is a fault.
+    That allows under 1%. A row that a large finite mask hides loses its whole sum that way, and that is a fault.
     """
     return slack(x - top, EPS32 / 2, times=top.clamp(-(2.0**16), 2.0**16))
 
 
 def as_one_plus(x: Tensor) -> Tensor:
-    """The usual way to compute `x` is (1 + t) / 2, and so has the rounding of a step of size 1 even where x is tiny."""
+    """Add the error of computing `x` as (1 + t) / 2: the rounding of a step of size 1, even where `x` is tiny."""
     if isinstance(x, BudgetTensor) and x.arithmetic and (step := x.arithmetic.for_dtype(x.dtype).step).itemsize == 2:
         slack(x, torch.finfo(step).eps / 12**0.5 / 4)
     return x
@@ -58,7 +58,7 @@ def as_one_plus(x: Tensor) -> Tensor:
 
 @plainly
 def either(stable: Tensor, usual: Tensor) -> Tensor:
-    """Two forms of one value: the first gives the truth, and the wider of their budgets holds."""
+    """Return `stable` with the wider of its own budget and that of `usual`, another form of the same value."""
     if isinstance(stable, BudgetTensor) and isinstance(usual, BudgetTensor) and usual.estimate.variance is not None:
         own, other = stable.estimate.variance, usual.estimate.variance
         stable.estimate.widen(other if own is None else (other - own).clamp_min(0))
@@ -67,7 +67,7 @@ def either(stable: Tensor, usual: Tensor) -> Tensor:
 
 @plainly
 def arbitrary(x: Tensor) -> Tensor:
-    """A value that cancels out of the result, as softmax's shift does: it has no error and no gradient."""
+    """Return `x` without error or gradient, for a value that cancels out of the result, as softmax's shift does."""
     return (
         BudgetTensor(Estimate(x.estimate.value), x.arithmetic, x.dtype) if isinstance(x, BudgetTensor) else x.detach()
     )
@@ -75,7 +75,7 @@ def arbitrary(x: Tensor) -> Tensor:
 
 @plainly
 def unspecified(x: Tensor, where: Tensor) -> Tensor:
-    """The op does not define these elements."""
+    """Mark the elements at `where` as ones that the op does not define."""
     if isinstance(x, BudgetTensor):
         x.estimate.give_up(where.estimate.value if isinstance(where, BudgetTensor) else where)
     return x
@@ -83,9 +83,9 @@ def unspecified(x: Tensor, where: Tensor) -> Tensor:
 
 @plainly
 def encoded(x: Tensor, encode: Callable[[Tensor], Tensor], decode: Callable[[Tensor], Tensor]) -> Tensor:
-    """Integers that each hold one or more rounded values of `x`, along its last axis.
+    """Return `encode(x)`: integers that each hold one or more rounded values of `x`, along its last axis.
 
-    A kernel's are right if each value that they hold is what `x` rounds to, somewhere within its budget.
+    A kernel's integers are right if each value that they hold is what `x` rounds to, somewhere within its budget.
     """
     if not isinstance(x, BudgetTensor):
         return encode(x)
@@ -112,7 +112,7 @@ class _Pullback(torch.autograd.Function):
 
 
 def with_backward(formula: Callable[..., Differentiated]) -> Callable[..., Tensor]:
-    """For an op whose kernels do not run autograd's backward.
+    """Give a formula its own backward pass, for an op whose kernels do not run autograd's.
 
     `formula` returns its output, and a function from that output's gradient to those of its positional inputs.
     """

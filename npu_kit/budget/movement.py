@@ -91,13 +91,13 @@ def _is_integers(x: Any) -> bool:
 
 
 def _doubtful_index(arguments: Any) -> Estimate | None:
-    """An index that was computed from values, such as topk's, may be another in a sound kernel."""
+    """Return the first index that a sound kernel may compute otherwise, such as topk's, or None."""
     others = (x for item in arguments[1:] for x in (item if isinstance(item, list) else [item]))
     return next((x for x in others if isinstance(x, Estimate) and not x.value.is_floating_point()), None)
 
 
 def _move_in_doubt(f: Any, index: Estimate, arithmetic: Arithmetic, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Nothing is judged that a doubtful index reads, or may write."""
+    """Follow a move through a doubtful index, and give up every element that the index reads or may write."""
 
     def settled(x: Any) -> Any:
         return [settled(item) for item in x] if isinstance(x, list) else x.value if x is index else x
@@ -160,7 +160,7 @@ RULES.update(dict.fromkeys(("clone", "lift_fresh_copy"), lambda arithmetic, x, *
 
 
 def _selecting(f: Callable[..., Any], arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Any:
-    """It counts or picks among values. Unless they are exact, a sound kernel may count or pick others."""
+    """Follow an op that counts or picks among values. Unless they are exact, a sound kernel may pick others."""
     noises = [noise for x in arguments if isinstance(x, Estimate) and (noise := x.noise(arithmetic)) is not None]
     arithmetic.escapes.in_doubt |= bool(noises)
     variance = max((noise.max() for noise in noises if noise.numel()), default=None)
@@ -181,7 +181,7 @@ RULES.update({name: partial(_selecting, getattr(aten, name)) for name in _SELECT
 
 
 def _by_steps(f: Callable[[Tensor], Tensor], arithmetic: Arithmetic, x: Estimate) -> Estimate:
-    """An integer that never falls as `x` grows. It is in doubt where it differs between the ends of the budget."""
+    """Return the integers `f(x)`, for an `f` that never falls. They are in doubt where the budget spans a step."""
     result = Estimate(f(x.value))
     if (noise := x.noise(arithmetic)) is None:
         return result
@@ -206,7 +206,7 @@ def searchsorted(arithmetic: Arithmetic, edges: Any, x: Any, **keywords: Any) ->
 
 @rule("frexp")
 def frexp(arithmetic: Arithmetic, x: Estimate) -> tuple[Estimate, Estimate]:
-    """Rounding leaves a power of two as it is, so only one that may be crossed from below is in doubt."""
+    """Follow frexp. Rounding keeps a power of two, so only one that may be crossed from below is in doubt."""
     size = Estimate(x.value.abs(), x.variance, x.rounding, x.dtype)
     exponent = _by_steps(lambda values: values.frexp().exponent, arithmetic, size)
     if exponent.variance is not None and x.variance is None:
@@ -215,7 +215,7 @@ def frexp(arithmetic: Arithmetic, x: Estimate) -> tuple[Estimate, Estimate]:
 
 
 def reinterpreted(x: Estimate, own: torch.dtype, dtype: torch.dtype) -> Estimate:
-    """`view(dtype)`. Only the bits of a value that the dtype holds, and that is in no doubt, are known."""
+    """Follow `view(dtype)`. The bits are known only for a value that `own` holds, and that is in no doubt."""
     stored = x.value.to(own).contiguous()
     unknown = (stored.double() != x.value) & ~x.value.isnan() | (False if x.variance is None else x.variance != 0)
     by_byte = unknown.reshape(-1).repeat_interleave(own.itemsize)
@@ -281,7 +281,7 @@ RULES["zero"] = partial(copy, source=0.0)
 
 @rule("_to_copy")
 def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = None, **_: Any) -> Estimate:
-    """A cast to 16 bits is a rounding that a kernel may skip. One to float8 or to an integer changes the true value."""
+    """Follow a cast. A kernel may skip one to 16 bits. One to float8 or to an integer changes the true value."""
     if dtype is None or dtype == x.value.dtype:
         return x
     if dtype.is_complex:
@@ -307,7 +307,7 @@ def _to_integers(x: Estimate, dtype: torch.dtype) -> Estimate:
 
 
 def rounded_to(dtype: torch.dtype, x: Estimate, arithmetic: Arithmetic) -> Estimate:
-    """Either neighbour is right only where the budget straddles the tie."""
+    """Round the true value to `dtype`. Either neighbour is right only where the budget straddles the tie."""
     noise, value, ulp = x.noise(arithmetic), x.value.to(dtype).double(), ulp_of(x.tame, dtype)
     to_tie = ulp / 2 - (value - x.value).abs()
     doubt = None if noise is None else torch.where(to_tie.square() < Z_LIMIT**2 * noise, JUMP * ulp * ulp, noise * 0)

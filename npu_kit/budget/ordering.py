@@ -32,7 +32,7 @@ def _ranked(
     stable: Any,
     ordered: bool = True,
 ) -> Any:
-    """The first `count` values in order, and their places. Unless `ordered`, a kernel may give those in any order."""
+    """Return the first `count` values in order, and their places. Unless `ordered`, any order of those is right."""
     values, order = x.value.sort(dim=dim, descending=descending, stable=True)
     noise = x.noise(arithmetic)
     if not x.value.dim() or (x.value.shape[dim] < 2 and count != 0):
@@ -71,7 +71,7 @@ def _ranked(
 def _given_the_kernels(
     arithmetic: Arithmetic, choice: Callable[[Tensor], Tensor], order: Tensor, doubt: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """If a kernel returned these indices, or the first of them, what follows is judged given its own."""
+    """Return the order and its doubt, with the kernel's own indices wherever it returned some that are as good."""
     rows = order.numel() // max(order.shape[dim], 1)
     for returned in (y for y in arithmetic.returned if 0 < y.numel() <= order.numel() and y.numel() % rows == 0):
         count, own = returned.numel() // rows, order.clone()
@@ -86,7 +86,7 @@ def _given_the_kernels(
 
 
 def _swapped(close: Tensor, dim: int, parity: int) -> Tensor:
-    """Ranks, with each pair of close neighbours exchanged that starts at an even rank, or at an odd one."""
+    """Return the ranks, with each pair of close neighbours exchanged whose first rank has this parity."""
     close = close.movedim(dim, -1)
     pairs = (close & (torch.arange(close.shape[-1]) % 2 == parity)).long()
     steps = torch.nn.functional.pad(pairs, (0, 1)) - torch.nn.functional.pad(pairs, (1, 0))
@@ -94,14 +94,14 @@ def _swapped(close: Tensor, dim: int, parity: int) -> Tensor:
 
 
 def _equals(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """For values in order: the rank of the first that equals each, and how many do."""
+    """Return, for each of the sorted values, the rank of the first that equals it, and how many do."""
     runs = (values != values.roll(1, dim)).cumsum(dim).movedim(dim, -1).contiguous()
     start, end = (torch.searchsorted(runs, runs, right=right).movedim(-1, dim) for right in (False, True))
     return start, end - start
 
 
 def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) -> Tensor:
-    """1 for the first `count` of the values, which are in order, and for those that could take the last one's place."""
+    """Return 1 for the first `count` sorted values, and for those that could take the last one's place."""
     if not count:
         return torch.ones_like(values)
     last, of_last = (x.narrow(dim, count - 1, 1) for x in (values, reach))
@@ -113,9 +113,9 @@ def _near_the_first(values: Tensor, reach: Tensor, dim: int, count: int | None) 
 def _as_good(
     x: Tensor, reach: Tensor, dim: int, order: Tensor, descending: bool, ordered: bool, chosen: Tensor
 ) -> Tensor:
-    """1 where a kernel's index points, once only, at a value that the budget cannot tell from the right one.
+    """Return 1 where a kernel's index points, once only, at a value that the budget cannot tell from the right one.
 
-    0 where it does not, and NaN where either value has no budget.
+    The result is 0 where it does not, and NaN where either value has no budget.
     """
     legal = chosen.long().reshape(order.shape).clamp(0, x.shape[dim] - 1)
     if not ordered:
@@ -173,7 +173,7 @@ def given_ties_of_integers(arithmetic: Arithmetic, primitive: Any, arguments: An
 
 
 def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
-    """Values that are close may round to the same number. Those that are equal are taken to stay so."""
+    """Follow == or !=. Close values may round to the same number, and equal ones are taken to stay equal."""
     a, b = (as_estimate(rounded_number(arithmetic, x)) for x in (a, b))
     result, doubt = Estimate(test(a.value, b.value)), total(a.noise(arithmetic), b.noise(arithmetic))
     if doubt is None:
@@ -183,7 +183,7 @@ def _equality(test: Callable[..., Tensor], arithmetic: Arithmetic, a: Any, b: An
 
 
 def _over_flags(reduce: Callable[..., Tensor], arithmetic: Arithmetic, x: Estimate, *along: Any, **named: Any) -> Any:
-    """`any` and `all` are in doubt wherever one of their flags is."""
+    """Follow `any` or `all`, which is in doubt wherever one of its flags is."""
     if x.variance is None or x.value.is_floating_point():
         return reduce(x.value, *along, **named)
     return Estimate(reduce(x.value, *along, **named), JUMP * torch.ops.aten.any(x.variance, *along, **named).double())

@@ -37,7 +37,7 @@ def _step(arithmetic: Arithmetic, value: Tensor, variance: Variance) -> Estimate
 
 
 def _excuse_invalid(result: Estimate, a: Estimate, b: Estimate) -> Estimate:
-    """Inf - Inf, 0 x Inf and 0 / 0 depend on the order of steps. A NaN that came in has to go on."""
+    """Give up a new NaN, since Inf - Inf, 0 × Inf and 0 / 0 depend on the order of steps. An old NaN must go on."""
     return result.give_up(result.value.isnan() & ~a.value.isnan() & ~b.value.isnan())
 
 
@@ -140,7 +140,10 @@ class Library:
         return result.widen(total(own.add_(self.floor**2), self._passed_on(x, result, x.noise(arithmetic))))
 
     def _passed_on(self, x: Estimate, y: Estimate, noise: Variance) -> Variance:
-        """From the function's real spread over the budget: its derivative says too little where it is flat."""
+        """Return the variance that `x` causes in `y`, from the function's real spread over the budget.
+
+        The derivative would say too little where the function is flat.
+        """
         if noise is None:
             return None
         if self.function is torch.exp and y.finite and noise.numel() and noise.max() < 1e-8:
@@ -206,7 +209,7 @@ def power(arithmetic: Arithmetic, base: Any, exponent: Any) -> Estimate:
 
 
 def _times_slope(arithmetic: Arithmetic, grad: Any, y: Estimate, usual: Estimate) -> Estimate:
-    """Kernels take the slope from the stored output, which cancels; the true value must not."""
+    """Return `grad` times the true slope, with the variance of the `usual` slope that kernels take from `y`."""
     if y.slope:
         usual = Estimate(y.slope(), usual.variance, usual.rounding, factors=usual.factors)
     return mul(arithmetic, grad, usual)

@@ -1,4 +1,4 @@
-"""Ops whose algorithms vary too much to be spelled out: factorisations, resampling, orthogonal polynomials.
+"""Rules for ops whose algorithms vary too much to decompose: factorisations, resampling, orthogonal polynomials.
 
 A sound kernel for one gives the exact result of slightly other inputs. So its budget is found by moving the inputs by a
 few roundings, and seeing how far the float64 result moves.
@@ -34,7 +34,10 @@ _POLYNOMIALS = (
 
 
 def _probed(name: str, together: bool, arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> Any:
-    """With `together`, an element's error scales with its whole tensor, and grows with the tensor's side."""
+    """Run the op on moved inputs, and take the spread of its results as their σ.
+
+    With `together`, an element's error scales with its whole tensor, and grows with the tensor's side.
+    """
     given, structure = tree_flatten((arguments, keywords))
     random = torch.Generator().manual_seed(0)
     eps = max(EPS32, torch.finfo(arithmetic.step).eps / 8 * arithmetic.rounds_inside)

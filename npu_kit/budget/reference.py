@@ -64,10 +64,10 @@ class Part:
 
 
 def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors = ()) -> list[Any]:
-    """Estimates of the outputs, then of each input's gradient (None for an input that has none).
+    """Return estimates of the outputs, then of each input's gradient (None for an input that has none).
 
-    Where a near tie decides more than the budget can follow, as the tokens that an expert gets, the formula is run
-    with such ties the other way. What changes is not judged, and the rest is.
+    Where a near tie decides more than the budget can follow, as the tokens that an expert gets, the formula is run with
+    such ties the other way. What changes is not judged, and the rest is.
     """
     integers = [y for y in returned if y is not None and not y.is_floating_point() and y.dtype is not torch.bool]
     arithmetic = replace(problem.forward, returned=integers, escapes=Escapes())
@@ -124,7 +124,7 @@ def _following(arithmetic: Arithmetic) -> Iterator[None]:
 
 
 def _slope_at(x: BudgetTensor, gradient: Tensor) -> Estimate:
-    """No function has a derivative at NaN or Inf, and float32 cannot scale a subnormal without losing its bits."""
+    """Return the gradient's estimate, given up where `x` is NaN, Inf or a subnormal that float32 cannot scale."""
     size = x.estimate.value.abs()
     return _lower(gradient).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
 

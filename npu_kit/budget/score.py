@@ -14,7 +14,7 @@ _EXPONENT = 0x7FF << 52
 
 @dataclass(frozen=True)
 class Slack:
-    """An error that is excused: so much, plus a share of the true value, plus a share of the tensor's rms."""
+    """An error that is allowed: an absolute part, plus a share of the true value, plus a share of the tensor's rms."""
 
     abs: float = 0.0
     rel: float = 0.0
@@ -52,7 +52,7 @@ class Scores:
 
 
 def ulp_of(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The spacing of `dtype` at float64 `values`; 1 for an integer type."""
+    """Return the spacing of `dtype` at float64 `values`, or 1 for an integer type."""
     if not dtype.is_floating_point:
         return torch.ones_like(values)
     info = torch.finfo(dtype)
@@ -67,7 +67,7 @@ def _top_binade(dtype: torch.dtype) -> float:
 def score(
     result: Tensor, truth: Estimate, *, exact: bool = False, slack: Slack = NO_SLACK, dtype: torch.dtype | None = None
 ) -> Scores:
-    """z = max(0, |error| - ulp / 2) / σ. The ulp is that of `dtype`, by default the result's own.
+    """Score each element as z = max(0, |error| - ulp / 2) / σ. The ulp is that of `dtype`, by default the result's.
 
     NaN must meet NaN. An Inf is right if the truth is that Inf, or rounds to it within the budget. ±0 are equal.
     """

@@ -25,7 +25,7 @@ class Sample:
 
 
 def sensitivity(kept: Sample, typical: np.ndarray, rms_limit: float) -> float:
-    """The smallest ε for which the true values, scaled by 1 + ε or by 1 - ε and then rounded, both fail."""
+    """Return the smallest ε for which the true values, scaled by 1 + ε or by 1 - ε and then rounded, both fail."""
     even = np.flatnonzero(typical)
     spread = even if len(even) <= _SAMPLE else even[(np.arange(_SAMPLE) * 0.6180339887 % 1 * len(even)).astype(int)]
     with np.errstate(all="ignore"):
@@ -33,13 +33,14 @@ def sensitivity(kept: Sample, typical: np.ndarray, rms_limit: float) -> float:
 
 
 def _by_one(s: Sample, sign: int) -> float:
-    """A result leaves its budget when it rounds to the first number beyond that."""
+    """Return the smallest scale error at which one element rounds to a number beyond its budget."""
     signed = sign * s.size
     tie = (np.floor((signed + s.slack + Z_LIMIT * s.sigma) / s.ulp) + 0.5) * s.ulp
     return float(np.fmin.reduce((tie - signed) / s.size, initial=np.inf))
 
 
 def _by_rms(s: Sample, sign: int, most: float, limit: float) -> float:
+    """Return the smallest scale error, up to `most`, at which the rms of z passes its limit."""
     if limit >= Z_LIMIT or not len(s.size) or not np.isfinite(most):
         return most
     tried = most * _STEPS

@@ -32,7 +32,7 @@ _CUTS = (0.5, 0.23, 0.81, 0.11, 0.37, 0.62, 0.93)  # uneven, so that no period h
 
 
 def shared_variance(variance: Tensor, squares: Tensor, excess: Tensor) -> Tensor:
-    """Of a relative error that all the values of an operand have in common.
+    """Return the variance that a product gets from a relative error common to all the values of one operand.
 
     `excess` is how far the result's square exceeds what terms of random signs would give.
     """
@@ -47,7 +47,7 @@ def with_shared(
     arithmetic: Arithmetic | None = None,
     each: float = 0,
 ) -> Tensor:
-    """The summed variance of a sum's terms, grown by up to their count as they are alike.
+    """Return the summed variance of a sum's terms, grown by up to their count as far as they are alike.
 
     Terms that cancel to nothing have had their mean taken off, and so all hold that mean's error. `each` says that the
     terms are themselves sums, of so many.
@@ -66,7 +66,7 @@ def _axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
 
 
 def _excuse_infinite(result: Estimate, real_nan: Tensor) -> Estimate:
-    """Inf - Inf depends on the order, and a compensated sum turns any Inf into NaN."""
+    """Give up a sum that is not finite: Inf - Inf depends on the order, and a compensated sum turns Inf into NaN."""
     return result.give_up(~result.value.isfinite() & ~real_nan)
 
 
@@ -74,7 +74,7 @@ def _excuse_infinite(result: Estimate, real_nan: Tensor) -> Estimate:
 def sum_along(
     arithmetic: Arithmetic, x: Estimate, dim: Any = None, keepdim: bool = False, dtype: Any = None, times: float = 1
 ) -> Any:
-    """`times` is a factor that a kernel may apply to each term, in place of the sum."""
+    """Follow a sum. `times` is a factor that a kernel may apply to each term, in place of the sum."""
     axes = _axes(x.value, dim)
     if not x.value.is_floating_point():
         return Estimate(x.value.sum(axes, keepdim), None if x.variance is None else x.variance.sum(axes, keepdim))
@@ -147,7 +147,7 @@ def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:
 
 
 def _in_stretches(a: Tensor, b: Tensor) -> tuple[Estimate, Tensor]:
-    """A matrix product, and the largest square of a few of its partial sums."""
+    """Return a matrix product, and the largest square of a few of its partial sums."""
     count = a.shape[-1]
     ends = sorted(round(cut * count) for cut in (0, 1, *_CUTS[: max(1, count // 512)]))
     running = peak_square = None
@@ -161,7 +161,7 @@ def _in_stretches(a: Tensor, b: Tensor) -> tuple[Estimate, Tensor]:
 
 
 def _some_rows(x: Tensor, count: int) -> Tensor:
-    """Stretches of a convolution's operand, to stand for the values that one of its sums meets."""
+    """Return stretches of a convolution's operand, to stand for the values that one of its sums meets."""
     flat = x.reshape(-1) if x.numel() >= count else x.reshape(-1).repeat(count // x.numel() + 1)
     rows = flat[: len(flat) // count * count].view(-1, count)
     return rows[:: len(rows) // 16 + 1]
@@ -170,7 +170,7 @@ def _some_rows(x: Tensor, count: int) -> Tensor:
 def _product(
     arithmetic: Arithmetic, f: Callable[[Tensor, Tensor], Tensor], left: Any, right: Any, count: int, start: Any = None
 ) -> Estimate:
-    """Sums of `count` products, for any `f` that is linear in both operands. `start` is a bias."""
+    """Follow sums of `count` products, for any `f` that is linear in both operands. `start` is a bias."""
     (a, of_a), (b, of_b) = _operand(arithmetic, left), _operand(arithmetic, right)
     matrices = f is torch.matmul
     if matrices and count >= 32 and a.finite and b.finite:

@@ -44,7 +44,7 @@ class Points:
         return self.typical & np.isfinite(self.sigma + self.error) & np.isfinite(self.got) & (self.want != 0)
 
     def worst(self, count: int) -> np.ndarray:
-        """The places of the points with the largest z, and among equals the most ulps."""
+        """Return the places of the points with the largest z, and among equals the most ulps."""
         ulps = np.where(np.isnan(self.sigma), 0, self.error / self.ulp)
         among = np.flatnonzero(self.z >= (np.partition(self.z, -count)[-count] if 0 < count < len(self.z) else 0))
         return among[np.lexsort((ulps[among], self.z[among]))[::-1][:count]]
@@ -95,15 +95,17 @@ class Figures:
 
     @property
     def needs_no_budget(self) -> bool:
-        """So close to correctly rounded that it passes at any grade."""
+        """Whether the tensor is so close to correctly rounded that it passes at any grade."""
         return self.passed and self.max_ulp <= 0.5 + ULP_FLOOR
 
 
 class Tally:
+    """Gathers one tensor's `Figures` and `Points` from the scores of its pieces."""
+
     def __init__(
         self, figures: Figures, dtype: torch.dtype, row_axes: Sequence[int], negligible: float, slack: Slack
     ) -> None:
-        """`row_axes` count the tensor's independent rows. A budget below `negligible` is small for any element."""
+        """Start a tally. `row_axes` count independent rows. A budget below `negligible` is small for any element."""
         self.figures, self.dtype, self._row_axes, self._negligible = figures, dtype, row_axes, negligible
         self._slack, self.most_rows = slack, math.inf
         self.is_deep = False  # many steps of 16-bit rounding lie behind it, so that its elements say little one by one
@@ -142,7 +144,7 @@ class Tally:
             self._rows = np.union1d(self._rows, some.abs().nan_to_num(0.0).float().numpy())
 
     def _excuse_flushed(self, scores: Scores) -> None:
-        """A device that flushes subnormals returns none at all. A stray zero among them is an ordinary failure."""
+        """Accept zeros for subnormals, if the kernel returned no subnormal at all. A stray zero still fails."""
         self._flushes &= not ((scores.got.abs() < self._tiny) & (scores.got != 0)).any()
         if self._flushes:
             flushed = (
@@ -212,7 +214,10 @@ class Tally:
         self._used += len(rows)
 
     def finish(self, among: float = 0) -> Points:
-        """A tensor that is zero by construction is judged if its budget is small `among` those of its kind."""
+        """Complete the figures, and return the kept points.
+
+        A tensor that is zero by construction counts as judged if its budget is below `among`.
+        """
         figures, kept = self.figures, self._kept[: self._used]
         got, want, error, ulp, sigma, z, typical = kept[:, :7].T.copy()
         points = Points(got, want, error, ulp, sigma, z, typical.astype(bool), kept[:, 7:].astype(np.int64))
@@ -233,10 +238,10 @@ class Tally:
         return points
 
     def _find_scale(self, points: Points) -> None:
-        """A common factor shows in the mean of many errors long before it does in any one.
+        """Fit the factor that all elements have in common, and set its limit. It shows long before any one error.
 
-        A sound kernel has one too: from a rounded constant, and from errors that rows share. In a gradient, masks that
-        rounding flips also shrink what is left of the true value.
+        A sound kernel has such a factor too: from a rounded constant, and from errors that rows share. In a gradient,
+        masks that rounding flips also shrink what is left of the true value.
         """
         figures, usable = self.figures, points.telling
         want, ulp = points.want[usable], points.ulp[usable]
@@ -275,12 +280,12 @@ class Tally:
 
     @property
     def independent_rows(self) -> int:
-        """Errors within a row share its sums, and equal rows have equal errors."""
+        """The number of distinct rows. Errors within a row share its sums, and equal rows have equal errors."""
         return max(1, len(self._rows))
 
 
 def is_truncated(points: Points) -> bool:
-    """Whether results are cut toward zero, not rounded. One ulp of that bias hides in a stepwise budget."""
+    """Return whether results are cut toward zero, not rounded. One ulp of that bias hides in a stepwise budget."""
     with np.errstate(invalid="ignore"):
         inexact = points.typical & np.isfinite(points.sigma + points.error) & (np.abs(points.want) > points.ulp)
         inexact &= points.error < 2 * points.ulp  # a larger error has another cause

@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 
 def plainly(function: Callable[P, R]) -> Callable[P, R]:
-    """For work on an estimate's own tensors, which the budget must not take for steps of the formula."""
+    """Run `function` with dispatch off, so that its work on an estimate's own tensors is no step of the formula."""
 
     @wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> R:
@@ -50,7 +50,7 @@ class Memory:
     echoes: list[Callable[[], Any]] = field(default_factory=list)  # each passes a write on to a view of another dtype
 
     def dense(self) -> Estimate:
-        """The estimate, in memory that a view's strides can address."""
+        """Return the estimate, in memory that a view's strides can address."""
         whole = self.estimate
         whole.value = _dense(whole.value)
         whole.variance = None if whole.variance is None else _dense(whole.variance.expand(whole.value.shape))
@@ -72,11 +72,11 @@ class BudgetTensor(Tensor):
     def __new__(
         cls: type[BudgetTensor], estimate: Estimate, arithmetic: Arithmetic | None, dtype: Any = None
     ) -> BudgetTensor:
-        """The true value is float64 whatever the `dtype`, which only says what the formula takes it for."""
+        """Wrap an estimate. Its value stays float64, and `dtype` is what the formula takes it for."""
         value = estimate.value
-        noisy: Any = Tensor._make_wrapper_subclass(cls, value.shape, dtype=dtype or value.dtype, device=value.device)
-        noisy.memory, noisy._seen = Memory(estimate, arithmetic), (estimate, estimate)
-        return noisy
+        tensor: Any = Tensor._make_wrapper_subclass(cls, value.shape, dtype=dtype or value.dtype, device=value.device)
+        tensor.memory, tensor._seen = Memory(estimate, arithmetic), (estimate, estimate)
+        return tensor
 
     def __init__(self, *_: Any) -> None:
         torch._C._set_throw_on_mutable_data_ptr(self)  # it has no memory, and code that took it would crash
@@ -111,7 +111,7 @@ class BudgetTensor(Tensor):
         return dense.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def viewed_like(self, x: Tensor) -> BudgetTensor:
-        """Another view of the same memory, with the sizes, strides and offset of `x`."""
+        """Return another view of the same memory, with the sizes, strides and offset of `x`."""
         view: Any = Tensor._make_wrapper_subclass(
             BudgetTensor, x.shape, x.stride(), x.storage_offset(), dtype=self.dtype, device=x.device
         )
@@ -125,7 +125,7 @@ class BudgetTensor(Tensor):
         self._seen = None
 
     def write(self, source: Tensor) -> None:
-        """`source` has this tensor's shape and dtype."""
+        """Copy `source`, which has this tensor's shape and dtype, into it and into its views of other dtypes."""
         self.take_over(source)
         for echo in self.memory.echoes:
             echo()
@@ -168,7 +168,7 @@ class BudgetTensor(Tensor):
         return self.detach().clone()
 
     def __format__(self, spec: str) -> str:
-        """A reference may print what it has."""
+        """Format the true value, for a reference that prints it."""
         return plainly(format)(self.estimate.value, spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

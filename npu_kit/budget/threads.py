@@ -16,7 +16,7 @@ _MAX_THREADS = 3  # beyond this they wait for Python's lock
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[int]:
-    """Gives the number there were before."""
+    """Set the number of torch's threads for a block, and yield the number there were before."""
     before = torch.get_num_threads()
     if before == count:  # setting it is slow enough to show in a small case
         yield before
@@ -29,7 +29,7 @@ def torch_threads(count: int) -> Iterator[int]:
 
 
 def map_ahead(function: Callable[[A], B], items: Iterable[A], threads: int, *, busy: bool = False) -> Iterator[B]:
-    """`map`, with a few calls running ahead in other threads. The items are made in this one.
+    """Yield `map(function, items)`, with a few calls running ahead in other threads. This one makes the items.
 
     `busy` says that the caller has much to do with each result, and so needs one of the cores.
     """

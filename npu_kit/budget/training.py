@@ -1,4 +1,4 @@
-"""Fused kernels of training that torch cannot spell: optimizers, the loss scaler's, and the CPU's attention."""
+"""Decompositions of the fused kernels of training: optimizers, the loss scaler's, and the CPU's attention."""
 
 import math
 from collections.abc import Callable, Sequence

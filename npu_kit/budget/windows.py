@@ -1,4 +1,4 @@
-"""Pooling, spelled as a reduction over the places that each window holds."""
+"""Decompositions of pooling, as a reduction over the places that each window holds."""
 
 import itertools
 import math
@@ -41,7 +41,7 @@ def _adaptive(x: Tensor, rank: int, size: Any) -> list[Windows]:
 
 
 def _joined(x: Tensor, windows: Sequence[Windows]) -> Windows:
-    """Over all the pooled axes at once: flat places, as (*windows, taps)."""
+    """Join the windows of all the pooled axes into flat places, as (*windows, taps)."""
     rank, places, counted = len(windows), torch.tensor(0), torch.tensor(True)
     for axis, ((own, inside), length) in enumerate(zip(windows, x.shape[-len(windows) :], strict=True)):
         shape = [own.shape[side] if at == axis else 1 for side, at in itertools.product((0, 1), range(rank))]
@@ -54,7 +54,7 @@ def _values(x: Tensor, places: Tensor, counted: Tensor, outside: float) -> Tenso
 
 
 def _max_pool(windows: Callable[..., Any], rank: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    """The indices are left to the backward pass, which finds them again together with their doubt."""
+    """Return each window's maximum and its place. The backward pass finds the places again, with their doubt."""
     places, counted = _joined(x, windows(x, rank, *settings))
     best, tap = _values(x, places, counted, -math.inf).max(-1, keepdim=True)
     return best.squeeze(-1), places.expand(*best.shape[:-1], -1).gather(-1, tap).squeeze(-1)

@@ -1,4 +1,4 @@
-"""A layer of torch's in a user's formula gets the catalogue's formula, which knows how kernels compute it."""
+"""Replace torch's layers in a user's formula by the catalogue's formulas, which know how kernels compute them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ class Swapped:
 
 
 def faults_of_layers(formula: Formula, called: Iterable[str], kind: Literal["rivals", "weaknesses"]) -> dict[str, Any]:
-    """The catalogue's faults for the layers among the `called` functions, as faults of the whole formula."""
+    """Return the catalogue's faults for the layers among the `called` functions, as faults of the whole formula."""
     return {
         f"{claim} (in the formula's {name})": Swapped(formula, {_OPS[name]: wrong})
         for name in dict.fromkeys(called)
@@ -46,7 +46,7 @@ def faults_of_layers(formula: Formula, called: Iterable[str], kind: Literal["riv
 
 
 def with_layers(formula: Formula) -> Formula:
-    """torch's fused kernels for whole layers are switched off, since their steps could not be seen."""
+    """Return the formula with the catalogue's layers, and without torch's fused kernels, which hide their steps."""
     layers = Layers(formula.layers if isinstance(formula, Swapped) else {})
 
     def run(*inputs: Any, **options: Any) -> Any:
@@ -89,13 +89,13 @@ def _handed(x: BudgetTensor, dtype: torch.dtype, arithmetic: Arithmetic | None) 
 
 @plainly
 def _hidden(x: BudgetTensor, dim: int) -> Tensor:
-    """A mask filled with the lowest number is at the edge of overflow, but gives 0 on either side of that edge."""
+    """Return where a mask has put about the lowest number. That may overflow, but its softmax is 0 either way."""
     value, low = x.estimate.value, -torch.finfo(x.dtype).max / HEADROOM
     return (value < low) & (value.amax(dim, keepdim=True) > low / 2)
 
 
 def _lists_results(data: Any) -> bool:
-    """As in `torch.tensor([row.sum() for row in x])`, which would read their memory."""
+    """Return whether a nested list holds budget tensors, as in `torch.tensor([row.sum() for row in x])`."""
     return isinstance(data, list | tuple) and any(isinstance(x, BudgetTensor) or _lists_results(x) for x in data)
 
 
@@ -110,7 +110,7 @@ def _converted(x: Tensor, *settings: Any) -> Tensor:
 
 
 def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict[str, Any]) -> Tensor:
-    """In a reference, a layer is one step. It may round inside only as far as the catalogue's op may."""
+    """Run a layer as one step of a reference. It may round inside only as far as the catalogue's op may."""
     outer, dtype = inputs[0].arithmetic, inputs[0].dtype
     inner = replace(outer, as_written=False, is_users=False, dtype=dtype)
 
@@ -127,9 +127,9 @@ def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict
 
 
 class Layers(TorchFunctionMode):
-    """Each public method has the name and the parameters of a function of torch's.
+    """Sends calls of torch's layers to the method of the same name, which takes the same parameters.
 
-    It returns None for a call that the catalogue does not cover, and the budget then follows torch's primitives.
+    A method returns None for a call that the catalogue does not cover, and the budget then follows torch's primitives.
     """
 
     def __init__(self, swapped: Mapping[str, Formula]) -> None:

@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def parse_dtype(spelling: object) -> str:
-    """The canonical name for `fp16`, `Half`, `torch.float16`, `np.float16` and their like."""
+    """Return the canonical name of a dtype given as `fp16`, `Half`, `torch.float16`, `np.float16` or the like."""
     word = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
     name = _ALIASES.get(word, word)
     if name not in DTYPES:
@@ -29,12 +29,12 @@ def parse_dtype(spelling: object) -> str:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, so that NaN equals NaN and -0 differs from 0."""
+    """Return a view of the same memory as integers, so that NaN equals NaN and -0 differs from 0."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def same_bits(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two lists hold the same tensors, bit for bit."""
+    """Return whether two lists hold the same tensors, bit for bit. Items that are not tensors are ignored."""
     return len(first) == len(second) and all(
         a.dtype == b.dtype and torch.equal(bits_of(a.contiguous()), bits_of(b.contiguous()))
         for a, b in zip(first, second, strict=True)
@@ -50,4 +50,5 @@ def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> tor
 
 
 def flush_subnormals(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Replace each value that is subnormal in `dtype` by a zero of the same sign."""
     return torch.where(tensor.abs() < torch.finfo(dtype).tiny, tensor * 0, tensor)

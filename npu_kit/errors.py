@@ -12,7 +12,7 @@ class BadInput(ValueError):
 
 
 class NoBudgetRule(BadInput):
-    """A formula takes a step for which the budget has neither a rule nor a spelling."""
+    """A formula takes a step for which the budget has neither a rule nor a decomposition."""
 
     def __init__(self, step: str, remedy: str | None = None) -> None:
         super().__init__(step, remedy)
@@ -27,7 +27,7 @@ class Unsupported(NotImplementedError):
 
 
 class NoRoom(Unsupported):
-    """It does not fit in the memory that is free just now."""
+    """The case does not fit in the memory that is free just now."""
 
 
 class DeviceLost(RuntimeError):
@@ -35,6 +35,7 @@ class DeviceLost(RuntimeError):
 
 
 def why_torch_npu_fails(error: BaseException) -> str:
+    """Return a message that gives the root cause of a failed import of torch_npu, and the usual remedy."""
     while error.__cause__:
         error = error.__cause__
     return (
@@ -45,7 +46,7 @@ def why_torch_npu_fails(error: BaseException) -> str:
 
 
 def import_torch() -> None:
-    """torch loads torch_npu as it is imported, and fails if that does."""
+    """Import torch. Raise `BadInput` if that fails because torch_npu, which torch loads by itself, does not load."""
     try:
         import torch  # noqa: F401
     except RuntimeError as error:
@@ -56,12 +57,13 @@ def import_torch() -> None:
 
 
 def first_complaint(error: Any) -> str:
-    """Of a pydantic ValidationError."""
+    """Return the first error of a pydantic `ValidationError` as one sentence."""
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
 
 
 def path_of(typed: str | os.PathLike[str]) -> Path:
+    """Return a path that a user typed, with `~` expanded."""
     try:
         return Path(typed).expanduser()
     except RuntimeError:
@@ -69,7 +71,7 @@ def path_of(typed: str | os.PathLike[str]) -> Path:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
-    """The error for a name that is not among `known`, with the nearest one if there is one."""
+    """Return the error for a name that is not among `known`. It suggests the nearest name, or else lists them all."""
     names = list(known)
     near = get_close_matches(str(name).lower(), names, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."

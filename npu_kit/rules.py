@@ -1,4 +1,4 @@
-"""What other pass rules say of the same tensors. They are shown beside our verdict, and never decide it."""
+"""Apply other tools' pass rules to the same tensors. Their verdicts are shown beside ours, and never decide it."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ _CANN_MIXED = {_F16: (2.0**-9, 2.0**-9, 0.1), _BF16: (2.0**-6, 2.0**-6, 1.0), _F
 
 
 class _Counts:
-    """What the rules need to know of one tensor, gathered piece by piece."""
+    """The counts and sums that the rules need for one tensor, gathered piece by piece."""
 
     def __init__(self, dtype: torch.dtype, prec: float, prec16: float) -> None:
         self.dtype, self.p = dtype, prec16 if dtype in (_F16, _BF16) else prec
@@ -58,7 +58,10 @@ class _Counts:
             self._add_cann(error, size, scores.ulp.numpy())
 
     def _add_in_dtype(self, got: Tensor, want: Tensor) -> None:
-        """Most elements are far inside the limits of both rules, and need not go through them."""
+        """Count the elements that break `assert_close` and `assertRtolEqual`, which compare in the tensor's dtype.
+
+        Most elements are far inside the limits of both rules, so they are screened out first.
+        """
         rtol = _CLOSE_RTOL[self.dtype]
         harmless = want.abs().mul_(min(self.p, rtol) / 4).clamp_max_(self.p / 2)
         suspects = torch.from_numpy(np.flatnonzero(~((got - want).abs_() <= harmless).numpy()))
@@ -102,6 +105,7 @@ class _Counts:
         sums["within mixed"] += len(error) if error[worst] <= atol else np.count_nonzero(error <= atol + rtol * size)
 
     def verdicts(self, within_one: bool) -> dict[str, str]:
+        """Return each rule's verdict on this tensor. With `within_one`, msprobe lets an integer be off by 1."""
         sums, n = self.sums, self.sums["elements"]
         rtol_equal = not sums["never allowed"] and min(sums["absolute"], sums["relative"]) <= n * self.p
         if not self.dtype.is_floating_point:
@@ -129,10 +133,13 @@ def _word(passed: object) -> str:
 
 
 class OtherRules:
-    """An observer for `assess`. The golden value is our float64 truth, rounded to the dtype where a rule wants that."""
+    """An observer for `assess` that applies each rule in `RULES` to the tensors that it is shown.
+
+    The golden value is our float64 result, rounded to the dtype where a rule wants that.
+    """
 
     def __init__(self, prec: float, prec16: float, *, op: str = "", always: bool = True) -> None:
-        """Unless `always`, they are asked only about a failure."""
+        """Take the tolerances of `assertRtolEqual`. Unless `always` is set, the rules apply only to a failure."""
         self._precs, self.always = (prec, prec16), always
         self._within_one = op in _MSPROBE_QUANTISERS
         self._counts: dict[str, _Counts] = {}
@@ -144,7 +151,7 @@ class OtherRules:
             self._counts.setdefault(name, _Counts(got.dtype, *self._precs)).add(got, scores)
 
     def verdicts(self) -> dict[str, str]:
-        """For each rule, its worst verdict on any tensor: pass, warning or fail. Empty for float8 and float64."""
+        """Return each rule's worst verdict on any tensor: pass, warning or fail. For float8 and float64, return {}."""
         if not self._apply:
             return {}
         each = [counts.verdicts(self._within_one) for counts in self._counts.values()]

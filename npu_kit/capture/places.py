@@ -1,4 +1,4 @@
-"""Where in a program a call was made: its module and its source line."""
+"""Find where in a program a call was made: its module and its source line."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -22,6 +22,8 @@ _NODES = 2**17  # autograd nodes whose place is remembered
 
 @dataclass(frozen=True)
 class Place:
+    """Where a call was made."""
+
     module: str | None = None  # as in `named_modules`
     source: str | None = None  # file:line
     stack: tuple[str, ...] = ()  # from `source` outward
@@ -34,7 +36,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A place, as a key. Two models at one line have a site each."""
+    """A place that is compared by identity, for use as a key. Two models at one line have a site each."""
 
     place: Place
 
@@ -65,7 +67,7 @@ def _kind(code: CodeType) -> _Frame:
 
 
 def source_line(file: str, line: int | str, home: Path | None = None) -> str:
-    """An installed package is named from its own folder, and the user's code from `home`."""
+    """Return `file:line`, with an installed file named from its package's folder, and a user's file from `home`."""
     for folder in ("/site-packages/", "/dist-packages/"):
         file = file.rpartition(folder)[2]
     return f"{file.removeprefix(f'{home}/') if home else file}:{line}"
@@ -78,9 +80,10 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 class Places:
-    """Modules are found on the stack. Hooks would do too, but torch takes other kernels for a module with hooks.
+    """The sites of a program's calls, found by reading the Python stack.
 
-    `on_model` is told of each outermost module when it is first seen.
+    Module hooks would find the modules too, but torch takes other kernels for a module with hooks. `on_model` is called
+    with each outermost module when it is first seen.
     """
 
     def __init__(self, on_model: Callable[[Module], None] = lambda model: None) -> None:
@@ -90,7 +93,10 @@ class Places:
         self._home, self._numbers, self._on_model = Path.cwd(), itertools.count(1), on_model
 
     def site(self, frame: FrameType) -> tuple[Site | None, Any]:
-        """None for npu_kit's own work. With it comes the autograd node, if that and not the program made the call."""
+        """Return the site of the call in this frame, or None for npu_kit's own work.
+
+        The second result is the autograd node, if a node and not the program made the call.
+        """
         module, lines, node = None, [], torch._C._current_autograd_node()
         number = None if node is None else node._sequence_nr()
         known, of_node = self._of_nodes.get((number or 0) % _NODES, (-1, None))
@@ -114,11 +120,15 @@ class Places:
         return self._sites.get(key, _UNKNOWN), None if module else node
 
     def has_new_node(self) -> bool:
-        """Autograd makes a call's node before the call reaches a kernel."""
+        """Return whether autograd's latest node has no site yet.
+
+        Autograd makes a call's node before the call reaches a kernel, so such a node belongs to the current call.
+        """
         number = torch._C._autograd._get_sequence_nr() - 1
         return self._of_nodes.get(number % _NODES, (None,))[0] != number
 
     def note_node(self, site: Site | None) -> None:
+        """Remember the site of autograd's latest node, so that its backward calls can be traced to it."""
         if self.has_new_node():
             number = torch._C._autograd._get_sequence_nr() - 1
             self._of_nodes[number % _NODES] = number, site
@@ -138,7 +148,10 @@ class Places:
         return self._modules[id(inner)]
 
     def _learn(self, model: Module, *, is_inside: bool) -> None:
-        """One without parameters that a model calls, but does not hold, counts as a function of its caller's."""
+        """Note the name of each module of a model.
+
+        A module without parameters that a model calls, but does not hold, counts as a function of its caller.
+        """
         # Without a number, `nn.Softmax()(x)` in a loop is one place.
         number = 0 if next(model.parameters(), None) is None else next(self._numbers)
         for name, module in model.named_modules():

@@ -26,7 +26,7 @@ class Allowance(BaseModel):
 
     @classmethod
     def parse(cls, value: Any) -> "Allowance":
-        """From a mapping, or from its text as `papermill -p` and `--set` send it."""
+        """Read an allowance from a mapping, or from its text as `papermill -p` and `--set` send it."""
         if isinstance(value, str) and (pairs := _PAIR.findall(value)):
             value = {key: "".join(spellings).strip() for key, *spellings in pairs}
         if not isinstance(value, Mapping):
@@ -53,7 +53,10 @@ class Allowance(BaseModel):
 
 
 def covering(failing: Iterable[Figures]) -> dict[str, float]:
-    """The bounds of which either would cover these errors. Empty if a NaN, an Inf or an index is among them."""
+    """Return an absolute and a relative bound, either of which would cover these errors.
+
+    A relative bound that is too wide to be of use is left out. Return {} if a NaN, an Inf or an index is wrong.
+    """
     figures = list(failing)
     if not figures or any(math.isinf(f.max_z + f.max_abs) or f.dtype in ("int64", "bool") for f in figures):
         return {}

@@ -1,4 +1,4 @@
-"""How a kernel takes its arguments, be it a function, a module, a built-in, a torch op or a `Function.apply`."""
+"""Find how a kernel takes its arguments, be it a function, a module, a built-in, a torch op or a `Function.apply`."""
 
 import inspect
 import re
@@ -17,6 +17,8 @@ _NO_DEFAULT = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Interface:
+    """The parameters of a kernel, and the way to pass them."""
+
     parameters: Mapping[str, Any] = field(default_factory=dict)  # name -> default
     takes_any_keyword: bool = False
     positions: int | None = None  # how many arguments it takes by position, if that is known
@@ -25,7 +27,10 @@ class Interface:
     writes: frozenset[int] = frozenset()  # the positions of the inputs that it declares it overwrites
 
     def options(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Those to pass. A kernel need not have a parameter for an option that is at its default."""
+        """Return the options to pass to the kernel.
+
+        Raise `Unsupported` if it has no parameter for an option that is not at its default.
+        """
         passed = {name: value for name, value in given.items() if self.takes_any_keyword or name in self.parameters}
         for name in given.keys() - passed.keys():
             if given[name] != defaults[name]:
@@ -33,7 +38,7 @@ class Interface:
         return passed
 
     def bind(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Nor does it need one for an absent input at the end."""
+        """Return the args and kwargs for the kernel. An absent input at the end is dropped if it has no parameter."""
         arguments, room = list(inputs), len(inputs) if self.positions is None else self.positions
         room = min([room, *(at for at, name in enumerate(self.parameters) if name in keywords and self.positions)])
         while arguments[room:] and arguments[-1] is None:
@@ -47,6 +52,7 @@ class Interface:
 
 
 def interface_of(kernel: Callable[..., Any]) -> Interface:
+    """Return a kernel's interface, read from its schema, its signature or its docstring."""
     if isinstance(kernel, partial) and not kernel.args:
         inner = interface_of(kernel.func)
         return replace(inner, bound={**inner.bound, **kernel.keywords})
@@ -80,7 +86,7 @@ def _of_schemas(schemas: list[Any]) -> Interface:
 
 
 def _of_docstring(kernel: Callable[..., Any]) -> Interface:
-    """A built-in, torch's or an extension's, tells its parameters only there."""
+    """Read the interface of a built-in, torch's or an extension's, which gives its parameters only in its docstring."""
     name = re.escape(getattr(kernel, "__name__", ""))
     signatures = re.findall(rf"^(?:\.\. function:: |\d+\. )?{name}\((.*)\)", kernel.__doc__ or "", re.MULTILINE)
     names = re.findall(r"(?:^|,)\s*(\w+)", ",".join(signatures))
@@ -88,7 +94,7 @@ def _of_docstring(kernel: Callable[..., Any]) -> Interface:
 
 
 def has_no_backward(outputs: Sequence[torch.Tensor]) -> bool:
-    """Whether a step on the way to these was never given a derivative. torch would find that out by raising."""
+    """Return whether a step that led to these outputs has no derivative. torch would find that out by raising."""
     waiting, seen = [y.grad_fn for y in outputs], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -100,6 +106,7 @@ def has_no_backward(outputs: Sequence[torch.Tensor]) -> bool:
 
 
 def is_placeholder(node: Any) -> bool:
+    """Return whether an autograd node stands for a derivative that was never defined."""
     function, base = getattr(node, "_forward_cls", None), torch.autograd.Function
     if function is None:
         return node.name() in ("torch::autograd::NotImplemented", "torch::autograd::WarnNotImplemented")

@@ -1,4 +1,4 @@
-"""Every spelling of a case's keys that people type, or that papermill sends as a string."""
+"""Parse the values of a case's keys, in every form that people type or that papermill sends as a string."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SWITCH = TypeAdapter(bool)
 
 
 def as_word(value: Any) -> Any:
-    """Lower case, with None for the ways to type it."""
+    """Return a string trimmed and in lower case, or None for "", "none" and "null". Other values are left as they are."""
     if not isinstance(value, str):
         return value
     word = plain(value).strip().lower()
@@ -32,6 +32,11 @@ def as_word(value: Any) -> Any:
 
 
 def choice(kind: str, words: tuple[str, ...]) -> Callable[[Any], str]:
+    """Return a parser that accepts one of `words`, whatever its case, hyphens and underscores.
+
+    The first is the default.
+    """
+
     def parse(value: Any) -> str:
         word = re.sub(r"[-_=]", "", str(as_word(value) or words[0]))
         if word not in (known := {choice.replace("_", ""): choice for choice in words}):
@@ -42,7 +47,7 @@ def choice(kind: str, words: tuple[str, ...]) -> Callable[[Any], str]:
 
 
 def parse_form(value: Any) -> str:
-    """`aliased` may name the input that `out=` is, as in aliased:residual."""
+    """Parse the form of a call. `aliased` may name the input that is passed as `out=`, as in aliased:residual."""
     form, _, name = (part.strip() for part in str(value).lower().partition(":"))
     form = choice("form", FORMS)(form)
     if name and form != "aliased":
@@ -58,7 +63,7 @@ def parse_backward(value: Any) -> bool | str:
 
 
 def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """None, the default, counts as not given."""
+    """Return the keywords with lower-case names. Raise `BadInput` if two that are not None differ only in case."""
     lowered: dict[str, Any] = {}
     for key, value in keywords.items():
         if value is not None and lowered.get(key.lower()) is not None:
@@ -68,7 +73,7 @@ def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_shape(value: Any) -> Shape:
-    """From (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
+    """Parse a shape that is given as (4, 8), [4, 8], "(4, 8)", "4x8" or 4."""
     sizes = value
     if isinstance(value, str):
         if any(c.isdigit() and not c.isdecimal() for c in value):
@@ -92,6 +97,7 @@ def parse_shape(value: Any) -> Shape:
 
 
 def parse_drawn(value: Any) -> str:
+    """Return the canonical text of a `values` setting. A list of numbers becomes `cycle(...)`."""
     if isinstance(value, str) and value.strip().startswith("["):  # a list, as `papermill -p` sends it
         value = [value.strip().strip("[]")]
     if isinstance(value, list | tuple):
@@ -100,6 +106,7 @@ def parse_drawn(value: Any) -> str:
 
 
 def parse_format(value: Any) -> int | None:
+    """Return the number of an Ascend storage format that is given by name or number, or None for no cast."""
     word = str(as_word(value)).lower()
     if word in ("none", "-1"):  # -1 is how torch_npu's tests say "do not cast"
         return None
@@ -110,7 +117,7 @@ def parse_format(value: Any) -> int | None:
 
 
 def per_input(parse: Callable[[Any], Any]) -> PlainValidator:
-    """One setting, or a mapping from input names and roles to settings."""
+    """Return a validator that applies `parse` to one setting, or to each in a mapping from input names and roles."""
 
     def parse_each(value: Any) -> Any:
         if isinstance(value, str) and value.lstrip().startswith("{"):
@@ -136,7 +143,7 @@ def parse_kernel(value: Any) -> Any:
 
 
 def _no_switch(value: Any) -> Any:
-    """A number of any spelling passes. True would count as 1, so it becomes a word, which does not."""
+    """Prepare a value to be parsed as a number. A bool becomes a word, which is refused, or True would count as 1."""
     return as_word(str(value) if isinstance(value, bool) else value)
 
 

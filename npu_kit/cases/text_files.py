@@ -1,4 +1,4 @@
-"""Text and YAML files as people type and save them."""
+"""Read text and YAML files as people type and save them."""
 
 import json
 import re
@@ -18,11 +18,12 @@ _WIDE = re.compile("[\uff01-\uff5e\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 
 
 def plain(text: str) -> str:
-    """Full-width letters and signs, and unusual spaces, as ASCII. A superscript stays: 4² is not 42."""
+    """Replace full-width letters and signs, and unusual spaces, by ASCII. A superscript stays, since 4² is not 42."""
     return _WIDE.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8, UTF-16 or UTF-32 file. Raise `BadInput` if it is unreadable or too large."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -39,7 +40,7 @@ def place_of(path: Path, mark: Any) -> str:
 
 @contextmanager
 def as_yaml(path: Path, text: str) -> Iterator[None]:
-    """What the parser raises within becomes bad input, with its place."""
+    """Turn an error that the YAML parser raises in the block into `BadInput`, with its line and a hint."""
     try:
         yield
     except MarkedYAMLError as error:

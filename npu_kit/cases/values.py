@@ -62,6 +62,8 @@ _KINDS: dict[str, tuple[str, Callable[..., np.ndarray | torch.Tensor]]] = {
 
 @dataclass(frozen=True)
 class Values:
+    """A distribution, and the special values to plant in what is drawn from it."""
+
     kind: str
     arguments: tuple[float, ...]
     planted: tuple[float, ...] = ()
@@ -73,6 +75,7 @@ class Values:
         return f"{self.kind}({spell(self.arguments)})" + (f" with ({spell(self.planted)})" if self.planted else "")
 
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
+        """Return a tensor drawn from this distribution. Its values do not depend on the number of threads."""
         flat = torch.empty(math.prod(shape), dtype=dtype)
 
         def fill(stretch: tuple[int, np.random.Generator]) -> None:
@@ -95,6 +98,7 @@ class Values:
 
 @lru_cache(maxsize=1024)
 def parse_values(text: str) -> Values:
+    """Parse text such as `normal(0, 3) with (nan, inf)`. Raise `BadInput` if it is no valid distribution."""
     match = _GRAMMAR.fullmatch(plain(text).replace("−", "-").strip().lower())
     if not match:
         raise BadInput(f"Cannot read the values {text!r}. Write them as uniform(-1, 1) or normal(0, 3).")

@@ -13,7 +13,7 @@ from npu_kit.errors import BadInput, import_torch
 
 @contextmanager
 def _no_silent_exit() -> Iterator[None]:
-    """A user's module that calls `os._exit(0)` would make a command pass that has judged nothing."""
+    """Turn `os._exit(0)` into a failure, or a user's module could make a command pass that has judged nothing."""
     real_exit, process = os._exit, os.getpid()
 
     def exit_as_unfinished(status: int) -> None:
@@ -30,6 +30,7 @@ def _no_silent_exit() -> Iterator[None]:
 
 
 def _import_torch_for(arguments: list[str]) -> None:
+    """Import torch. If torch_npu prevents that and the command is `doctor`, start again without torch_npu."""
     try:
         import_torch()
     except BadInput:
@@ -40,7 +41,7 @@ def _import_torch_for(arguments: list[str]) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Without `arguments`, the command is all that this process does."""
+    """Run the command and exit. Without `arguments`, read `sys.argv`, and assume that the process does nothing else."""
     try:
         _run(sys.argv[1:] if arguments is None else arguments, owns_process=arguments is None)
     except SystemExit as stop:

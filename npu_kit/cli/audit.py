@@ -53,7 +53,7 @@ def _job(op: str, keywords: dict[str, Any], task: Callable[[Case], Record]) -> J
 
 
 def _whole(done: Done, hunt: str) -> Record:
-    """If the worker died, its record is that of the case that it was at."""
+    """Return the record of a whole audit or sweep. If the worker died, it says which case was running."""
     record, case = done.record, done.job.case().keywords(brief=True)
     whole: Record = {
         "id": done.job.id,
@@ -69,7 +69,10 @@ def _whole(done: Done, hunt: str) -> Record:
 
 @contextmanager
 def _folder(out: Path, **about: Any) -> Iterator[Path]:
-    """Beside another run or someone's own report.html, the report goes into a folder of its own."""
+    """Lock and yield the folder for the report, and remove the unedited scripts of an earlier run.
+
+    The folder is `out`, or `out/audit` if `out` holds another run or someone's own report.html.
+    """
     folder = out
     try:
         ensure_usable(folder, _KIND)
@@ -88,6 +91,7 @@ def _folder(out: Path, **about: Any) -> Iterator[Path]:
 
 
 def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, rules: Rules) -> None:
+    """Run the jobs, print each outcome, write the scripts and the report, and exit with the command's status."""
     list(known_issues())
     slots, verdicts, out = ThisMachine().slots(jobs[0].device, jobs, workers, rules), [], out and path_of(out)
 

@@ -1,4 +1,4 @@
-"""What the commands that start workers have in common."""
+"""The options and the signal handling of the commands that start workers."""
 
 import math
 import signal
@@ -30,7 +30,7 @@ Timeout = Annotated[
 
 @contextmanager
 def stoppable(what_is_left: str) -> Iterator[None]:
-    """A CI server's SIGTERM stops a command as Ctrl-C does."""
+    """Exit with status 130 and a message on Ctrl-C, and also on the SIGTERM that a CI server sends."""
     before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield

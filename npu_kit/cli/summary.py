@@ -1,4 +1,4 @@
-"""What a command prints as results arrive, and prints and returns once they are complete."""
+"""Print a command's progress as results arrive, and its summary once they are complete."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ _LISTED = 20  # cases, of those that fail and of those that are unsupported
 
 
 def console() -> Console:
-    """Users' text is printed as it is, and never as markup."""
+    """Return a console that prints text as it is, so that a user's text is never read as markup."""
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -27,6 +27,8 @@ def describe(record: Record) -> str:
 
 
 class Summary:
+    """The verdicts of a run, counted by op, with its first failures."""
+
     def __init__(self, records: Iterable[Record], strict: bool = False) -> None:
         self.strict = strict
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -84,7 +86,7 @@ class Summary:
 
     @property
     def doubts(self) -> list[str]:
-        """Why it is no pass, though nothing failed."""
+        """The reasons why the run is no pass, although nothing failed."""
         if self.failed or (self._judged and 2 * self._judged >= self.total.total()):
             return []
         return [
@@ -92,7 +94,7 @@ class Summary:
         ]
 
     def show(self, written: Path) -> int:
-        """Returns the exit status."""
+        """Print the summary, and return the exit status."""
         out, cases = console(), self.total.total()
         if cases:
             out.print(self.table(), soft_wrap=False)
@@ -106,7 +108,7 @@ class Summary:
 
 @contextmanager
 def progress(total: int, done: int, strict: bool) -> Iterator[Callable[[Record], None]]:
-    """A bar on a terminal. A log gets a line for every tenth instead."""
+    """Yield a function to call with each record. It moves a bar on a terminal, or logs a line for every tenth."""
     out = console()
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
     with Progress(*columns, console=out, refresh_per_second=2, disable=not out.is_terminal) as bar:

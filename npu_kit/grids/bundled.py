@@ -13,7 +13,7 @@ BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.par
 
 
 def find_grid(name: str) -> Path:
-    """A file, else the bundled grid of that name."""
+    """Return the path of a grid file, or of the bundled grid of that name. Raise `BadInput` if there is neither."""
     path = path_of(name)
     if path.exists() and not path.is_dir():
         return path
@@ -26,7 +26,10 @@ def find_grid(name: str) -> Path:
 
 
 def bundled_files() -> Iterator[tuple[Path, bytes]]:
-    """For a user's project. The manual gets a folder whose name the project's own docs will not have."""
+    """Yield the path and content of each file that `npu-kit init` copies into a user's project.
+
+    The manual gets a folder whose name the project's own docs will not have.
+    """
     for folder, name in {"notebooks": "notebooks", "params": "params", "docs": _MANUAL}.items():
         for path in sorted((BUNDLED / folder).iterdir()):
             if path.suffix in (".ipynb", ".yml", ".md", ".png"):
@@ -34,12 +37,13 @@ def bundled_files() -> Iterator[tuple[Path, bytes]]:
 
 
 def bundled_template(op: str) -> Path:
+    """Return the path of the bundled notebook for an op."""
     name = "verify" if find_op(op).as_written else "any_op" if ":" in op else find_op(op).name
     return BUNDLED / "notebooks" / f"{name}.ipynb"
 
 
 def find_templates(ops: Iterable[str], folder: Path | None) -> dict[str, Path]:
-    """Each op's notebook: from `folder` if it is there, else the bundled one. By default `folder` is ./notebooks."""
+    """Return each op's notebook: the one in `folder` (by default ./notebooks), or else the bundled one."""
     if folder and not folder.is_dir():
         raise BadInput(f"There is no folder {folder}.")
     found = {}

@@ -1,4 +1,4 @@
-"""A worker's process, seen from the run: start it, tell why it ended, replace it. supervisor.py is the other side."""
+"""Start a worker's process, find out why it ended, and replace it. supervisor.py is the other side."""
 
 import json
 import os
@@ -25,11 +25,11 @@ _TAIL = 1000  # characters of a dead worker's output
 
 
 class Lost(Exception):
-    """The worker died or hung. The message is a cause, fit for a result."""
+    """The worker died or hung. The message can serve as the cause of a result."""
 
 
 class Child:
-    """A supervisor, and at most one worker under it."""
+    """A handle on a supervisor process, which runs at most one worker at a time."""
 
     def __init__(self, preload: Sequence[str]) -> None:
         short = None if len(tempfile.gettempdir()) < 16 else "/tmp"  # a socket's path holds about 100 bytes, Ray's too
@@ -58,13 +58,16 @@ class Child:
         self._orders, self._answers = self._supervisor.stdin, self._supervisor.stdout
 
     def _answer(self, seconds: float) -> int | None:
-        """A supervisor that is gone has taken its worker with it."""
+        """Return the next number that the supervisor writes, or None if it writes none in time.
+
+        If the supervisor is gone, so is its worker, and the answer is the status of a killed process.
+        """
         if not wait([self._answers.fileno()], seconds):
             return None
         return int(self._answers.readline() or -signal.SIGKILL)
 
     def start(self, code: str) -> None:
-        """Run Python code as the worker."""
+        """Start a worker that runs this Python code. Raise `Lost` if its process does not start."""
         if self._greeting is None:
             self._greeting = self._answer(START_SECONDS)
         with suppress(OSError, ValueError):
@@ -75,7 +78,7 @@ class Child:
             raise Lost(f"Its process did not start.{self._last_words()}")
 
     def is_alive(self, seconds: float = 0) -> bool:
-        """Whether the worker still runs after up to that many seconds."""
+        """Wait up to `seconds` for the worker to end, and return whether it still runs."""
         if self._pid and self._status is None:
             self._status = self._answer(seconds)
         return bool(self._pid) and self._status is None
@@ -86,14 +89,14 @@ class Child:
                 os.kill(self._pid, number)
 
     def _kill_descendants(self) -> None:
-        """This also reaches those that have left the worker's process group."""
+        """Kill every process below the supervisor, even those that have left the worker's process group."""
         with suppress(psutil.Error):
             for process in psutil.Process(self._supervisor.pid).children(recursive=True):
                 with suppress(psutil.Error):
                     process.kill()
 
     def kill_worker(self) -> bool:
-        """True if the supervisor can start another."""
+        """Kill the worker, and return whether the supervisor can start another."""
         if self._supervisor.poll() is not None or self._orders.closed:
             return False
         self._kill_descendants()
@@ -103,6 +106,7 @@ class Child:
         self._log.truncate(0)
 
     def died(self) -> Lost:
+        """Return the error that says how the worker ended."""
         if self.is_alive(_KILL_SECONDS) or self._status is None:
             return Lost(f"The kernel's process stopped answering.{self._last_words()}")
         number = -self._status
@@ -111,11 +115,13 @@ class Child:
         return Lost(f"The kernel's process died ({how}).{hint}{self._last_words()}")
 
     def hung(self, seconds: float) -> Lost:
+        """Ask the worker where it is stuck, and return the error that says so."""
         self._signal(signal.SIGUSR1)
         time.sleep(0.3)  # for it to write where it is
         return Lost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_words()}")
 
     def _last_words(self) -> str:
+        """Return sentences that give the worker's innermost stack frame and the end of its output."""
         log = self._log.fileno()
         text = os.pread(log, 2**16, max(os.fstat(log).st_size - 2**16, 0)).decode(errors="replace")
         output, *stack = _STACK.split(text, maxsplit=1)
@@ -124,10 +130,11 @@ class Child:
         return where + (f" Its last output: {output.strip()[-_TAIL:]}" if output.strip() else "")
 
     def cancel(self) -> None:
-        """From any thread: the supervisor ends, and the worker with it."""
+        """Make the supervisor end, and the worker with it. Any thread may call this."""
         self._orders.close()
 
     def close(self) -> None:
+        """End both processes, and remove their folder."""
         if self._supervisor.poll() is None:
             self._kill_descendants()
         self.cancel()

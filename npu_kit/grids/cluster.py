@@ -43,7 +43,10 @@ while True:
 
 
 class Station:
-    """The actor. Cases run in its child process as they do without Ray, so a crash or a hang leaves it standing."""
+    """The Ray actor that runs jobs on one device.
+
+    Cases run in its child process, as they do without Ray, so the actor survives a kernel that crashes or hangs.
+    """
 
     def __init__(self, device: str, rules: Rules, files: dict[str, bytes]) -> None:
         import ray
@@ -62,6 +65,7 @@ class Station:
         self._device, self._slot = device, LocalSlot(device, rules)
 
     def machine(self) -> tuple[tuple[str, int], str]:
+        """Return the node's address and free memory, and the digest of the npu_kit that is installed there."""
         import ray
 
         return (ray.util.get_node_ip_address(), psutil.virtual_memory().available), own_code()
@@ -78,6 +82,8 @@ class Station:
 
 
 class _RemoteSlot:
+    """A `Slot` that runs its jobs in a Ray actor, and replaces the actor if it dies."""
+
     def __init__(self, cluster: "Cluster", device: str, rules: Rules, files: dict[str, bytes]) -> None:
         self._cluster, self._device, self._arguments = cluster, device, (device, rules, files)
         self._actor: Any = None
@@ -95,7 +101,7 @@ class _RemoteSlot:
             raise BadInput(f"On the Ray cluster: {error.cause}") from None
 
     def start(self, method: str) -> Any:
-        """Make an actor, and call its method. One that dies at that is bad luck; two, and it cannot start."""
+        """Make an actor, and return the result of one of its methods. Raise `BadInput` if two actors in turn die."""
         ray = self._cluster.ray
         for _ in range(2):
             self._actor = ray.remote(Station).options(**self._cluster.needs(self._device)).remote(*self._arguments)
@@ -139,6 +145,8 @@ def _last_line(error: Exception) -> str:
 
 
 class Cluster:
+    """A Ray cluster, as the `Place` where the jobs of a run are executed."""
+
     def __init__(self, ray: Any) -> None:
         self.ray = ray
         self.lost: set[str] = set()  # the jobs that were running when an actor died
@@ -151,6 +159,7 @@ class Cluster:
         return _RESOURCES.get(device, "CPU")
 
     def needs(self, device: str) -> dict[str, Any]:
+        """Return the Ray options that reserve one device of this kind for an actor."""
         resource = self._resource(device)
         npu = {"NPU": 1} if resource == "NPU" else {}
         return {"num_cpus": int(resource == "CPU"), "num_gpus": int(resource == "GPU"), "resources": npu}
@@ -175,6 +184,7 @@ class Cluster:
         return self._environments[device]
 
     def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
+        """Return a slot for each device that the jobs can use. Each carries the user's code and known issues."""
         sent = UserCode({name for job in jobs for name in job.user_names}).files
         known = [path for path in known_issue_files() if not path.is_relative_to(PACKAGE)]
         sent |= {f"known-{number:04}.yml": path for number, path in enumerate(known)}
@@ -185,7 +195,10 @@ class Cluster:
 
 @contextmanager
 def local_ray(**options: Any) -> Iterator[str]:
-    """Start a Ray that stays on this machine, and yield its address. Under a supervisor, it cannot outlive the run."""
+    """Start a Ray that stays on this machine, and yield its address.
+
+    It runs under a supervisor, so it cannot outlive the run.
+    """
     with closing(Child(())) as child, undone():
         os.environ.update(
             RAY_AUTH_MODE="token",
@@ -208,7 +221,7 @@ def local_ray(**options: Any) -> Iterator[str]:
 
 @contextmanager
 def connect(address: str, workers: int | None) -> Iterator[Cluster]:
-    """`local` starts a Ray of our own, and stops it afterwards."""
+    """Yield the Ray cluster at this address. The address `local` starts a Ray here, and stops it afterwards."""
     if not find_spec("ray"):
         raise BadInput('--ray needs Ray. Install this package with its extra: pip install ".[ray]".')
     with local_ray(num_cpus=workers) if address.lower() == "local" else nullcontext(address) as found:

@@ -1,4 +1,4 @@
-"""Read a YAML or JSON file as nodes that remember their place, and mend what YAML makes of `(4, 8)`."""
+"""Read a YAML or JSON file as nodes that know their line, and rejoin values such as `(4, 8)` that YAML splits."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map", "in
 
 
 class _Loader(Composer, CBaseLoader):
-    """libyaml's speed, with Python's composer, which meets deep nesting with an error and not a crash."""
+    """A loader that parses with libyaml, for speed, and composes in Python, so that deep nesting cannot crash it."""
 
     def __init__(self, text: str) -> None:
         CBaseLoader.__init__(self, text)
@@ -27,6 +27,8 @@ class _Loader(Composer, CBaseLoader):
 
 
 class GridFile:
+    """The nodes of a grid file. Every error that comes from it names a line and a column."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._merged: dict[int, dict[str, tuple[Node, Node]]] = {}
@@ -45,17 +47,18 @@ class GridFile:
 
     @contextmanager
     def at(self, node: Node) -> Iterator[None]:
-        """Bad input within gets the node's place."""
+        """Add the node's line and column to any `BadInput` that is raised in the block."""
         try:
             yield
         except BadInput as error:
             raise self.error(node, error) from None
 
     def items(self, node: Node) -> list[Node]:
+        """Return the items of a list. Any other node counts as a list of one."""
         return _rejoined(node.value) if isinstance(node, SequenceNode) else [node]
 
     def pairs(self, node: Node, what: str) -> dict[str, tuple[Node, Node]]:
-        """The nodes of each key and its value, by the key in lower case. Keys from `<<` yield to the others."""
+        """Return a mapping's key and value nodes, by the key in lower case. Its own keys override those from `<<`."""
         if id(node) in self._merged:
             return self._merged[id(node)]
         self._check_tag(node)
@@ -79,7 +82,11 @@ class GridFile:
         return found
 
     def data(self, node: Node, depth: int = 2) -> Any:
-        """Only JSON's spellings become numbers and switches. The rest stays text, so `0x8` is a shape and not 8."""
+        """Return a node as plain Python data, nested at most `depth` deep.
+
+        Only text that JSON would read as a number or a bool becomes one. The rest stays text, so `0x8` is a shape and
+        not 8.
+        """
         self._check_tag(node)
         if isinstance(node, ScalarNode):
             is_json = not node.style and _JSON_SCALAR.fullmatch(node.value)
@@ -112,7 +119,7 @@ def _joined(first: Node, second: Node) -> Node:
 
 
 def _rejoined(nodes: list[Node]) -> list[Node]:
-    """Within [...], YAML cuts `uniform(0, 1)` at its comma."""
+    """Join the list items that YAML made of one value: within [...], it cuts `uniform(0, 1)` at the comma."""
     whole: list[Node] = []
     for node in nodes:
         whole.append(_joined(whole.pop(), node) if whole and _is_open(whole[-1]) and _is_scalar(node) else node)
@@ -120,7 +127,7 @@ def _rejoined(nodes: list[Node]) -> list[Node]:
 
 
 def _rejoined_pairs(pairs: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
-    """Within {...}, what follows that comma becomes a key without a value."""
+    """Join the pairs that YAML made of one value: within {...}, what follows the comma becomes an empty key."""
     whole: list[tuple[Node, Node]] = []
     for key, value in pairs:
         if whole and _is_open(whole[-1][1]) and _is_scalar(key) and is_null(value):

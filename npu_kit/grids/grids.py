@@ -1,4 +1,4 @@
-"""From a grid file to its cases. docs/grids.md describes the format."""
+"""Expand a grid file into its cases. docs/grids.md describes the format."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ Pairs = dict[str, tuple[Node, Node]]
 
 
 def read_grid(path: Path, check_device: Callable[[str], object] = str) -> Iterator[Case]:
-    """The cases in the file's order. Every key and single value is checked before the first case is made."""
+    """Return a grid file's cases in order. Every key and single value is checked before the first case is made."""
     file = GridFile(path)
     top = file.pairs(file.root, "`grids` and `defaults`")
     for name, (key, _) in top.items():
@@ -52,7 +52,7 @@ def _keys_of(op: str) -> list[str]:
 
 
 def _check_keys(file: GridFile, pairs: Pairs, ops: list[str]) -> None:
-    """A key must belong to at least one of the ops. The others ignore it."""
+    """Raise `BadInput` for a key that none of the ops has. An op ignores the keys that only other ops have."""
     distinct = dict.fromkeys(ops)
     known = dict.fromkeys(key for op in distinct for key in _keys_of(op))
     for name, (key, _) in pairs.items():
@@ -81,7 +81,10 @@ class _Grid:
         self.size = sum(sizes[op] for op in self.ops)
 
     def _name_reference_as_op(self) -> None:
-        """`reference` and `example` make one op, which a worker finds as `module:reference(module:example)`."""
+        """Replace the keys `reference` and `example` by an `op` that a worker can import.
+
+        That op is named `module:reference(module:example)`.
+        """
         reference, example = (self.nodes.pop(name, None) for name in _OF_A_REFERENCE)
         if reference is None and example is None:
             return
@@ -122,6 +125,7 @@ class _Grid:
         return self.file.data(item) if isinstance(item, Node) else item
 
     def check_values(self, check_device: Callable[[str], object], checked: set[tuple[str, str, str]]) -> None:
+        """Check each value of each axis alone. `checked` collects the values seen, so that none is checked twice."""
         for op in dict.fromkeys(self.ops):
             for name, axis in self._axes_of(op).items():
                 for item in (axis[0], axis[-1]) if isinstance(axis, range) else axis:

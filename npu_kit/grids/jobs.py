@@ -1,4 +1,4 @@
-"""A case as a unit of work, and the ways to pick some of them."""
+"""Turn cases into jobs that can be sent to a worker, and select some of them."""
 
 import json
 import re
@@ -20,6 +20,8 @@ BASE_SECONDS = SECONDS_PER_GIB = 300
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One case, in a compact form that can be sent to a worker."""
+
     id: str  # the same in every run of this case, and safe as a file name
     device: str
     memory: int  # bytes
@@ -28,7 +30,7 @@ class Job:
 
     @classmethod
     def of(cls, case: Case, device: str | None = None) -> "Job":
-        """`device` overrides the case's own."""
+        """Return the job for a case. A `device` overrides the case's own, and is then no part of the job's id."""
         keywords = case.keywords(brief=True)
         named_device = keywords.pop("device", None)
         encoded = json.dumps(keywords, sort_keys=True)
@@ -46,18 +48,19 @@ class Job:
 
     @property
     def user_names(self) -> tuple[str, ...]:
-        """What must be imported: a user's own op or reference, its example, and the kernel."""
+        """The `module:name` of all that a worker must import: a user's op or reference, its example and the kernel."""
         keywords = self.keywords
         return tuple(
             name.strip() for name in re.split("[()]", f"{keywords['op']}({keywords.get('kernel')}") if ":" in name
         )
 
     def time_limit(self, given: float | None) -> float:
+        """Return the limit in seconds: the given one, or else a default that grows with the job's memory."""
         return given or BASE_SECONDS + round(SECONDS_PER_GIB * min(self.memory / 2**30, 1000))
 
 
 def jobs_of(cases: Iterable[Case], device: str | None) -> tuple[list[Job], int]:
-    """Each case once, and how many were repeats."""
+    """Return one job for each distinct case, and the number of repeated cases that were left out."""
     jobs: dict[str, Job] = {}
     count = 0
     for case in cases:
@@ -88,7 +91,11 @@ def _matches(job: Job, patterns: list[list[str]]) -> bool:
 
 
 def pick(jobs: list[Job], select: Sequence[str], exclude: Sequence[str], shard: str | None) -> list[Job]:
-    """A pattern's words must all match. A case is selected, or excluded, if any pattern matches."""
+    """Return the jobs that `--select`, `--exclude` and `--shard` leave.
+
+    A pattern matches a case if all its words do. One matching pattern is enough to select or exclude a case. Raise
+    `BadInput` if the patterns leave no case.
+    """
     for texts, wanted in ((select, True), (exclude, False)):
         if patterns := [[_word(word) for word in re.sub(r",\s+", ",", text).split()] for text in texts]:
             jobs = [job for job in jobs if _matches(job, patterns) is wanted]

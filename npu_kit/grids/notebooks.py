@@ -1,4 +1,4 @@
-"""Execute notebooks through papermill, on a Jupyter kernel that stays warm."""
+"""Execute notebooks through papermill, on a Jupyter kernel that is kept running between them."""
 
 import logging
 import math
@@ -48,7 +48,7 @@ class _Client(AsyncKernelClient):
 
 
 class _WarmEngine(Engine):
-    """papermill's own engine, but on a client that is already connected: connecting takes half a second."""
+    """A papermill engine that uses a client that is already connected, since connecting takes half a second."""
 
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **keywords: Any) -> None:
@@ -75,7 +75,10 @@ papermill_engines.register("npu_kit", _WarmEngine)
 
 
 def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
-    """Every keyword is sent, so that no default of an edited notebook changes the case."""
+    """Return a case as the parameters of a notebook.
+
+    Every keyword is included, so that no default of an edited notebook changes the case.
+    """
     cells = [cell for cell in template.cells if "parameters" in cell.metadata.get("tags", ())]
     declared = {line.partition("=")[0].strip() for cell in cells for line in cell.source.splitlines()}
     parameters = case.keywords()
@@ -90,6 +93,8 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
 
 
 class NotebookWorker(Worker):
+    """A worker that runs each job as a notebook, in a Jupyter kernel."""
+
     preload = (*Worker.preload, "ipykernel.kernelapp", "npu_kit.report.plots")
     _client: _Client | None = None
 
@@ -116,6 +121,7 @@ class NotebookWorker(Worker):
         return self._step(child, "start", self.device, START_SECONDS)
 
     def _step(self, child: Child, name: str, argument: Any, seconds: float) -> Any:
+        """Call a method of `KernelSide` in the Jupyter kernel, and return its result."""
         _mailbox(child).write_bytes(pickle.dumps(argument))
         self._execute(child, f"get_ipython().npu_kit.step({name!r})", seconds)
         return pickle.loads(_mailbox(child).read_bytes())
@@ -168,7 +174,11 @@ class NotebookWorker(Worker):
         return Done(job, record, nbformat.writes(executed[-1])), is_clean
 
     def _with_notebook_errors(self, job: Job, record: dict[str, Any] | None, raised: Any) -> dict[str, Any]:
-        """A notebook must raise its closing assertion if its case did not pass, and nothing else."""
+        """Return the record, or an error record if the notebook left no result or raised without reason.
+
+        Only the closing assertion of a case that did not pass is expected. If such a case raises something else, it
+        keeps its verdict and gets a note.
+        """
         trouble = raised and f"The notebook raised {raised.ename}: {raised.evalue}"
         if record is None:
             return self._error(job, trouble or "The notebook left no Result in the variable `result`.")

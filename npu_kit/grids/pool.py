@@ -1,4 +1,4 @@
-"""Spread jobs over slots. A slot is a place for one job at a time: a core or a card, here or on a cluster."""
+"""Spread jobs over slots. A slot runs one job at a time, on a core or a card, here or on a cluster."""
 
 import math
 import os
@@ -25,18 +25,20 @@ _JOBS_WORTH_A_WORKER = 8
 
 class Slot(Protocol):
     def machine(self) -> tuple[str, int]:
-        """Waits until the slot is ready. Returns its machine's name, and the memory that is free there."""
+        """Wait until the slot is ready, and return its machine's name and the bytes of memory that are free there."""
 
     def run(self, job: Job) -> Done:
-        """Raises `Lost` to hand the job back, and `BadInput` to do that and take no other."""
+        """Run a job. Raise `Lost` to hand the job back, or `BadInput` to hand it back and take no other."""
 
     def cancel(self) -> None:
-        """From another thread: make `machine` and `run` return or raise soon."""
+        """Make `machine` and `run` return or raise soon. Another thread calls this."""
 
     def close(self) -> None: ...
 
 
 class LocalSlot:
+    """A slot on this machine. It has a plain worker, a notebook worker, or both if only failures get notebooks."""
+
     def __init__(self, device: str, rules: Rules) -> None:
         self._workers: list[Worker] = [PlainWorker(device, rules)] if rules.failures_only or not rules.templates else []
         self._rules, self._free = rules, psutil.virtual_memory().available
@@ -67,7 +69,7 @@ class LocalSlot:
 
 
 class ThisMachine:
-    """Where jobs run without Ray."""
+    """The `Place` where jobs run without Ray."""
 
     def check_device(self, device: str) -> None:
         find_backend(device)
@@ -76,7 +78,7 @@ class ThisMachine:
         return find_backend(device).environment()
 
     def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
-        """Several workers on `npu` or `cuda` take the cards in turn. `npu:3` stays on its card."""
+        """Return a slot for each worker. Workers on `npu` or `cuda` take the cards in turn; `npu:3` is one card."""
         backend = find_backend(device)
         on_host = backend.device.type == "cpu"
         if workers is None:
@@ -89,7 +91,7 @@ class ThisMachine:
 
 
 class _Memory:
-    """Lets jobs on one machine run side by side only while they fit together."""
+    """The free memory of one machine. Jobs run side by side there only while they fit into it together."""
 
     def __init__(self, free: int) -> None:
         self.free = free
@@ -98,6 +100,7 @@ class _Memory:
 
     @contextmanager
     def holding(self, needed: int) -> Iterator[None]:
+        """Wait until `needed` bytes are free or no other job runs, and reserve them for the block."""
         with self._queue, self._changed:  # small jobs wait behind a large one, or it would never have its turn
             self._changed.wait_for(lambda: not self._running or needed <= max(self.free, 0))
             self.free, self._running = self.free - needed, self._running + 1
@@ -110,7 +113,7 @@ class _Memory:
 
 
 class _Crew:
-    """What the slots' threads share."""
+    """The waiting jobs and the arrived results, which the threads of all slots share."""
 
     def __init__(self, jobs: Sequence[Job], slots: int) -> None:
         self.waiting, self.stopped = deque(jobs), threading.Event()
@@ -150,7 +153,10 @@ class _Crew:
 
 
 def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], None]) -> None:
-    """`keep` is called in this thread, as results arrive. No worker is left when this returns or raises."""
+    """Run the jobs on the slots, and call `keep` in this thread with each result as it arrives.
+
+    No worker is left when this returns or raises.
+    """
     crew, missing, working = _Crew(jobs, len(slots)), len(jobs), len(slots)
     threads = [threading.Thread(target=crew.work, args=(slot,), daemon=True) for slot in slots]
     try:

@@ -1,4 +1,4 @@
-"""A run: decide which results still hold, and get the others."""
+"""Run a grid: decide which earlier results still hold, and compute the others."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,7 +14,7 @@ from npu_kit.runs.folder import Results
 
 
 class Place(Protocol):
-    """This machine, or a cluster."""
+    """Where jobs run: this machine, or a cluster."""
 
     def check_device(self, device: str) -> None: ...
 
@@ -24,7 +24,11 @@ class Place(Protocol):
 
 
 class Run:
-    """`grid` is every case of the file, and `chosen` those to run now. Sound results of the rest are left alone."""
+    """One run of a grid in a folder.
+
+    `grid` is every case of the file, and `chosen` are those to run now. The results of the other cases are kept if they
+    still hold.
+    """
 
     def __init__(self, folder: Path, grid: Sequence[Job], chosen: Sequence[Job], rules: Rules, place: Place) -> None:
         self._folder, self._rules, self._place = folder, rules, place
@@ -44,13 +48,19 @@ class Run:
         self._digest = cache(digest)
 
     def _stamp(self, job: Job, record: Record) -> str:
-        """An error might not happen under another time limit."""
+        """Return a digest of all that a result depends on.
+
+        The time limit counts only for an error, which might not happen under another limit.
+        """
         limit = job.time_limit(self._rules.timeout) if record["verdict"] == "error" else None
         libraries = map(self._library, record.get("loaded", {}).get("libraries", ()))
         return digest(job.encoded, self._basis(job.device, job.user_names), limit, *libraries)
 
     def _notebook_stamp(self, job: Job, record: Record) -> str:
-        """Of the notebook that would take part now. Without one, the bundled one stands in: it changes no result."""
+        """Return a digest of the notebook that this job would use now.
+
+        If it would use none, the bundled notebook is taken, since that changes no result.
+        """
         op, verdict = job.keywords["op"], record["verdict"]
         template = self._rules.templates[op] if self._rules.wants_notebook(verdict) else self._bundled(op)
         gives_the_result = not self._rules.failures_only and self._rules.wants_notebook(verdict)
@@ -66,7 +76,7 @@ class Run:
         )
 
     def resume(self, redo: Callable[[Record], bool]) -> int:
-        """Returns how many earlier results were set aside."""
+        """Set aside the earlier results that no longer hold or that `redo` selects, and return their number."""
 
         def still_holds(record: Record) -> bool:
             job = self._grid.get(str(record.get("id")))
@@ -87,6 +97,8 @@ class Run:
         return [job for job in self._chosen.values() if job.id not in self._results]
 
     def execute(self, workers: int | None, on_record: Callable[[Record], None]) -> None:
+        """Run the waiting jobs, store each record, and pass it to `on_record`."""
+
         def keep(done: Done) -> None:
             record = done.record | {"id": done.job.id, "stamp": self._stamp(done.job, done.record)}
             if done.notebook is not None:

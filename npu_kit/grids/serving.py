@@ -1,4 +1,4 @@
-"""The inside of a worker process, whether plain or a Jupyter kernel."""
+"""The code that runs inside a worker process, whether that is plain Python or a Jupyter kernel."""
 
 import faulthandler
 import gc
@@ -29,11 +29,16 @@ _LARGE = 2**28  # bytes: after such a case, what a device keeps cached would loo
 
 
 class Running(NamedTuple):
-    case: dict[str, Any] | None  # None between the kernels of an task
+    """A message from a worker that says which case it is running."""
+
+    case: dict[str, Any] | None  # None between the kernels of a task
 
 
 class Session:
-    """Gives each case the process as it would be if it had just started and imported the case's own modules."""
+    """The state of a worker process between cases.
+
+    Each case finds the process as it would be if it had just started and imported that case's own modules.
+    """
 
     def __init__(self, device: str) -> None:
         faulthandler.enable(2, all_threads=False)
@@ -49,6 +54,7 @@ class Session:
         gc.freeze()  # or each collection would walk all of torch
 
     def prepare(self, job: Job) -> Case:
+        """Import the job's modules, apply the switches that they set, seed the generators, and return its case."""
         wanted, self._is_users = dict(self._fresh), bool(job.user_names)
         self._loads.is_on = self._is_users
         for name in job.user_names:
@@ -64,7 +70,7 @@ class Session:
         return case
 
     def tidy(self) -> bool:
-        """False if something is left that only a new process is free of."""
+        """Undo what a case left behind. Return False if that fails, so that a new process is needed."""
         try:
             self._backend.ensure_running()
         except (DeviceLost, NoRoom):
@@ -83,7 +89,10 @@ class Session:
         return self._switches.restore(self._fresh) and self._backend.switches() == self.environment["switches"]
 
     def finish(self, outcome: Result | Record | None) -> tuple[Record | None, bool]:
-        """A result's record is made on a tidy process, since it may hold a plot."""
+        """Clean up after a case, and return its record and whether the process can take another job.
+
+        The record is made after the cleaning, since it may hold a plot.
+        """
         script = script_for_failure(outcome) if isinstance(outcome, Result) else None
         self._loads.is_on, is_clean = False, self.tidy()
         record = record_of(outcome, lambda _: script) if isinstance(outcome, Result) else outcome
@@ -91,7 +100,10 @@ class Session:
 
 
 def serve(address: str, device: str) -> None:
-    """A plain worker. For a job it sends `Running` as it goes, then the record and whether it is fit."""
+    """Run jobs as a plain worker until the process is killed.
+
+    For each job it sends `Running` messages as it goes. Then it sends the record, and whether it can take another job.
+    """
     connection, session = Client(address), Session(device)
     connection.send(session.environment)
 
@@ -112,7 +124,10 @@ def serve(address: str, device: str) -> None:
 
 
 class KernelSide:
-    """The same steps around a notebook. Each reads its argument from a file, and leaves its answer there."""
+    """The steps of a `Session`, run before and after a notebook in a Jupyter kernel.
+
+    Each step reads its argument from a file, and leaves its answer there.
+    """
 
     def __init__(self, shell: Any, mailbox: str) -> None:
         self._shell, self._mailbox = shell, Path(mailbox)

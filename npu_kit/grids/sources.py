@@ -1,4 +1,4 @@
-"""The code that a result depends on: this package, and a user's modules with all that they import."""
+"""Find the code that a result depends on: this package, and a user's modules with all that they import."""
 
 import ast
 import hashlib
@@ -28,6 +28,7 @@ _LARGE = 2**24  # bytes: such a file is known by its size and time
 
 
 def digest(*parts: object) -> str:
+    """Return a short hash of the parts: of their bytes, or else of their `repr`."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest())
@@ -35,12 +36,12 @@ def digest(*parts: object) -> str:
 
 
 def own_code() -> str:
-    """The same for the same source, wherever it is installed."""
+    """Return a digest of this package's source. It does not depend on where the package is installed."""
     return digest(*(path.read_bytes() for path in sorted(PACKAGE.rglob("*")) if path.suffix in (".py", ".yml")))
 
 
 def judging_code() -> str:
-    """All that decides a verdict on any case."""
+    """Return a digest of what every verdict depends on: this package, Python, NumPy and the known issues."""
     known = [path.read_bytes() for path in known_issue_files()]
     return digest(own_code(), sys.version_info[:2], np.__version__, *known)
 
@@ -59,7 +60,10 @@ class UserCode:
                 waiting += self._add(module, whole=module in named)
 
     def _add(self, module: str, *, whole: bool) -> list[str]:
-        """Returns what it imports. Of a library that is only imported, one file shows a new installation."""
+        """Note the files of a module, and return the names of the modules that it imports.
+
+        Of an installed library that is only imported, one file is noted. That is enough to show a new installation.
+        """
         try:
             spec = importlib.util.find_spec(module)
         except (ImportError, ValueError):
@@ -79,11 +83,12 @@ class UserCode:
 
     @property
     def imports_by_name(self) -> bool:
+        """Whether the code may import modules in a way that no import statement shows."""
         return any(_BY_NAME.search(path.read_bytes()) for path in self.files.values() if path.suffix == ".py")
 
     @property
     def spellings(self) -> set[str]:
-        """Of its files, as `Loads` gives them here, and on a Ray node that they were sent to."""
+        """The names under which `Loads` lists these files, both here and on a Ray node that they were sent to."""
         return {*self.files, *(_spelled(path, Path.cwd()) for path in self.files.values())}
 
     def digest(self) -> str:
@@ -93,7 +98,7 @@ class UserCode:
 
 
 class Loads:
-    """What users' code has loaded in this process, however it did that: by name, by path, late, or as data.
+    """A log of what users' code has loaded in this process, in any way: by name, by path, late, or as data.
 
     A module is loaded only once, so every later result is taken to depend on all of it.
     """
@@ -128,11 +133,12 @@ class Loads:
 
 
 def _spelled(path: Path, here: Path) -> str:
-    """Relative where it can be, so that a project can move."""
+    """Return the path as text. It is relative to `here` if it lies below that, so that a project can move."""
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def state_of(path: Path) -> str | None:
+    """Return a digest of a file's content, or of its size and time if it is large. Return None if it is unreadable."""
     with suppress(OSError):
         status = path.stat()
         return digest(path.read_bytes() if status.st_size < _LARGE else (status.st_size, status.st_mtime_ns))
@@ -145,7 +151,7 @@ def _code_in(folder: Path) -> list[Path]:
 
 
 def _imports(path: Path) -> Iterator[str]:
-    """Top-level names, also of imports inside functions."""
+    """Yield the top-level name of each module that a file imports, even inside a function."""
     with suppress(SyntaxError, ValueError):  # a broken file cannot be imported either
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):

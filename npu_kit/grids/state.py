@@ -1,4 +1,4 @@
-"""What a case can change in its process besides its own tensors, and how to put it back."""
+"""Save and restore the global state that a case can change in its process."""
 
 import builtins
 import os
@@ -80,6 +80,8 @@ def _switches() -> dict[str, Switch]:
 
 
 class Switches:
+    """The global settings of torch, NumPy and Python that can be read in this process."""
+
     def __init__(self) -> None:
         self._switches = {name: s for name, s in _switches().items() if _read(s) is not _UNREADABLE}
 
@@ -87,7 +89,7 @@ class Switches:
         return {name: _read(switch) for name, switch in self._switches.items()}
 
     def restore(self, wanted: State) -> bool:
-        """False if the process cannot be brought to that state."""
+        """Set the switches to `wanted`. Return False if the process cannot be brought to that state."""
         if self.read() == wanted:
             return True
         for name, switch in self._switches.items():
@@ -109,7 +111,7 @@ def _read(switch: Switch) -> Any:
 
 @contextmanager
 def undone() -> Iterator[None]:
-    """What the code within sets, such as a user's module on import, is put back afterwards."""
+    """Restore the global settings after the block, in which a user's module may set them as it is imported."""
     switches = Switches()
     before = switches.read()
     try:
@@ -120,7 +122,10 @@ def undone() -> Iterator[None]:
 
 @contextmanager
 def leaving_no_process() -> Iterator[None]:
-    """A user's module may start one as it is imported, and Python would wait for that before it exits."""
+    """Kill the processes that the block started and left running.
+
+    A user's module may start one as it is imported, and Python would wait for it before it exits.
+    """
     before = set(psutil.Process().children(recursive=True))
     try:
         yield
@@ -131,7 +136,7 @@ def leaving_no_process() -> Iterator[None]:
 
 
 def seed_everything(seed: int, device: torch.device) -> None:
-    """For kernels that draw numbers of their own. The inputs do not come from these generators."""
+    """Seed the global generators, for kernels that draw random numbers. A case's inputs do not come from these."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed % 2**63)  # far quicker

@@ -6,8 +6,8 @@ worker costs a fork.
 
     python supervisor.py FOLDER SYS_PATH_AS_JSON [MODULE...]
 
-It writes 0 when it is ready. Each line of input is Python code for a worker, as JSON; it answers with
- the worker's pid, then its exit status.
+It writes 0 when it is ready. Each line of input is Python code for a worker, as JSON. It answers each with
+the worker's pid, then its exit status.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ def _become_worker(code: str, answers: int) -> None:
 
 
 def _supervise(pid: int, answers: int) -> int:
-    """Until the worker ends, or the input closes."""
+    """Wait until the worker ends or the input closes. Then kill its process group, and return its exit status."""
     status = None
     try:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Audits and sweeps as jobs, so that a kernel that crashes, hangs or loses the device costs only its own."""
+"""Run audits and sweeps as jobs, so that a kernel that crashes, hangs or loses the device ends only its own job."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from npu_kit.runs.records import Record, record_of
 
 
 def _record(found: Audit | Sweep, shown: Result, notes: list[str], script: str | None) -> Record:
-    """One for the whole. Its figures and plot are those of the case that says most."""
+    """Return one record for a whole audit or sweep. Its figures and plot are those of `shown`, the clearest case."""
     whole = {"verdict": found.verdict.value, "passed": found.passed, "cause": found.cause, "seconds": found.seconds}
     known = {
         "known": list(dict.fromkeys(name for result in found.results for name in result.known)),
@@ -21,7 +21,7 @@ def _record(found: Audit | Sweep, shown: Result, notes: list[str], script: str |
 
 
 def audited(keywords: dict[str, Any], case: Case) -> Record:
-    """The keywords are as the user gave them, since an audit does not vary those."""
+    """Audit the case's op, and return the record. `keywords` are the user's own, which the audit does not vary."""
     found = audit(case.op, **dict(keywords, device=case.device))
     alike = (result for result in found.results if result.verdict is found.verdict)
     shown = found.smallest or next(alike, found.results[0])
@@ -31,6 +31,7 @@ def audited(keywords: dict[str, Any], case: Case) -> Record:
 
 
 def swept(keywords: dict[str, Any], cores: int, case: Case) -> Record:
+    """Sweep the case's op on so many cores, and return the record."""
     keywords = keywords | {"device": case.device}
     with torch_threads(cores):
         found = sweep(case.op, **keywords)

@@ -1,4 +1,4 @@
-"""Run one job after another in a warm process, and replace the process when a job has spoilt it."""
+"""Run one job after another in the same process, and replace the process when a job leaves it in a bad state."""
 
 import socket
 import time
@@ -20,7 +20,7 @@ from npu_kit.runs.records import Record, record_of
 
 @dataclass(frozen=True)
 class Rules:
-    """How every job of a run is to be run."""
+    """The settings that apply to every job of a run."""
 
     timeout: float | None = None
     strict: bool = False
@@ -33,22 +33,25 @@ class Rules:
 
 @dataclass
 class Done:
+    """A finished job, with its record and the text of its executed notebook, if it has one."""
+
     job: Job
     record: Record
     notebook: str | None = None
 
 
 class Refused(Exception):
-    """An task's arguments are wrong, which is no fault of the worker or the kernel."""
+    """A task's arguments are wrong, which is no fault of the worker or the kernel."""
 
 
 def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
+    """Return the record of a case that got no result, because its worker died, hung or raised."""
     result = Result(case.keywords(brief=True), environment, Verdict.ERROR, cause, seconds=seconds)
     return record_of(result, script_for_crash)
 
 
 class Worker:
-    """A subclass says how to start its process, and how to put a job to it."""
+    """A process that runs jobs, and is replaced when needed. A subclass says how to start it and send it a job."""
 
     # Slow imports, which the supervisor makes once. torch leaves the second until a first backward pass.
     preload: tuple[str, ...] = ("npu_kit.grids.serving", "torch.fx.experimental.symbolic_shapes")
@@ -61,11 +64,11 @@ class Worker:
         self._started = 0.0
 
     def _start(self, child: Child) -> dict[str, Any]:
-        """Returns the device's environment."""
+        """Start the worker's process, and return the device's environment."""
         raise NotImplementedError
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
-        """Also returns whether the process is fit for another job."""
+        """Run one job, and return its result and whether the process can take another job."""
         raise NotImplementedError
 
     def _disconnect(self) -> None:
@@ -105,12 +108,12 @@ class Worker:
             self.close()
 
     def _error(self, job: Job, cause: object, running: dict[str, Any] | None = None) -> Record:
-        """`running` is the case that an task had got to."""
+        """Return the error record of a job. For a task, `running` is the case that it had reached."""
         case = Case.parse(**running) if running and job.task else job.case(self.device)
         return error_record(case, self.environment, str(cause), time.perf_counter() - self._started)
 
     def cancel(self) -> None:
-        """From another thread: make `run` return soon."""
+        """Make `run` return soon. Another thread calls this."""
         self._cancelled = True
         if child := self._child:
             child.cancel()
@@ -123,6 +126,8 @@ class Worker:
 
 
 class PlainWorker(Worker):
+    """A worker that runs jobs without Jupyter, and talks to its process over a socket."""
+
     _connection: Any = None
 
     def _start(self, child: Child) -> dict[str, Any]:
@@ -137,7 +142,10 @@ class PlainWorker(Worker):
         return self._answer(child, START_SECONDS)
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
-        """The time limit is for one case. Importing the kernel, and an task's own thinking, are not held to it."""
+        """Send a job to the process, and wait for its record.
+
+        The time limit applies to each case. Importing the kernel, and a task's work between cases, may take longer.
+        """
         limit, running = job.time_limit(self.rules.timeout), None
         patience = max(START_SECONDS, job.time_limit(None), limit)
         try:

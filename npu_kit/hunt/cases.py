@@ -1,4 +1,4 @@
-"""The cases of an audit. They come from the op's description, so a new op needs nothing here."""
+"""Generate the cases of an audit. They come from the op's description, so a new op needs nothing here."""
 
 import itertools
 import math
@@ -23,6 +23,8 @@ WIDE = 4099  # a real model's width, and a little more: kernels take another pat
 
 @dataclass(frozen=True)
 class Tier:
+    """How far an audit goes."""
+
     lengths: tuple[int, ...]
     elements: int  # in a case, unless no legal one is that small
     steps: int  # of the long sequence
@@ -42,10 +44,10 @@ TIERS = {
 
 
 class Hunt:
-    """Each family of cases aims at one way in which kernels go wrong. Simple cases come first."""
+    """The cases of one audit, in families. Each family aims at one way in which kernels go wrong."""
 
     def __init__(self, case: Case, pinned: Iterable[str], tier: Tier, forms: Iterable[str], has_formats: bool) -> None:
-        """The keys in `pinned` keep the values that they have in `case`."""
+        """Plan the cases around `case`. The keys in `pinned` keep the values that they have in it."""
         self.op, self.tier, self.forms, self.has_formats = case.operator, tier, list(forms), has_formats
         self.default, self.pinned, self.info = case, set(pinned), torch.finfo(DTYPES[case.dtype])
         self.random = random.Random(case.seed)
@@ -58,6 +60,7 @@ class Hunt:
         self._thin = [thinned(self.base, to, followers=fixed) for fixed in (False, True) for to in (3, 2, 1)]
 
     def cases(self) -> Iterator[tuple[str, Case]]:
+        """Yield each distinct legal case after the name of its family. Simple cases come first."""
         families = {
             "ordinary values": iter(
                 [*[self.base, self.default][:: -1 if self.op.as_written else 1], if_legal(self.base, backward=False)]
@@ -103,7 +106,7 @@ class Hunt:
         return {name: values for name, values in choices.items() if len(values) > 1 and name not in self.pinned}
 
     def _options(self) -> Cases:
-        """Each value alone, then rows that hold every legal pair of values."""
+        """Yield a case for each value of each option alone, and then cases that cover every legal pair of values."""
         for name, value in self._settings:
             yield (case := self._with(**{name: value}))
             if name in self.op.options:  # an option may select another code path, with its own range and tail
@@ -130,7 +133,11 @@ class Hunt:
         return rows
 
     def _stretched(self, length: Length, to: int, *, max_steps: int = 40) -> Case | None:
-        """The other lengths are as thin as they must be to keep the case small."""
+        """Return a case with one length set to `to`, or to twice that if only that is legal.
+
+        The other lengths are cut as far as is needed to keep the case small. Return None if it is still too large, or
+        illegal.
+        """
         case = None
         for thin in self._thin:
             case = resized(thin, length, to) or resized(thin, length, 2 * to) or case
@@ -232,7 +239,7 @@ class Hunt:
         return wide if wide and elements_of(wide) <= self.tier.elements else None
 
     def _whole_tiles(self) -> Cases:
-        """A fast path often needs every length to be a whole number of tiles at once."""
+        """Yield cases whose lengths are all whole numbers of tiles at once, which a fast path often needs."""
         for tile in (16, 64, 128, 256):
             case = self._thin[0]
             for length in reversed(lengths_of(case)):
@@ -243,7 +250,10 @@ class Hunt:
             yield case
 
     def _long_lengths(self) -> list[Length]:
-        """Those that the op may couple. Its first axis holds rows or samples, unless an option says otherwise."""
+        """Return the lengths along which the op may combine elements.
+
+        The first axis is left out, since it holds rows or samples unless an option says otherwise.
+        """
         lengths = [length for length in lengths_of(self.base) if length not in (0, self.time)]
         return lengths[-3:] or list(lengths_of(self.base))
 
@@ -259,7 +269,7 @@ class Hunt:
             yield from (if_legal(case, values=values) for values in hard[: None if is_cheap else 2])
 
     def _long_options(self) -> Cases:
-        """Every value of an option or a mask, where a kernel works through many tiles."""
+        """Yield a case for every value of an option or a mask, at lengths that take a kernel through many tiles."""
         settings = [{name: value} for name, value in self._settings if name not in ("shape", *lengths_of(self.base))]
         for setting in settings:
             for length in lengths_of(self.base) if "dim" in setting else self._long_lengths()[-2:]:
@@ -271,7 +281,10 @@ class Hunt:
             yield if_legal(thin, **{name: value for name, value in setting.items() if name != "kv_len"})
 
     def _masked(self) -> Cases:
-        """Only an input that is not floating-point can be a mask, a length or an index."""
+        """Yield cases with NaN or huge values in the places on which no output should depend.
+
+        The op needs a mask, a length or an index for that, which only an input that is not floating-point can be.
+        """
         if any(spec.dtype and not spec.dtype.is_floating_point for spec in self.base.inputs):
             settings = [{}, *({name: value} for name, value in self._settings if name != "shape")]
             yield from (self._with(unused_values="constant(nan)", **setting) for setting in settings)
@@ -283,7 +296,7 @@ class Hunt:
             yield if_legal(case, call_history=history) if history != "interleaved" or self.base.backward else None
 
     def _mixture(self) -> Case | None:
-        """Awkward sizes on two axes at once, with any options, values and layout."""
+        """Return a random case with awkward sizes on two axes at once, and any options, values and layout."""
         pick, case = self.random.choice, self.base
         for name, values in self._choices().items():
             case = if_legal(case, **{name: pick(values)}) or case

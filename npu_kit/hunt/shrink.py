@@ -1,4 +1,4 @@
-"""Shrink a failure. Whatever cannot be taken from a case is a condition of its fault."""
+"""Shrink a failing case. Whatever cannot be removed from it is a condition of its fault."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,13 +21,16 @@ _SETTINGS = {
 
 
 def _kind(result: Result) -> tuple[Any, ...]:
-    """Two results of one kind are taken for the same failure."""
+    """Return a key for a result. Two results with equal keys are taken for the same failure."""
     first = result.evidence.assessment.failing[:1] if result.evidence else []
     return result.verdict, bool(result.cause), [(figures.is_gradient, figures.failed > 0) for figures in first]
 
 
 class Shrinker:
-    """Simpler means: fewer keywords, then plainer values, then fewer and shorter axes."""
+    """A search for the simplest case that fails in the same way.
+
+    Simpler means fewer keywords, then plainer values, then fewer and shorter axes.
+    """
 
     def __init__(self, case: Case, result: Result, run: Callable[[Case], Result | None], pinned: set[str]) -> None:
         self.case, self.result, self._run, self._pinned = case, result, run, pinned
@@ -37,6 +40,7 @@ class Shrinker:
         self.has_size = False  # whether one of the conditions is a least size
 
     def shrink(self) -> None:
+        """Simplify `case` step by step, and note in `conditions` what the failure needs."""
         self._adopt(if_legal(self.case, backward=False))
         sizes = {name for name in lengths_of(self.case) if isinstance(name, str)}
         for key in (*_ABOUT_THE_CALL, *self.case.settings, "values", "seed"):
@@ -68,6 +72,7 @@ class Shrinker:
         return bool(self._outcome(case))
 
     def _adopt(self, case: Case | None) -> bool:
+        """Make this case the current one if it fails in the same way, and return whether it does."""
         result = self._outcome(case)
         if case is None or result is None or _kind(result) != _kind(self.result):
             return False
@@ -75,14 +80,17 @@ class Shrinker:
         return True
 
     def _matters(self, without: Case | None) -> bool:
-        """Whether the difference holds on other draws too: a rare error can come and go by chance."""
+        """Return whether `without` passes and the current case fails on other seeds too.
+
+        A rare error can come and go by chance.
+        """
         seeds = [{"seed": self.case.seed + more} for more in range(1 if steps_of(self.case) > 40 else 3)]
         return all(
             self._passes(if_legal(without, **seed)) and not self._passes(if_legal(self.case, **seed)) for seed in seeds
         )
 
     def _plainer_values(self) -> Iterator[str]:
-        """Small integers for a fault that needs no special values; else the inputs of the worst element alone."""
+        """Yield plainer `values` to try: small integers, and then the inputs of the worst element alone."""
         if self.case.values is None and "values" not in self._pinned:
             yield "cycle(1, -2, 3)"
         for row in self.result.worst(0 if "values" in self._pinned else 1):
@@ -112,7 +120,10 @@ class Shrinker:
             )
 
     def _halve(self, length: Length, fails: int) -> Case | None:
-        """Returns the longest shorter case. Tile boundaries go first: a tail's fault is not monotonic in the size."""
+        """Find the least failing length by bisection, and return the case just shorter than that.
+
+        Tile boundaries are tried first, since a fault in a tail is not monotonic in the size.
+        """
         passes = _SHORT
         for n in (2**power + extra for power in range(3, fails.bit_length()) for extra in (0, 1, 2)):
             if n < fails and (case := resized(self.case, length, n)):
@@ -128,6 +139,7 @@ class Shrinker:
 
 
 def _condition(key: str, value: Any) -> str:
+    """Return the words that describe one setting as a condition of a fault."""
     each = value if isinstance(value, dict) else {"input": value}
     if key == "unused_values":
         return f"with {value} in masked or padded places, on which no output should depend"

@@ -13,7 +13,10 @@ from npu_kit.ops.op import Op, one_of
 
 
 def gate(x: Tensor) -> Tensor:
-    """A sigmoid that scales another value. Kernels often form it as (1 + tanh(x / 2)) / 2, whose error is absolute."""
+    """Return the sigmoid of `x`, for use as a factor on another value, with an absolute error in its budget.
+
+    Kernels often form it as (1 + tanh(x / 2)) / 2, whose error is absolute.
+    """
     return slack(torch.sigmoid(x), EPS32)
 
 
@@ -33,7 +36,7 @@ def fast_gelu(x: Tensor) -> Tensor:
 
 @with_backward
 def softplus(x: Tensor) -> Differentiated:
-    """log(1 + t) is as usual as log1p(t), and rounds 1 + t."""
+    """Return log(1 + eˣ). The budget allows for rounding 1 + t, since log(1 + t) is as usual as log1p(t)."""
     return slack(x.clamp_min(0) + torch.log1p(torch.exp(-x.abs())), EPS32 / 2), lambda grad: (grad * gate(x),)
 
 

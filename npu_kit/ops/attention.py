@@ -1,4 +1,4 @@
-"""attention and rotary."""
+"""The ops attention and rotary."""
 
 import math
 from functools import partial
@@ -15,14 +15,14 @@ from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, Term, lead
 
 
 def _causal(q: Tensor, k: Tensor, mask: Tensor | None, shift: int = 0) -> Tensor:
-    """Aligned at the top left, as torch has it."""
+    """Return the causal mask, combined with `mask`. It is aligned at the top left, as in torch, plus `shift`."""
     causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(shift)
     return causal if mask is None else causal & mask
 
 
 @with_backward
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Differentiated:
-    """The backward pass is flash attention's, which starts from the stored output."""
+    """Compute attention under a mask. The backward pass is flash attention's, which starts from the stored output."""
     groups = q.shape[1] // k.shape[1]
     keys, values = (x.repeat_interleave(groups, 1) if groups > 1 else x for x in (k, v))
     scores = (q @ keys.mT) * scale

@@ -16,7 +16,7 @@ class Dots:
 
 
 class Line(Dots):
-    """Dots that are joined, and not marked."""
+    """Points that are joined by a line, and not marked."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Chart:
 
     @property
     def legend(self) -> list[Style]:
+        """The labelled styles of all panels, in the legend's order."""
         styles = dict.fromkeys(mark.style for panel in self.panels for mark in panel.marks if mark.style.label)
         return sorted(
             styles,

@@ -1,4 +1,4 @@
-"""Results as HTML, for notebooks and for the report. The templates escape all text."""
+"""Render results as HTML, for notebooks and for the report. The templates escape all text."""
 
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +26,7 @@ TEMPLATES.filters.update(
 
 
 def macros() -> Any:
-    """The parts in templates/parts.html, as functions."""
+    """Return the macros of templates/parts.html as functions."""
     return TEMPLATES.get_template("parts.html").module
 
 
@@ -35,13 +35,13 @@ def outcome_html(outcome: Any) -> str:
 
 
 def result_html(result: Result) -> str:
-    """Verdict, cause, grades, figures, the worst elements with their inputs, and the other rules' verdicts."""
+    """Render a result: its verdict, cause, grades, figures, worst elements and the other rules' verdicts."""
     record: Record = result.record() | {"worst": result.worst(_WORST_ELEMENTS)}
     return str(macros().result(record, result.title))
 
 
 def audit_html(audit: Any) -> str:
-    """For the outcome of several cases: it has a `verdict`, a `cause` and `results`."""
+    """Render the outcome of several cases, which is any object with a `verdict`, a `cause` and `results`."""
     results: list[Result] = list(audit.results)
     groups = {word: [result for result in results if result.verdict == word] for word in style.VERDICT_COLOURS}
     listed = [result for word, group in groups.items() if word != "pass" for result in group[:_LISTED_CASES]]
@@ -57,5 +57,5 @@ def audit_html(audit: Any) -> str:
 
 
 def card_html(record: Record, *, opened: bool) -> str:
-    """All that a record of a run holds, with its plot and the ways to see it again."""
+    """Render all that a record of a run holds, with its plot and the ways to reproduce it."""
     return str(macros().card(record, title_of(record), line_of(record), opened))

@@ -31,7 +31,10 @@ def explore(op: str | Op = "gelu", **keywords: Any) -> "Explorer":
 
 
 class Explorer(VBox):
-    """`results` holds what is shown: one result, two in an overlay, or one for each setting of a varied parameter."""
+    """Widgets that run a case again whenever you change it, and show its verdict and plots.
+
+    `results` holds what is shown: one result, two in an overlay, or one for each setting of a varied parameter.
+    """
 
     def __init__(self, start: Case) -> None:
         self.results: list[Result] = []
@@ -134,6 +137,6 @@ def _run(cases: list[Case]) -> list[Result]:
 
 
 def _grid_entries(results: list[Result]) -> str:
-    """A line for each, to paste below `grids:`."""
+    """Return a line of YAML for each result's case, to paste below `grids:`."""
     style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": 10**6, "allow_unicode": True}
     return "".join(f"- {yaml.safe_dump(result.case, **style)}" for result in results).rstrip()

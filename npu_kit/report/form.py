@@ -1,4 +1,4 @@
-"""A case as a form of widgets."""
+"""Show a case as a form of widgets, and read it back."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,14 +29,17 @@ def row(*controls: Widget) -> Box:
 
 
 def offer(dropdown: Dropdown, choices: Sequence[Any]) -> None:
-    """What was chosen stays so, if it is still among the choices. Else the first is."""
+    """Set a dropdown's choices. It keeps its value if that is still among them, and otherwise takes the first."""
     chosen = dropdown.value
     dropdown.options = choices
     dropdown.value = chosen if chosen in choices else choices[0]
 
 
 class CaseForm(VBox):
-    """It calls `on_change` once for each change by the user, with the name of the control."""
+    """A form with a control for each keyword of a case.
+
+    It calls `on_change` with the control's name, once for each change that the user makes.
+    """
 
     def __init__(self, start: Case, on_change: Callable[[str], None]) -> None:
         named = start.keywords()
@@ -68,7 +71,7 @@ class CaseForm(VBox):
         return {"op": self._op, **self._common, **self._own}
 
     def case(self, **changes: Any) -> Case:
-        """Raises `BadInput` for what cannot be read."""
+        """Return the case that the form shows, with these changes. Raise `BadInput` if a field cannot be read."""
         typed = {name: each.value for name, each in {**self._common, **self._own}.items()} | changes
         keywords = {name: None if str(value).strip() in ("", DEFAULT) else value for name, value in typed.items()}
         keywords["kernel"] = self._kernels.get(keywords["kernel"], keywords["kernel"])
@@ -80,7 +83,7 @@ class CaseForm(VBox):
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        """For changes that are not the user's."""
+        """Suppress `on_change` during the block, for changes that the user did not make."""
         before, self._quiet = self._quiet, True
         try:
             yield

@@ -13,7 +13,7 @@ from npu_kit.judging.result import Result
 
 
 def _source_of(function: Any) -> str:
-    """A lambda has no name, and may share its line with another."""
+    """Return a lambda's source text to name it by, or else its line. Another lambda may share that line."""
     code = function.__code__
     with suppress(OSError, SyntaxError):
         for node in ast.walk(ast.parse("".join(inspect.findsource(function)[0]))):
@@ -25,7 +25,10 @@ def _source_of(function: Any) -> str:
 
 
 def _words(code: Any) -> tuple[Any, ...]:
-    """Its names, numbers and operators. The bytecode itself depends on what surrounds it."""
+    """Return the names, constants and operators of compiled code.
+
+    They identify a lambda better than its bytecode, which depends on the code around it.
+    """
     operators = [step.argrepr or step.opname for step in dis.get_instructions(code) if "ARY_" in step.opname]
     return {*code.co_names, *code.co_freevars}, code.co_consts, operators
 
@@ -51,7 +54,7 @@ def _facts(result: Result, *, in_full: bool) -> dict[str, str]:
 
 
 def labels_of(results: Sequence[Result]) -> list[str]:
-    """What sets each result apart from the others."""
+    """Return a label for each result, made of the facts in which the results differ."""
     for in_full in (False, True):
         facts = [_facts(result, in_full=in_full) for result in results]
         keys = dict.fromkeys(key for fact in facts for key in fact if len({other.get(key) for other in facts}) > 1)

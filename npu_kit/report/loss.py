@@ -9,6 +9,7 @@ from npu_kit.report.plots import Picture
 
 
 def plot_loss(loss: Loss, title: str) -> Figure:
+    """Plot the quantisation error against the value at full precision, beside a histogram of that error."""
     figure, error = Picture(figsize=(10, 3.2), layout="constrained"), loss.quantised - loss.full
     by_value, spread = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     by_value.plot(loss.full, error, ".", color=style.GREEN, markersize=2, rasterized=True)

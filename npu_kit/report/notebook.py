@@ -1,4 +1,4 @@
-"""The logic of the op notebooks, which hold only prose and calls to this."""
+"""The functions that the op notebooks call. The notebooks themselves hold only prose and these calls."""
 
 import ast
 import json
@@ -37,7 +37,7 @@ _CPU_WORK = 2**20  # elements: a larger case is not run a second time
 
 
 def case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of `check` among a notebook's variables. Raises `BadInput` for a wrong or misspelt parameter."""
+    """Return the keywords of `check` from a notebook's variables. Raise `BadInput` for a wrong or unknown parameter."""
     keys = Case.keys(find_op(namespace["op"]))
     for name in _injected(namespace):
         if name not in (*keys, *_OWN_PARAMETERS):
@@ -51,7 +51,10 @@ def case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def reference_case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for the notebook `verify`. Its reference and example are functions, or names as module:function."""
+    """Return the keywords of `check` from the variables of the notebook `verify`.
+
+    Its reference and example are functions, or names written as module:function.
+    """
     reference, example = namespace["reference"], namespace.get("example")
     if isinstance(reference, str) and isinstance(example, str | None):
         op: str | Op = reference + (f"({example})" if str(example).lower() != "none" else "")
@@ -62,14 +65,17 @@ def reference_case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _injected(namespace: Mapping[str, Any]) -> list[str]:
-    """What papermill assigned in the cell before this one. Of a name that it does not know, it only warns."""
+    """Return the names that papermill assigned in the previous cell. papermill itself only warns of an unknown name."""
     source = "".join(namespace.get("In", ())[-2:-1])
     statements = ast.parse(source).body if source.startswith("# Parameters\n") else []
     return [ast.unparse(statement.targets[0]) for statement in statements if isinstance(statement, ast.Assign)]
 
 
 def size_of(case: Case) -> int:
-    """The elements of its largest input, or of its intermediates over all steps: a rough measure of its time."""
+    """Return a rough measure of the time that a case takes.
+
+    It is the number of elements in its largest input, or in its intermediates over all steps, whichever is more.
+    """
     op, inputs = case.operator, case.placeholders
     work = op.work(inputs, case.options) * op.steps(inputs, case.options)
     return max(work, *(x.numel() for x in inputs if x is not None))
@@ -92,7 +98,7 @@ def cpu_path(case: Mapping[str, Any], saved: str | None = None) -> Result | None
 
 
 def device_path(case: Mapping[str, Any], saved: str | None = None) -> Result:
-    """`check` the case on its device, or judge again a call that `watch` saved."""
+    """Check the case on its device, or judge again a call that `watch` saved, and return the result."""
     if not saved:
         return check(**case)
     from npu_kit.capture.saved import reopen  # most notebooks do without the machinery for watching
@@ -109,6 +115,7 @@ def side_by_side(*results: Result | None) -> None:
 
 
 def verdict_in_words(result: Result) -> str:
+    """Return the verdict, its meaning and its cause as lines of text."""
     emulated = ["The device is emulated, so this is no evidence about hardware."] * result.emulated
     lines = [f"{result.verdict}: {result.title}", f"That means: {result.verdict.meaning}."]
     return "\n".join([*lines, *filter(None, [result.cause]), *emulated])
@@ -144,5 +151,5 @@ def _lesson(keywords: str) -> str | None:
 
 
 def is_on(switch: object) -> bool:
-    """`papermill -p strict false` sends a string."""
+    """Read a notebook's switch as a bool. It may be a string, which is what `papermill -p strict false` sends."""
     return TypeAdapter(bool).validate_python(switch or False)

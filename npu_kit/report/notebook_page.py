@@ -1,4 +1,4 @@
-"""An executed notebook as a page that opens offline, and without Jupyter."""
+"""Render an executed notebook as a page that opens offline, and without Jupyter."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def _text(lines: str | list[str]) -> str:
 
 
 def write_notebook_page(folder: Path, record: Record) -> None:
-    """Beside the case's notebook, unless it is there already. A notebook that cannot be read costs only its page."""
+    """Write a page beside a record's notebook, unless a current one is there. Skip an unreadable notebook."""
     notebook = folder / record["notebook"]
     page = notebook.with_suffix(".html")
     with suppress(OSError, ValueError, LookupError, BadInput):

@@ -1,4 +1,4 @@
-"""report.html: one file that works offline, for a run or for the difference between two."""
+"""Write report.html, one file that works offline, for a run or for the difference between two."""
 
 import base64
 import bisect
@@ -26,7 +26,7 @@ _ELSEWHERE = "raise SystemExit('This script is too long for the page. It is the 
 
 
 class Row(NamedTuple):
-    """What the table shows of a case. The first three fields put the worst first."""
+    """One case in the report's table. Rows sort by their first three fields, which puts the worst first."""
 
     rank: int
     alike: int  # earlier cases of this kind: a different fault comes before a repeat
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 class Overview:
-    """What ran where, and the verdicts by op and dtype."""
+    """The devices on which a run's cases ran, and its verdicts by op and dtype."""
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._devices: Counter[str] = Counter()  # by environment, as JSON
@@ -87,7 +87,10 @@ class Deck:
         self._long_scripts = 0  # characters
 
     def within_size(self, record: Record) -> Record:
-        """Scripts that hold whole tensors would make the page of a large run too heavy to open."""
+        """Return the record, with a notice in place of a long script if the page holds too many already.
+
+        Scripts that hold whole tensors would make the page of a large run too heavy to open.
+        """
         if len(script := record.get("reproducer") or "") <= _SHORT_SCRIPT:
             return record
         self._long_scripts += len(script)
@@ -105,7 +108,7 @@ class Deck:
 
 
 class Table:
-    """Takes in records one by one, and keeps little of each."""
+    """The report's table of cases. It takes records one by one, and keeps only a row of most, to save memory."""
 
     def __init__(self, failing: tuple[str, ...]) -> None:
         self.rows: list[Row] = []
@@ -148,12 +151,12 @@ class Table:
 
 @lru_cache(maxsize=1024)
 def _shared(value: Any) -> Any:
-    """One copy of what many rows repeat."""
+    """Return one shared copy of a value that many rows repeat."""
     return value
 
 
 def write_report(folder: str | Path) -> Path:
-    """From the folder's results.jsonl, and its run.json if it has one."""
+    """Write a run's report.html from its results.jsonl and its run.json, if it has one, and return the path."""
     folder = folder_of(folder)
     about = read_about(folder)
     failing = tuple(verdict for verdict in Verdict if verdict.fails_run(bool(about.get("strict"))))
@@ -184,9 +187,10 @@ def write_report(folder: str | Path) -> Path:
 
 
 def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
-    """`diff` is what `npu-kit diff` finds: the folders `before` and `after`, `compared`, `environment` and `changes`.
+    """Write the page for what `npu-kit diff` found, and return its path.
 
-    Each change has a `title`, a `kind`, `details`, the verdicts `before` and `after`, and the later `record`.
+    `diff` holds the folders `before` and `after`, `compared`, `environment` and `changes`. Each change has a `title`, a
+    `kind`, `details`, the verdicts `before` and `after`, and the later `record`.
     """
     path, deck = path_of(path), Deck()
     changes = sorted(diff["changes"], key=lambda change: change["kind"] != "regression")
@@ -209,7 +213,7 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
 
 
 def _seen_from(here: Path, change: dict[str, Any], run: Path) -> Record | None:
-    """Its record, with what changed, and with paths that lead from `here` to its files."""
+    """Return a change's record with its details, and with the paths of its files made relative to `here`."""
     if not (record := change.get("record")):
         return None
     if record.get("notebook"):
@@ -224,7 +228,7 @@ def _cards(records: Iterable[Record]) -> list[str]:
 
 
 def _write(path: Path, template: str, **context: Any) -> Path:
-    """An earlier report stays whole until this one is."""
+    """Render a template to `path`. An earlier report stays in place until this one is complete."""
     ensure_ours(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     pieces = TEMPLATES.get_template(template).generate(shown_rows=SHOWN_ROWS, **context)

@@ -30,7 +30,7 @@ class Layer:
 
     @cached_property
     def fate(self) -> np.ndarray:
-        """For each point, its place in `FATES`."""
+        """The index in `FATES` of each point."""
         points = self.points
         outside, unjudged = points.z > Z_LIMIT, np.isnan(points.sigma) & (points.error > 0)
         tests = [outside & np.isinf(points.error), outside & (self.ratio > 10), outside, unjudged, self.ratio > 0.1]
@@ -43,19 +43,19 @@ class Layer:
 
     @cached_property
     def ratio(self) -> np.ndarray:
-        """Error over budget: above 1 fails. It is 0 where there is no budget."""
+        """Each point's error divided by its budget, so that above 1 fails. It is 0 where there is no budget."""
         with np.errstate(all="ignore"):
             ratio = np.where(np.isnan(self.points.sigma), 0, self.points.error / self.points.allowed)
         return np.where(np.isinf(self.points.z) & np.isinf(self.points.error), np.inf, np.nan_to_num(ratio))
 
     @cached_property
     def error(self) -> np.ndarray:
-        """Absolute. It is Inf only where that is a failure."""
+        """Each point's absolute error. It is Inf only where that is a failure."""
         return np.where(np.isfinite(self.points.error) | (self.points.z > Z_LIMIT), self.points.error, 0)
 
     @cached_property
     def allowed(self) -> np.ndarray:
-        """NaN where there is no budget, or no finite truth to measure from."""
+        """Each point's budget. It is NaN where there is none, or where the true value is not finite."""
         return np.where(np.isfinite(self.points.want), self.points.allowed, np.nan)
 
     def dots(self, x: np.ndarray, y: np.ndarray, chosen: np.ndarray | slice = slice(None)) -> list[Dots]:
@@ -74,7 +74,10 @@ def ratio_scale(ratios: np.ndarray) -> Scale:
 
 
 def absolute_scale(errors: np.ndarray, budgets: np.ndarray, tails: float = 0.05) -> Scale:
-    """It reaches the largest error, and may leave out that share of the smallest errors and the extreme budgets."""
+    """Return a log scale for absolute errors that reaches the largest one.
+
+    It may leave out the share `tails` of the smallest errors, and of the extreme budgets.
+    """
     seen, budgets = (values[np.isfinite(values) & (values > 0)] for values in (errors, budgets))
     budgets = budgets if len(budgets) else np.array([seen.max(initial=1e-7)])
     widest = min(budgets.max(), 100 * np.quantile(budgets, 1 - tails))
@@ -86,13 +89,17 @@ def absolute_scale(errors: np.ndarray, budgets: np.ndarray, tails: float = 0.05)
 
 
 def ratio_budget(x: Scale, y: Scale) -> list[Dots | Boxes]:
-    """For a panel whose y is error over budget."""
+    """Return the shaded zone and the line that mark the budget, in a panel whose y is error over budget."""
     zone = Boxes(style.BEYOND_BUDGET, np.array([[*x.limits, 1, y.limits[1]]]))
     return [zone, Line(style.BUDGET, np.array(x.limits), np.ones(2))]
 
 
 def distribution(layers: Sequence[Layer]) -> Panel:
-    """Layers have budgets of their own, so an overlay is drawn in absolute error, where less is more accurate."""
+    """Return a histogram of the errors.
+
+    One layer is drawn in error over budget. Layers have budgets of their own, so an overlay is drawn in absolute error,
+    where less is more accurate.
+    """
     is_overlay, errors = len(layers) > 1, [layer.error if len(layers) > 1 else layer.ratio for layer in layers]
     x = absolute_scale(np.hstack(errors), np.array([np.nan])) if is_overlay else ratio_scale(errors[0])
     count = max(layer.figures.count for layer in layers)
@@ -125,7 +132,7 @@ def _boxes(edges: np.ndarray, fates: np.ndarray, own: Style | None = None) -> li
 
 
 def against_input(layers: Sequence[Layer]) -> Panel:
-    """Against the true value, where no input lines up with this tensor."""
+    """Return a panel of the errors against an input's values, or against the true values if no input lines up."""
     names = [name for name in layers[0].points.inputs if all(name in layer.points.inputs for layer in layers)]
     worst = _with_failures(layers)
     names.sort(key=lambda name: name != worst.figures.name)  # a state, against the state that it replaces
@@ -140,13 +147,14 @@ def _with_failures(layers: Sequence[Layer]) -> Layer:
 
 
 def _separation(values: np.ndarray, failed: np.ndarray) -> float:
-    """How well a value tells whether its element fails: 0 unless that is well beyond chance."""
+    """Return how well an element's value predicts its failure, or 0 unless that is well beyond chance."""
     parts = np.array_split(failed[np.argsort(values)], min(16, len(values)))
     spread = float(np.var([part.mean() for part in parts]))
     return spread if spread > 3 * failed.var() / len(parts[0]) else 0.0
 
 
 def against_time(layers: Sequence[Layer], axis: int) -> Panel:
+    """Return a panel of the errors against the time step, which is the index along `axis`."""
     figures = layers[0].figures
     x = index_scale(f"time step of {figures.name}", figures.shape[axis])
     return _against("Do they grow over time?", x, [layer.points.index[:, axis] for layer in layers], layers)
@@ -166,7 +174,7 @@ def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[La
 
 
 def _budget_along(x: Scale, places: np.ndarray, allowed: np.ndarray) -> tuple[Boxes, Line]:
-    """Every element has a budget of its own: this is their range in slices of x, and a line along its top."""
+    """Return the range of the elements' budgets in each slice of x, as boxes, and a line along their top."""
     slices = 48
     slot = np.minimum(x.share(places) * slices, slices - 1).astype(int)
     order = np.lexsort((allowed, slot))
@@ -178,7 +186,7 @@ def _budget_along(x: Scale, places: np.ndarray, allowed: np.ndarray) -> tuple[Bo
 
 
 def tensor_map(layer: Layer) -> Panel:
-    """The tensor as a matrix, each cell in the colour of its worst element."""
+    """Return a panel that shows the tensor as a matrix, with each cell in the colour of its worst element."""
     rank, shape = len(layer.figures.shape), (1, 1, *layer.figures.shape)
     index = np.pad(layer.points.index, ((0, 0), (2, 0)))
     rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -196,7 +204,7 @@ def tensor_map(layer: Layer) -> Panel:
 def _cells(
     places: tuple[np.ndarray, ...], fates: np.ndarray, lengths: tuple[int, int], cells: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The edges and the worst fate, or -1 without a point, of each run of equal cells in a row."""
+    """Return the edges and the worst fate of each run of equal cells in a row. A cell without a point has -1."""
     worst = np.full(cells, -1)
     np.maximum.at(worst, tuple(at * n // length for at, n, length in zip(places, cells, lengths, strict=True)), fates)
     rows, columns = (np.ceil(np.arange(n + 1) * length / n) - 0.5 for n, length in zip(cells, lengths, strict=True))
@@ -206,7 +214,7 @@ def _cells(
 
 
 def along_axis(layers: Sequence[Layer]) -> Panel:
-    """The worst element at each index, of the axis along which the failures are most confined."""
+    """Return a panel of the worst element at each index, along the axis on which the failures are most confined."""
     shape = layers[0].figures.shape
     worst = _with_failures(layers)
     slots = [at * min(length, 128) // length for at, length in zip(worst.points.index.T, shape, strict=True)]

@@ -37,6 +37,7 @@ class Picture(Figure):
     """A Figure that shows itself in a notebook without pyplot, as a small PNG."""
 
     def png(self) -> bytes:
+        """Return the figure as a PNG with a palette, which keeps notebooks small."""
         canvas, file = FigureCanvasAgg(self), io.BytesIO()
         with rc_context({"text.hinting": "no_hinting"}):  # hinting each glyph is slow
             canvas.draw()
@@ -52,16 +53,20 @@ class Picture(Figure):
 
 
 def plot_result(result: Result, tensor: str | None = None) -> Figure:
-    """The errors of one output or gradient: by default the worst that fails, else the first output."""
+    """Plot the errors of one output or gradient: by default the worst that fails, or else the first output."""
     return draw(chart_of(result, tensor))
 
 
 def plot_results(results: Sequence[Result], tensor: str | None = None) -> Figure:
-    """Up to four results of one op and shape, overlaid: two devices, dtypes or kernels, say."""
+    """Plot up to four results of one op and shape over each other, such as two devices, dtypes or kernels.
+
+    `tensor` names the output or gradient to show. By default it is the worst that fails, or else the first output.
+    """
     return draw(overlay_of(results, tensor))
 
 
 def draw(chart: Chart) -> Picture:
+    """Draw a chart as a matplotlib figure."""
     title = textwrap.wrap(chart.title, 95 - len(chart.verdict), max_lines=2, placeholder=" …")
     summary = [line for text in chart.summary for line in textwrap.wrap(text, 140, max_lines=2, placeholder=" …")]
     columns = 2 if len(chart.panels) == 4 else max(len(chart.panels), 1)
@@ -107,7 +112,7 @@ def _width(text: str, size: float, weight: str = "normal") -> float:
 
 
 def _legend_lines(styles: list[Style]) -> list[list[tuple[float, Style]]]:
-    """Each entry with its left edge."""
+    """Break the legend into lines, and return each entry with its left edge."""
     lines: list[list[tuple[float, Style]]] = []
     left = math.inf
     for style in styles:

@@ -14,7 +14,7 @@ _MARGIN = 0.04  # of the axis, at each end
 
 @dataclass(frozen=True)
 class Scale:
-    """A value below `low` or above `high` is drawn there, and one that is not finite beyond `high`."""
+    """One axis of a chart. A value outside `low` to `high` is drawn at that end, and NaN or Inf beyond `high`."""
 
     label: str
     low: float
@@ -27,11 +27,12 @@ class Scale:
     downward: bool = False
 
     def share(self, values: np.ndarray) -> np.ndarray:
-        """0 at `low` and 1 at `high`."""
+        """Return how far along the axis each value lies: 0 at `low` and 1 at `high`."""
         low, high = self._stretch(np.array([self.low, self.high]))
         return (self._stretch(values) - low) / (high - low)
 
     def value_at(self, share: np.ndarray | float) -> np.ndarray:
+        """Return the value that lies at this share of the axis. It is the inverse of `share`."""
         low, high = self._stretch(np.array([self.low, self.high]))
         stretched = low + np.asarray(share) * (high - low)
         if self.kind == "linear":
@@ -44,6 +45,7 @@ class Scale:
         return np.log(values) if self.kind == "log" else np.arcsinh(values / self.linear_width)
 
     def place(self, values: np.ndarray) -> np.ndarray:
+        """Return the values at which to draw these, so that each lies on the axis."""
         return np.where(np.isfinite(values), np.clip(values, self.low, self.high), self.value_at(1.16))
 
     @property
@@ -70,21 +72,21 @@ def _decades(low: float, high: float, most: int = _TICKS) -> list[float]:
 
 
 def _labelled(values: list[float]) -> tuple[tuple[float, str], ...]:
-    """With as few digits as tell them apart."""
+    """Return each tick with its label, which has as few digits as give the ticks exactly."""
     exact = (d for d in range(3, 17) if all(math.isclose(float(number(v, d)), v, rel_tol=1e-14) for v in values))
     digits = next(exact, 16)
     return tuple((value, number(value, digits)) for value in values[:: 2 if digits > 5 else 1])
 
 
 def log_scale(label: str, low: float, high: float) -> Scale:
-    """From the decade below `low` to the one above `high`."""
+    """Return a log scale from the power of ten below `low` to the one above `high`."""
     low, high = 10.0 ** math.floor(math.log10(low)), 10.0 ** math.ceil(math.log10(high))
     high = max(high, low * 10)
     return Scale(label, low, high, _labelled(_decades(low, high)), "log")
 
 
 def error_scale(label: str, errors: np.ndarray, low: float, high: float) -> Scale:
-    """A log scale whose ends say what is gathered there: zero at the bottom, for one."""
+    """Return a log scale whose end labels say which values are gathered there, such as zero at the bottom."""
     scale = log_scale(label, low, high)
     finite, ticks = errors[np.isfinite(errors)], dict(scale.ticks)
     for end, beyond, sign in ((scale.low, finite < scale.low, "≤"), (scale.high, finite > scale.high, "≥")):
@@ -95,7 +97,7 @@ def error_scale(label: str, errors: np.ndarray, low: float, high: float) -> Scal
 
 
 def value_scale(label: str, values: np.ndarray) -> Scale:
-    """Linear, unless that would squeeze most of the values into one spot."""
+    """Return a linear scale for these values, or a log or asinh scale if most would be squeezed into one spot."""
     finite = values[np.isfinite(values)].clip(-1e150, 1e150)
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
     sizes = np.abs(finite[finite != 0]).clip(1e-150)
@@ -114,7 +116,7 @@ def value_scale(label: str, values: np.ndarray) -> Scale:
 
 
 def index_scale(label: str, length: int) -> Scale:
-    """For the positions 0 to length - 1, each in the middle of a cell. The last one always has a tick."""
+    """Return a scale for the indices 0 to length - 1, each in the middle of a cell. The last always has a tick."""
     ticks = [int(tick) for tick in _round_steps(0, length, least=1) if tick < (length - 1) * 0.87] + [length - 1]
     texts = (f"{tick:,}" if length < 10**6 else number(tick) for tick in ticks)
     return Scale(label, -0.5, length - 0.5, tuple(zip(ticks, texts, strict=True)), margin=0.02)

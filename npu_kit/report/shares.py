@@ -17,6 +17,7 @@ _KINDS = {  # colour and hatching
 
 
 def plot_shares(drift: Drift, count: int) -> Figure:
+    """Plot the `count` largest shares of a drift as bars, by op and by module."""
     shares, modules = drift.shares[:count], dict(list(drift.modules.items())[:count])
     figure = Picture(figsize=(12, 1.6 + 0.28 * len(shares)), layout="constrained")
     by_op, by_module = figure.subplots(1, 2, sharex=True)

@@ -1,4 +1,4 @@
-"""A chart as SVG paths in plain data: small enough for a line of results.jsonl, and made without matplotlib."""
+"""Turn a chart into SVG paths as plain data, without matplotlib, and small enough for a line of results.jsonl."""
 
 from typing import Any
 

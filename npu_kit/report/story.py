@@ -1,4 +1,4 @@
-"""Which tensor of a result to show, in which panels, under which words."""
+"""Build the chart of a result: choose its tensor, its panels and the sentences above them."""
 
 import itertools
 import math
@@ -21,7 +21,10 @@ def worst_verdict(results: Sequence[Result]) -> str:
 
 
 def chosen_tensor(results: Sequence[Result], tensor: str | None) -> str | None:
-    """By default the worst tensor that fails, else the first that is no scalar. None if nothing was measured."""
+    """Return the name of the tensor to plot, or None if nothing was measured.
+
+    Unless `tensor` names one, it is the worst that fails, or else the first that is no scalar.
+    """
     names = list(dict.fromkeys(name for result in results for name in result.figures))
     if tensor is not None and names and tensor not in names:
         raise unknown("tensor", tensor, names)
@@ -31,12 +34,14 @@ def chosen_tensor(results: Sequence[Result], tensor: str | None) -> str | None:
 
 
 def layer_of(result: Result, tensor: str | None, own: Style | None = None) -> Layer | None:
+    """Return one tensor of a result as a layer to plot, or None if the result has no elements of it."""
     if tensor is None or tensor not in result.figures or not result.figures[tensor].count:
         return None
     return Layer(result.figures[tensor], result.points[tensor], own)
 
 
 def chart_of(result: Result, tensor: str | None = None) -> Chart:
+    """Return the chart of one tensor of a result."""
     tensor = chosen_tensor([result], tensor)
     layer = layer_of(result, tensor)
     summary = [*filter(None, [result.cause]), _finding(layer)]
@@ -46,7 +51,7 @@ def chart_of(result: Result, tensor: str | None = None) -> Chart:
 
 
 def overlay_of(results: Sequence[Result], tensor: str | None = None) -> Chart:
-    """Several results of one op and shape, each against its own budget."""
+    """Return one chart for several results of one op and shape, each shown against its own budget."""
     if not 0 < len(results) <= len(OVERLAY_COLOURS):
         raise BadInput(f"An overlay takes 1 to {len(OVERLAY_COLOURS)} results, not {len(results)}.")
     if len(results) == 1:
@@ -87,6 +92,7 @@ def _last_panel(results: Sequence[Result], layers: Sequence[Layer]) -> panels.Pa
 
 
 def _finding(layer: Layer | None) -> str:
+    """Return a sentence or two that say how the layer's tensor compares with its budget."""
     if layer is None:
         return "There are no elements to plot."
     f, worst = layer.figures, layer.ratio.max()

@@ -30,7 +30,7 @@ class Style:
 
     @property
     def budget(self) -> "Style":
-        """For the budget of these dots: darker, so that it shows on top of them."""
+        """The style for the budget of these dots. It is darker, so that it shows on top of them."""
         darker = bytes(level // 2 for level in bytes.fromhex(self.colour[1:])).hex()
         return Style(f"#{darker}", f"budget of {self.label}", dashed=True)
 
@@ -51,7 +51,7 @@ OVERLAY_COLOURS = (BLUE, AMBER, GREEN, PURPLE)
 
 
 def number(value: float | str, digits: int = 3) -> str:
-    """Short, as 0.25, 1200 or 3e-8. A record spells NaN and Inf as strings."""
+    """Format a number briefly, as 0.25, 1200 or 3e-8. It also takes the strings that records hold for NaN and Inf."""
     value = float(value)
     if not math.isfinite(value):
         return {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}[str(value)]

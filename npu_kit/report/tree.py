@@ -21,6 +21,7 @@ class Branch:
     drift: float | None = None
 
     def path_to(self, module: str | None) -> Iterator[Branch]:
+        """Yield each branch on the way down to a module, and create those that are missing."""
         branch = self
         for part in module.split(".") if module else [_OUTSIDE]:
             yield (branch := branch.children.setdefault(part, Branch(part)))
@@ -45,7 +46,7 @@ class Branch:
 
     @property
     def verdict(self) -> Verdict:
-        """As for a whole watch: much left out is no pass."""
+        """The worst verdict in this module. As for a whole watch, it is no pass if too many calls were left out."""
         return min(
             [*self.verdicts, *[Verdict.INCONCLUSIVE] * (self.coverage < LEAST_COVERAGE)],
             key=WORST_FIRST.index,

@@ -55,7 +55,7 @@ class Trend(Outcome):
         self.cause = first.cause and f"At {self.parameter}={at:g}: {first.cause}"
 
     def table(self, tensor: str | None = None) -> pd.DataFrame:
-        """A row for each setting: its verdict, and the absolute error and budget of one tensor."""
+        """Return a row for each setting, with its verdict, and the absolute error and budget of one tensor."""
         import pandas as pd  # slow to import, and a plot does without it
 
         rows = (
@@ -65,6 +65,7 @@ class Trend(Outcome):
         return pd.DataFrame(rows)
 
     def plot(self, tensor: str | None = None) -> Figure:
+        """Plot the error and the budget of one tensor against the parameter."""
         return draw(self.chart(tensor))
 
     def chart(self, tensor: str | None = None) -> Chart:
@@ -101,6 +102,7 @@ def vary(op: str | Op, parameter: str, over: Iterable[float] | None = None, **ke
 
 
 def trend_of(parameter: str, settings: list[float], results: list[Result]) -> Trend:
+    """Return the results as a trend, whose title names what their cases have in common."""
     first, rest = results[0], results[1:]
     fixed = {key: value for key, value in first.case.items() if all(other.case.get(key) == value for other in rest)}
     shapes = zip(*(result.case["shape"] for result in results), strict=True)
@@ -109,12 +111,13 @@ def trend_of(parameter: str, settings: list[float], results: list[Result]) -> Tr
 
 
 def parameters_of(op: Op) -> list[str]:
+    """Return the names of the parameters that `vary` accepts for an op."""
     numeric = [name for name, o in {**op.options, **op.sizes}.items() if not isinstance(o.default, bool | str)]
     return [*USUAL_SETTINGS, "seed", *numeric]
 
 
 def read_settings(parameter: str, over: Iterable[float] | str | None) -> list[float]:
-    """From numbers, or from text such as "16, 64, 256"."""
+    """Return the settings from numbers, from text such as "16, 64, 256", or for None the parameter's usual ones."""
     if isinstance(over, str):
         over = over.strip("()[] ").replace(",", " ").split() or None  # type: ignore[assignment]
     try:
@@ -127,7 +130,7 @@ def read_settings(parameter: str, over: Iterable[float] | str | None) -> list[fl
 
 
 def varied(case: Case, parameter: str, settings: list[float]) -> list[Case]:
-    """All the cases are made before any runs, so a bad setting costs no time."""
+    """Return the case at each setting. All are made before any runs, so that a bad setting wastes no time."""
     return [case.changed(**_change(case, parameter, setting)) for setting in settings]
 
 
@@ -147,7 +150,7 @@ def _change(case: Case, parameter: str, setting: float) -> dict[str, Any]:
 
 
 def _scaled_values(case: Case, factor: float) -> dict[str, str]:
-    """Spelt out as `values`, so that each result's own case draws the same inputs again."""
+    """Return `values` with each data input scaled by `factor`, so that a result's own case draws the same again."""
     values = dict(case.values) if isinstance(case.values, dict) else {"state": case.values} if case.values else {}
     for spec in case.inputs:
         if spec.role == "data":

@@ -1,1 +1,1 @@
-"""The run folder."""
+"""Write and read the folder that holds the results of a run."""

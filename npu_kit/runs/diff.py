@@ -1,4 +1,4 @@
-"""What changed between two runs."""
+"""Find what changed between two runs."""
 
 import json
 import math
@@ -55,6 +55,7 @@ class _Entry:
 
 
 def _read(run: Path) -> tuple[list[_Entry], dict[str, str]]:
+    """Return a run's entries, and the values that each fact of the environment took in it."""
     entries, seen = [], defaultdict[str, set[str]](set)
     for line, record in enumerate(read_records(run)):
         entries.append(_Entry.of(line, record))
@@ -65,6 +66,7 @@ def _read(run: Path) -> tuple[list[_Entry], dict[str, str]]:
 
 
 def _pairs(before: list[_Entry], after: list[_Entry]) -> Iterator[tuple[_Entry | None, _Entry | None]]:
+    """Yield each earlier entry with the later one of the same case. An entry without a partner comes with None."""
     for ignored in _IGNORED:
         waiting, unpaired = defaultdict[str, list[_Entry]](list), []
         for old in reversed(before):
@@ -80,12 +82,15 @@ def _pairs(before: list[_Entry], after: list[_Entry]) -> Iterator[tuple[_Entry |
 
 
 def noise_in_bits(count: int) -> float:
-    """Sound kernels differ by up to a doubling of the rms error, and an rms of few elements scatters further."""
+    """Return by how many correct bits two sound kernels may differ on a tensor of `count` elements.
+
+    Their rms errors differ by up to a factor of two, and the rms of few elements scatters further.
+    """
     return 1 + 4 / math.sqrt(max(count, 1))
 
 
 def _findings(old: _Entry, new: _Entry) -> Iterator[tuple[int, str]]:
-    """Each with its direction: 1 for worse, -1 for better, 0 for neither."""
+    """Yield each difference between two entries, after its direction: 1 for worse, -1 for better, 0 for neither."""
     if old.verdict != new.verdict:
         step = _VERDICT_RANKS[new.verdict] - _VERDICT_RANKS[old.verdict]
         is_better = step < 0 and new.verdict in ("pass", "known")
@@ -131,7 +136,7 @@ def _change(old: _Entry | None, new: _Entry | None) -> dict[str, Any] | None:
 
 
 def diff_runs(before: Path, after: Path) -> dict[str, Any]:
-    """As plain data, the regressions first."""
+    """Return the differences between two runs as plain data, with the regressions first."""
     (olds, old_facts), (news, new_facts) = _read(before), _read(after)
     pairs = list(_pairs(olds, news))
     changed = [(change, new) for old, new in pairs if (change := _change(old, new))]

@@ -1,4 +1,4 @@
-"""A run's folder: one writer at a time, and files that are whole whenever the run is killed."""
+"""Write a run's folder, with one writer at a time, so that its files are valid whenever the run is killed."""
 
 import itertools
 import json
@@ -26,7 +26,7 @@ _SIGNATURES = {  # of the files that we write, in every release
 
 
 def ensure_ours(*paths: Path) -> None:
-    """Raises `BadInput` for a file that is there, and that npu_kit did not write."""
+    """Raise `BadInput` if one of these files exists and npu_kit did not write it."""
     for path in filter(os.path.lexists, paths):
         head = b"?"
         if path.is_file() and not path.is_symlink():
@@ -37,7 +37,7 @@ def ensure_ours(*paths: Path) -> None:
 
 
 def ensure_usable(folder: Path, kind: str | None) -> None:
-    """Raises `BadInput` if a run of this kind would destroy something there. A grid's kind is None."""
+    """Raise `BadInput` if a run of this kind would destroy something in the folder. A grid's kind is None."""
     ensure_ours(*(folder / name for name in ("results.jsonl", "run.json", "report.html", "junit.xml")))
     results = folder / "results.jsonl"
     if results.exists() and results.stat().st_size and read_about(folder).get("kind") != kind:
@@ -45,13 +45,16 @@ def ensure_usable(folder: Path, kind: str | None) -> None:
 
 
 def free_path(path: Path) -> Path:
-    """That path, or the next one like it that is not taken."""
+    """Return the path if nothing is there. Otherwise add the first number to its name that makes it free."""
     others = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
 def write_beside(path: Path, text: str) -> Path:
-    """For a file that the user may go on to edit: another one of that name is left alone."""
+    """Write a file that the user may edit later, and return its path.
+
+    If a different file has that name, it is left alone, and the new file gets a numbered name.
+    """
     if not (path.is_file() and path.read_bytes() == text.encode()):
         (path := free_path(path)).write_bytes(text.encode())
     return path
@@ -59,7 +62,10 @@ def write_beside(path: Path, text: str) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Creates the folder. The system drops the lock with its process, so a killed run leaves none."""
+    """Create the folder, and hold its lock during the block. Raise `BadInput` if another run holds it.
+
+    The system releases the lock when its process ends, so a killed run leaves none.
+    """
     lock = FileLock(folder / ".npu-kit.lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +82,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears whole, or not at all."""
+    """Yield a file that replaces `path` when the block ends well, so that nobody sees it half written."""
     partial = path.with_name(".npu-kit.partial")
     with partial.open("wb") as file:
         yield file
@@ -86,7 +92,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 class _About(BaseModel, strict=True):
-    """What the readers of run.json rely on."""
+    """The fields of run.json that its readers rely on."""
 
     cases: int = 0
     doubts: list[str] = []
@@ -102,7 +108,7 @@ def write_about(folder: Path, **about: Any) -> None:
 
 
 def read_about(folder: Path) -> dict[str, Any]:
-    """What run.json says of the run, if there is one."""
+    """Return the content of run.json, or an empty dict if there is none. Raise `BadInput` if it is damaged."""
     path = folder / "run.json"
     try:
         about = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -113,7 +119,7 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def remove_reports(folder: Path) -> None:
-    """They would speak for results that are about to change."""
+    """Remove junit.xml and report.html, which would misreport results that are about to change."""
     for name in ("junit.xml", "report.html"):
         (folder / name).unlink(missing_ok=True)
 
@@ -124,7 +130,7 @@ def write_results(folder: Path, records: Iterable[Record]) -> None:
 
 
 def append_result(folder: Path, record: Record) -> int:
-    """Returns where its line starts."""
+    """Append a record to results.jsonl, and return the offset at which its line starts."""
     with (folder / "results.jsonl").open("ab") as file:
         start = file.tell()
         file.write(json.dumps(record).encode() + b"\n")
@@ -132,19 +138,19 @@ def append_result(folder: Path, record: Record) -> int:
 
 
 def unfinished(about: dict[str, Any], results: int) -> str | None:
-    """What to say of a run with so many results, if it did not get to its end."""
+    """Return a sentence that says that a run with so many results did not finish, or None if it did."""
     if results < about.get("cases", 0):
         return f"The run is unfinished: {about['cases']:,} were planned, and it has {results:,} of those cases."
     return "The run is unfinished: it was stopped, or is still going on." if about.get("unfinished") else None
 
 
 def doubts_of(about: dict[str, Any], results: int) -> list[str]:
-    """Why the run is no pass, whatever its results are."""
+    """Return the reasons why a run is no pass, whatever its results are."""
     return [*filter(None, [unfinished(about, results)]), *about.get("doubts", ())]
 
 
 class Results:
-    """results.jsonl, of which memory holds only where each case's line starts."""
+    """The results.jsonl of a grid's run. Only the offset of each case's line is kept in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / "results.jsonl"
@@ -154,7 +160,7 @@ class Results:
         return case_id in self._starts
 
     def resume(self, still_holds: Callable[[Record], bool]) -> int:
-        """Keep the results that still hold, and move the others to replaced.jsonl. Returns how many were moved."""
+        """Keep the results that still hold, move the others to replaced.jsonl, and return how many were moved."""
         self._path.touch()
         stale: list[tuple[int, str]] = []
         with self._path.open("rb") as file:
@@ -184,7 +190,7 @@ class Results:
         return record
 
     def add(self, record: Record, notebook: str | None) -> None:
-        """The notebook goes first, so that no line names a file that is not there."""
+        """Store a record and its notebook. The notebook is written first, so that no line names a missing file."""
         if notebook is not None:
             record["notebook"] = f"notebooks/{record['id']}.ipynb"
             (self._folder / "notebooks").mkdir(exist_ok=True)
@@ -193,6 +199,7 @@ class Results:
         self._starts[record["id"]] = append_result(self._folder, record)
 
     def put_in_order(self, ids: Sequence[str]) -> None:
+        """Rewrite the file with only the results of these ids, in this order."""
         starts = {}
         with self._path.open("rb") as old, replacing(self._path) as new:
             for case_id in filter(self.__contains__, ids):

@@ -1,4 +1,4 @@
-"""junit.xml, for a CI server's test page."""
+"""Write junit.xml, which a CI server shows on its test page."""
 
 import re
 from collections import Counter
@@ -70,6 +70,7 @@ def _lines(folder: Path) -> Iterator[str]:
 
 
 def write_junit(folder: Path) -> Path:
+    """Write the folder's junit.xml from its results.jsonl and run.json, and return its path."""
     with replacing(folder / "junit.xml") as file:
         file.writelines(_NOT_XML.sub("\ufffd", line).encode() + b"\n" for line in _lines(folder))
     return folder / "junit.xml"

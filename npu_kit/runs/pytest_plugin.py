@@ -23,7 +23,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Reporter:
-    """Records travel on the tests' reports, which xdist sends from its workers to the process that writes."""
+    """A plugin that collects the record of each result, and writes the run folder when the session ends.
+
+    The records are attached to the tests' reports, which xdist sends from its workers to the process that writes.
+    """
 
     def __init__(self, folder: str, is_worker: bool) -> None:
         from npu_kit.judging.verifying import LISTENERS

@@ -1,4 +1,4 @@
-"""results.jsonl: what goes into a line, and reading a run back."""
+"""Make the records that are the lines of results.jsonl, and read them back."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class _Environment(BaseModel):
 
 
 class _Record(BaseModel):
-    """What the readers of a line rely on."""
+    """The fields of a record that its readers rely on."""
 
     op: str
     case: _Case = _Case()
@@ -85,7 +85,10 @@ class _Record(BaseModel):
 
 
 def record_of(result: Result, script: Callable[[Result], str | None] = reproducer) -> Record:
-    """`Result.record`, and for anything but a pass what the report shows of it: a `plot` and a `reproducer`."""
+    """Return `Result.record()` with what the report needs besides.
+
+    A measured result that is no pass gets a `plot`. A failure or an error gets a `reproducer`, which `script` writes.
+    """
     record = result.record()
     if result.verdict is not Verdict.PASS and result.figures:
         record["plot"] = view("sketch")(result)
@@ -95,13 +98,16 @@ def record_of(result: Result, script: Callable[[Result], str | None] = reproduce
 
 
 def folder_of(run: str | Path) -> Path:
-    """A run may be named by its results.jsonl."""
+    """Return the folder of a run, which may be named by the folder or by its results.jsonl."""
     path = path_of(run)
     return path.parent if path.is_file() else path
 
 
 def read_records(run: str | Path) -> Iterator[Record]:
-    """From a run's folder, or its results.jsonl. A last line that an interrupted run left unfinished is skipped."""
+    """Yield the records of a run, given its folder or its results.jsonl.
+
+    A last line that an interrupted run left unfinished is skipped. Any other bad line raises `BadInput`.
+    """
     path = path_of(run)
     path = path if path.is_file() else path / "results.jsonl"
     if not path.is_file():
@@ -118,6 +124,7 @@ def read_records(run: str | Path) -> Iterator[Record]:
 
 
 def checked_record(record: Any, where: str) -> Record:
+    """Return the record if it is valid. Otherwise raise `BadInput` with a message that starts with `where`."""
     if not isinstance(record, dict) or "op" not in record or str(record.get("verdict")) not in list(Verdict):
         raise BadInput(f"{where} is no result: it needs an op and a verdict.")
     if (version := record.get("format_version")) != FORMAT_VERSION:
@@ -130,7 +137,7 @@ def checked_record(record: Any, where: str) -> Record:
 
 
 def stub_of(record: Record) -> Result:
-    """A result that knows only its case and device: enough for its title and its line of Python."""
+    """Return a result that holds only the record's case and device, which give its title and its line of Python."""
     case = {"dtype": "unknown", "shape": [], **record.get("case", {}), "op": record["op"]}
     return Result(
         case,
@@ -140,12 +147,15 @@ def stub_of(record: Record) -> Result:
 
 
 def title_of(record: Record) -> str:
-    """With the module of a watched call, or the test that made it."""
+    """Return a record's title, with the module of a watched call or the test that made it."""
     return record.get("title") or " in ".join(filter(None, [stub_of(record).title, record.get("module")]))
 
 
 def line_of(record: Record) -> str | None:
-    """The Python that gives this result again, if there is any. A case cannot draw tensors that were given."""
+    """Return the line of Python that gives this result again.
+
+    Return None if the tensors were given and not saved, since a case cannot draw them.
+    """
     stub = stub_of(record)
     if "saved" in record or stub.environment["device"] == "given tensors":
         return record.get("saved") and f"nk.reopen({record['saved']!r})"
@@ -153,7 +163,7 @@ def line_of(record: Record) -> str | None:
 
 
 def extremes(record: Record) -> dict[str, float | None]:
-    """Each figure at its worst, over the outputs and gradients."""
+    """Return the worst value of each figure over a record's outputs and gradients."""
     tensors = record.get("figures", {}).values()
     worst_of = {"max_z": max, "max_abs": max, "max_rel": max, "max_ulp": max, "correct_bits": min, "sensitivity": max}
     return {
@@ -163,7 +173,10 @@ def extremes(record: Record) -> dict[str, float | None]:
 
 
 def load_results(run: str | Path) -> pd.DataFrame:
-    """A row for each case of a run: its keywords, device, verdict, worst figures, and the other rules' verdicts."""
+    """Return a run as a DataFrame, given its folder or its results.jsonl.
+
+    Each row is a case, with its keywords, device, verdict, worst figures and the other rules' verdicts.
+    """
     import pandas as pd  # slow to import, and a run's workers do without it
 
     rows = list(map(_row, read_records(run)))

@@ -1,4 +1,4 @@
-"""The life of a run's folder, whichever command fills it."""
+"""Open and close a run's folder in the same way for every command that fills one."""
 
 import os
 from collections.abc import Iterator
@@ -12,15 +12,17 @@ from npu_kit.runs.junit import write_junit
 
 
 def write_reports(folder: Path) -> Path:
+    """Write the folder's junit.xml and report.html, and return the path of report.html."""
     write_junit(folder)
     return view("report")(folder)
 
 
 @contextmanager
 def reporting(folder: Path, **about: Any) -> Iterator[dict[str, Any]]:
-    """For a locked folder. Its run.json says `unfinished` until the block has ended well, so a killed run does too.
+    """Yield the content of run.json, to which the block may add. The caller must hold the folder's lock.
 
-    The block may add to `about`. However it ends, the folder gets junit.xml and report.html.
+    run.json says `unfinished` until the block has ended well, so a killed run says that too. However the block ends,
+    the folder gets junit.xml and report.html.
     """
     process = os.getpid()
     remove_reports(folder)

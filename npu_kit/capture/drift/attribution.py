@@ -1,4 +1,4 @@
-"""`nk.drift`: how far a metric lies from its float64 value, and which calls that comes from."""
+"""`nk.drift`: measure how far a metric lies from its float64 value, and find the calls that this comes from."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Share:
 
 @dataclass(frozen=True)
 class Advice:
-    """`remaining` was measured, in a run that kept each of `modules` in float32. None is the code outside any."""
+    """The modules to keep in float32, where None is the code outside any module.
+
+    `remaining` is the drift that was measured in a run that did so, and `of_all` counts all modules with a share.
+    """
 
     modules: list[str | None]
     remaining: float
@@ -68,6 +71,8 @@ class Advice:
 
 @dataclass(repr=False)
 class Drift:
+    """How far a metric lies from its float64 value, and each op's share of that."""
+
     value: float  # the metric as computed
     true_value: float  # in float64
     shares: list[Share]  # largest first
@@ -77,19 +82,22 @@ class Drift:
 
     @property
     def total(self) -> float:
+        """The metric as computed, less its float64 value."""
         return self.value - self.true_value
 
     @property
     def explained(self) -> float:
+        """The sum of the shares."""
         return math.fsum(each.share for each in self.shares)
 
     @property
     def modules(self) -> dict[str | None, float]:
-        """The shares of each module's own calls, largest first."""
+        """The summed shares of each module's own calls, largest first."""
         return _summed((each.module, each.share) for each in self.shares)
 
     @property
     def ops(self) -> dict[str, float]:
+        """The summed shares of each op, largest first."""
         return _summed((each.op, each.share) for each in self.shares)
 
     def __repr__(self) -> str:
@@ -103,7 +111,7 @@ class Drift:
         return "\n".join([*lines, str(self.findings)])
 
     def plot(self, count: int = 12) -> Figure:
-        """The largest shares, by op and by module."""
+        """Plot the `count` largest shares, by op and by module."""
         return view("drift")(self, count)
 
 
@@ -123,7 +131,7 @@ def drift(
     out: str | os.PathLike[str] | None = None,
     advice: bool = True,
 ) -> Drift:
-    """How far `metric(model(*args, **kwargs))` lies from its float64 value, and each call's share of that.
+    """Measure how far `metric(model(*args, **kwargs))` lies from its float64 value, and each call's share of that.
 
     The model runs three times where it is, and up to four more to try the `advice`. All float64 work is done on the
     CPU. The random streams and the model's buffers are left as they were. `out` is a folder for the report.
@@ -177,7 +185,10 @@ def _measured(program: Program, findings: Findings) -> Drift:
 
 
 def _judged(op: str, place: Place, share: float, findings: Findings) -> Share:
-    """By the worst verdict on that op in that module, or on the whole call that it is a step of."""
+    """Return a share whose kind comes from the worst verdict on that op in that module.
+
+    If the op is a step of a call that was judged as a whole, the verdict on that call counts.
+    """
     own = (f for f in findings.calls if f.module == place.module and (op in f.kernels or op == f.op))
     result = next((finding.result for finding in own), None)
     kind = _KINDS.get(result.verdict, "not judged") if result is not None else "not judged"
@@ -200,7 +211,11 @@ def _notes(found: Drift, unfollowed: Counter[str], *, is_repeatable: bool) -> It
 
 
 def _advice(program: Program, found: Drift) -> Advice | None:
-    """Other roundings fall anew once some change. So shares count by their size, and not by how they cancel now."""
+    """Return a few modules that at least halve the drift when they are kept in float32, or None if no try does.
+
+    Once some roundings change, all later ones change too. So shares count by their size, and not by how they cancel
+    now.
+    """
     squares = _summed((each.module, each.share**2 * (each.kind != "choice")) for each in found.shares)
     best = None
     for aim in _AIMS if found.total and math.isfinite(found.total) else ():

@@ -1,6 +1,6 @@
-"""A second, wider value for tensors of a running program, which the program itself never sees.
+"""Keep a wider copy of the tensors of a running program, which the program itself never sees.
 
-Twins are kept by storage, so views and writes in place need no bookkeeping of their own.
+The copies are kept by storage, so views and writes in place need no bookkeeping of their own.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,10 @@ from npu_kit.ops.own.primitive import Arguments, Schema
 
 
 class Twins:
-    """In `dtype`, on the CPU or else where each tensor lies. Autograd follows a value through them."""
+    """The copies of a program's tensors in `dtype`, on the CPU or else on each tensor's device.
+
+    Autograd follows a value through the copies.
+    """
 
     def __init__(self, dtype: torch.dtype, *, on_cpu: bool) -> None:
         self._dtype, self._on_cpu = dtype, on_cpu
@@ -32,7 +35,10 @@ class Twins:
         return isinstance(x, Tensor) and self._flat.get(x.untyped_storage(), (None, None))[1] is x.dtype
 
     def widened(self, x: Any) -> Any:
-        """The program's own value. It is moved first, since a device need not have the dtype."""
+        """Return the program's own value in the wide dtype. A dtype or a device is replaced by that of the copies.
+
+        A tensor is moved before it is cast, since its device need not have the dtype.
+        """
         if isinstance(x, torch.dtype | torch.device):
             is_float = isinstance(x, torch.dtype) and x.is_floating_point and x.itemsize > 1
             return (
@@ -44,11 +50,13 @@ class Twins:
         return x.to(self._dtype if x.is_floating_point() else x.dtype, copy=True)
 
     def read(self, x: Any) -> Any:
+        """Return the wide copy of `x`, or its own value widened if it has no copy."""
         if not self.has(x):
             return self.widened(x)
         return self._flat[x.untyped_storage()][0].as_strided(x.shape, x.stride(), x.storage_offset())
 
     def write(self, x: Tensor, twin: Tensor) -> None:
+        """Store a tensor as the wide copy of `x`, which may be a view of a larger storage."""
         count, geometry = x.untyped_storage().nbytes() // x.element_size(), (x.shape, x.stride(), x.storage_offset())
         if x.is_contiguous() and x.numel() == count:
             flat = twin.reshape(-1).contiguous()
@@ -59,7 +67,10 @@ class Twins:
 
 
 def computed(schema: Schema, arguments: Arguments, convert: Callable[[Any], Any], real: list[Any]) -> list[Any]:
-    """A call's results from other values of its arguments. `real` are the program's own, and None stands for those."""
+    """Run a call again with `convert` applied to its arguments, and return its results.
+
+    `real` are the program's own results. A None in the returned list means that the program's own result stands.
+    """
     given = tree_map(convert, arguments)
     given |= {name: tree_map(_own, given[name]) for name in schema.written if name in given}
     if "dtype" in schema.names and not given.get("dtype") and not tensors_in(given):
@@ -89,7 +100,10 @@ def _own(x: Any) -> Any:
 def _by_the_catalogue(
     schema: Schema, arguments: Arguments, convert: Callable[[Any], Any], real: list[Any]
 ) -> list[Any]:
-    """The CPU has no kernel for torch_npu's fused ops. Indices, arranged as an output is, show the way back."""
+    """Compute a fused op of torch_npu by the catalogue's formula, since the CPU has no kernel for it.
+
+    A tensor of indices, rearranged as an output is, shows where each computed element belongs in the real result.
+    """
     reading, results = read(schema.name, *schema.split(arguments)), [None] * len(real)
     inputs = [x.tensor if x.tensor is None else x.arrange(convert(x.tensor)) for x in reading.operands]
     op = CATALOGUE[reading.op]

@@ -40,7 +40,10 @@ class Step:
 
 
 class _FusedCalls(TorchFunctionMode):
-    """On an NPU each is one step. The stand-in's would otherwise go round the dispatcher."""
+    """A mode that hands each fused call on an NPU to `handle` as one step.
+
+    Without it, the stand-in's fused calls would bypass the dispatcher.
+    """
 
     def __init__(self, handle: Callable[[Any, Any, dict[str, Any], FrameType], Any]) -> None:
         self._handle = handle
@@ -53,7 +56,10 @@ class _FusedCalls(TorchFunctionMode):
 
 
 class Rerun:
-    """Afterwards the random streams, and the tensors from outside that it wrote to, are as they were."""
+    """One run of a program, in which `follow` sees each floating-point call.
+
+    Afterwards the random streams are restored, and so is each tensor from outside that the program wrote to.
+    """
 
     def __init__(self, twins: Twins) -> None:
         self.twins, self.unfollowed = twins, Counter[str]()
@@ -63,10 +69,13 @@ class Rerun:
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def follow(self, step: Step) -> None:
-        """Called in another thread, which has autograd and no modes. Here the program just runs."""
+        """Update the wide copies after a call. This base class does nothing, so the program just runs.
+
+        It is called in another thread, where autograd is on and no mode is active.
+        """
 
     def run(self, program: Callable[[], Any]) -> tuple[float, Tensor]:
-        """The metric, and its twin."""
+        """Run the program, and return its metric and the wide copy of that metric."""
         accelerator = torch.accelerator.current_accelerator()
         devices = range(torch.accelerator.device_count()) if accelerator else []
         with (
@@ -122,11 +131,11 @@ class Rerun:
         return returned
 
     def number(self, own: Any, x: Tensor) -> Any:
-        """What `.item()` gives the program."""
+        """Return the number that `x.item()` gives the program, where `own` is its real result."""
         return own
 
     def _kept(self, written: Any) -> Any:
-        """A copy, with the same twin."""
+        """Return clones of the tensors that a call is about to overwrite, each with the same wide copy."""
 
         def keep(x: Tensor) -> Tensor:
             copy = x.detach().clone(memory_format=torch.contiguous_format)
@@ -150,7 +159,7 @@ class Rerun:
 
 
 class Widened(Rerun):
-    """The chosen modules compute from twins, and the program goes on with what they give."""
+    """A run in which the chosen modules, or all, compute from the wide copies, and the program uses those results."""
 
     def __init__(self, twins: Twins, modules: Container[str | None] | None = None) -> None:
         super().__init__(twins)
@@ -177,7 +186,7 @@ class Widened(Rerun):
 
 @dataclass
 class Charged:
-    """A call's own error, as far as `weight` lets it into the twins."""
+    """A call whose own error enters the wide copies, multiplied by `weight`."""
 
     op: str
     place: Place
@@ -185,10 +194,10 @@ class Charged:
 
 
 class Halfway(Rerun):
-    """Each twin is its call's true result, plus half of the error that the call really made.
+    """A run in which each wide copy is its call's true result, plus half of the error that the call really made.
 
-    With all of every error the twins would be the program's values, and with none the true ones. So the metric's slopes
-    halfway add up to its drift, but for terms of the third order.
+    With all of every error the copies would be the program's values, and with none the true ones. So the metric's
+    slopes at the halfway point add up to its drift, except for terms of the third order.
     """
 
     def __init__(self) -> None:
@@ -219,7 +228,7 @@ class Halfway(Rerun):
         self.choices += [(indices, charged) for indices in _choices(step)]
 
     def slopes(self, metric: Tensor) -> list[float]:
-        """One for each of `charged`."""
+        """Return the metric's derivative by the weight of each call in `charged`."""
         weights = [each.weight for each in self.charged]
         if not metric.requires_grad:
             return [0.0] * len(weights)
@@ -228,11 +237,12 @@ class Halfway(Rerun):
 
 
 def _overwrite(x: Tensor, values: Tensor) -> None:
-    """Autograd is not told."""
+    """Copy the values into `x` without telling autograd."""
     with torch.inference_mode(x.is_inference()):
         x.data.copy_(values.detach().to(x.dtype))
 
 
 def _choices(step: Step) -> list[Tensor]:
+    """Return the indices that a call such as `topk` or `argmax` chose."""
     indices = [y for y in step.results if y is not None and not y.is_floating_point()]
     return [y.cpu().clone() for y in indices if step.schema.name in _CHOOSES]

@@ -1,4 +1,4 @@
-"""A case with the shapes, dtypes and ranges of a call whose tensors were not saved."""
+"""Make a case with the shapes, dtypes and ranges of a dumped call whose tensors were not saved."""
 
 import math
 from collections.abc import Callable
@@ -43,7 +43,10 @@ def _range(statistics: dict[str, Any]) -> str | None:
 
 
 def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, variant: str | None) -> Case:
-    """`reading` holds the placeholders of `dump`. Raises `NotCovered` if no case has these shapes."""
+    """Return a case like the call in `reading`, whose tensors are placeholders from `dump`.
+
+    Raise `NotCovered` if no case has these shapes.
+    """
     op, inputs = CATALOGUE[reading.op], reading.arranged(result, reading.looks_autocast(result))
     first = inputs[0]
     assert first is not None
@@ -77,5 +80,6 @@ def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, 
 
 
 def grid_of(cases: list[Case]) -> str:
+    """Return the text of a grid file that holds these cases."""
     grid = {"grids": [case.keywords(brief=True) for case in cases]}
     return yaml.safe_dump(grid, default_flow_style=None, sort_keys=False)

@@ -1,4 +1,4 @@
-"""The files of an msprobe dump. They are data: nothing in them is executed, and no name in them leads outside."""
+"""Read the files of an msprobe dump as data: nothing in them is executed, and no name in them leads outside."""
 
 import json
 import pickle
@@ -23,7 +23,7 @@ _FRAME = re.compile(r"File (.+?), line (\d+),")
 
 
 class Unreadable(Exception):
-    """One entry is lost."""
+    """One entry of a dump cannot be read. The others may still be judged."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ class Dump:
         self.statistics: dict[int, dict[str, Any]] = {}  # by the `id` of each placeholder that `values` made last
 
     def entries(self) -> list[Entry]:
-        """The calls of functions. Those of modules are the same calls again, so they count only in a dump without."""
+        """Return the calls of functions, or of modules if the dump has no others.
+
+        A module's entry repeats its calls.
+        """
         for pattern in (_API_KEY, _MODULE_KEY):
             if matches := [match for key in self._data if (match := pattern.fullmatch(key))]:
                 return [self._entry(match) for match in matches]
@@ -65,7 +68,10 @@ class Dump:
         return Entry(key, key.partition(".")[0], match["name"], self._data[key], backward)
 
     def values(self, described: Any, *, load: bool) -> Any:
-        """Arguments from their description. Without `load`, a tensor is a placeholder that has no values."""
+        """Build arguments from their description in dump.json.
+
+        Without `load`, a tensor is a placeholder without values.
+        """
         if isinstance(described, list):
             return [self.values(item, load=load) for item in described]
         if not isinstance(described, dict):
@@ -81,6 +87,7 @@ class Dump:
         return placeholder
 
     def _inside(self, path: Path) -> Path:
+        """Return the resolved path. Raise `Unreadable` unless it is a plain file inside the dump."""
         resolved = path.resolve()
         if not resolved.is_relative_to(self._root):
             raise Unreadable(f"{path.name} leads outside the dump")
@@ -89,7 +96,10 @@ class Dump:
         return resolved
 
     def _tensor(self, name: Any, like: Tensor) -> Tensor:
-        """`dump_data_dir` is not used: it names a folder on the machine that made the dump."""
+        """Load a saved tensor from the folder beside dump.json.
+
+        The dump's own `dump_data_dir` is not used, since it names a folder on the machine that made the dump.
+        """
         if not isinstance(name, str):
             raise Unreadable("one of its tensors was not saved")
         try:
@@ -115,7 +125,7 @@ class Dump:
         return found.detach().to(like.dtype)
 
     def _beside(self, name: str) -> dict[str, Any]:
-        """These files only name places, so the calls are judged without them too."""
+        """Return a JSON file beside dump.json, or {} if it cannot be read: these files only say where calls were made."""
         try:
             return dict(json.loads(self._inside(self._folder / name).read_bytes()))
         except (OSError, ValueError, TypeError, RecursionError, Unreadable):
@@ -127,7 +137,10 @@ class Dump:
 
     @cached_property
     def _stacks(self) -> dict[str, Any]:
-        """stack.json maps a key to its frames, or a number to [keys, frames]."""
+        """The frames of each entry, from stack.json.
+
+        That file maps a key to its frames, or a number to [keys, frames].
+        """
         stacks: dict[str, Any] = {}
         for key, value in self._beside("stack.json").items():
             is_shared = isinstance(value, list) and len(value) == 2 and isinstance(value[0], list)
@@ -135,6 +148,7 @@ class Dump:
         return stacks
 
     def place(self, entry: Entry) -> Place:
+        """Return the module and the source line of an entry, as far as the dump gives them."""
         frames = _FRAME.findall(str(self._stacks.get(entry.key)))
         stack = tuple(source_line(*frame) for frame in frames if not re.search("/(torch|torch_npu|msprobe)/", frame[0]))
         module = _MODULE_KEY.search(entry.key if entry.library == "Module" else str(self._parents.get(entry.key)))

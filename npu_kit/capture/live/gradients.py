@@ -19,7 +19,7 @@ Edge = tuple[Any, int]  # an autograd node, and which of its forward results
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """The program's own modes, such as a FLOP counter, do not see what happens here."""
+    """Run the block without autograd, and hidden from the program's own modes, such as a FLOP counter."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
@@ -31,7 +31,7 @@ def unobserved() -> Iterator[None]:
 
 
 def cpu_copy(x: Tensor) -> Tensor:
-    """A plain tensor with the same values. Call it `unobserved`."""
+    """Return a plain CPU tensor with the same values. Call this within `unobserved()`."""
     if type(x) in (Tensor, torch.nn.Parameter):
         x = x.detach().resolve_neg()
         # As integers, since the kernel that copies floats may be the faulty one.
@@ -42,7 +42,7 @@ def cpu_copy(x: Tensor) -> Tensor:
 
 
 def _within_base(view: Tensor) -> Arrange:
-    """From a gradient of the view's base, to the view's part of it."""
+    """Return a function that takes a gradient of the view's base, and gives the view's part of it."""
     base = view._base
     assert base is not None
     whole, part = (
@@ -53,12 +53,15 @@ def _within_base(view: Tensor) -> Arrange:
 
 
 def _edge(x: Tensor) -> Edge:
-    """A leaf has no node of its own yet, so it stands for itself."""
+    """Return the autograd edge of a tensor. A leaf has no node of its own yet, so its `id` is used."""
     return (x.grad_fn, x.output_nr) if x.grad_fn else (id(x), 0)
 
 
 class Entrance:
-    """Where a call's arguments hang in the graph. It is noted before the call, since one in place moves them."""
+    """The autograd edges of a call's arguments.
+
+    They are noted before the call, which changes them if it is in place.
+    """
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         self._arguments = arguments
@@ -69,7 +72,10 @@ class Entrance:
         self.tells_all_apart = len(edges) == len(set(edges))
 
     def ports(self, returned: Sequence[Any]) -> dict[Edge, tuple[int, Arrange] | None]:
-        """Each edge's argument. None for a tensor that was passed twice, since its two gradients look alike."""
+        """Map each edge to its argument's position, and to a function that picks out that argument's gradient.
+
+        A tensor that was passed twice maps to None, since its two gradients cannot be told apart.
+        """
         counts = Counter(self._edges)
         ports: dict[Edge, tuple[int, Arrange] | None] = {}
         for position, (x, edge, base) in enumerate(zip(self._arguments, self._edges, self._bases, strict=True)):
@@ -81,11 +87,14 @@ class Entrance:
 
 
 class _Token:
-    """Only the hooks hold it, so it dies with the graph."""
+    """An object that only the hooks hold, so that it is collected when the graph is."""
 
 
 class Tap:
-    """Calls `when_over` once: after the first backward pass through the call, or when there can be none."""
+    """Hooks that copy the gradients of one call.
+
+    `when_over` is called once: after the first backward pass through the call, or when there can be none.
+    """
 
     def __init__(self, entrance: Entrance, returned: Sequence[Any], when_over: Callable[["Tap"], None]) -> None:
         self.complete, self.is_all = False, entrance.tells_all_apart
@@ -120,7 +129,7 @@ class Tap:
         self.finish()
 
     def take(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-        """The gradients that arrived, by the index of a result, and those that left, by an argument's position."""
+        """Return the gradients that arrived, by the index of a result, and those that left, by an argument's position."""
         sums, self._sums = self._sums if self.complete else {}, {}
         arriving, inner, leaving = (
             {index: grad for (its_kind, index), grad in sums.items() if its_kind == kind}
@@ -140,7 +149,7 @@ def _exits(returned: Sequence[Any], first_node: int) -> dict[Edge, tuple[int, Ar
 
 
 def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
-    """Those that a call added to the graph, but for its casts: gradients are read on the inner side of them."""
+    """Return the nodes that a call added to the graph, except its casts: gradients are read on their inner side."""
     waiting, found = [y.grad_fn for y in returned], set()
     while waiting:
         node = waiting.pop()
@@ -151,7 +160,7 @@ def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
 
 
 def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> Iterator[tuple[Any, list[Any]]]:
-    """The call's nodes that hand a gradient to one of its arguments, or to one of its own results."""
+    """Yield each node of the call that passes a gradient to an argument or to a result of the call, with its routes."""
     waiting = list(seen := {node for node, _ in exits})
     while waiting:
         node, routes = waiting.pop(), []
@@ -171,7 +180,10 @@ def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> 
 
 
 def _port_at(edge: Edge, ports: dict[Edge, Any]) -> Edge | None:
-    """A cast counts as part of its argument: autocast shares one among all the calls that use a weight."""
+    """Return the port that an edge leads to, or None.
+
+    A cast counts as part of its argument, since autocast shares one cast among all the calls that use a weight.
+    """
     node = edge[0]
     own = (id(node.variable), 0) if node.name() == "torch::autograd::AccumulateGrad" else edge
     if own in ports:

@@ -32,14 +32,17 @@ _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
 def _may_open(function: Any, types: Any) -> bool:
-    """Only if nobody else would have handled it. A default device means nothing to attention."""
+    """Return whether we may run the function's body ourselves, because no other mode or subclass would handle it.
+
+    The mode that sets a default device does not count for attention, which ignores it.
+    """
     harmless = (_Functions, DeviceContext) if function is _ATTENTION else _Functions
     return set(types) <= {Tensor} and all(isinstance(mode, harmless) for mode in _get_current_function_mode_stack())
 
 
 @cache
 def _opened(function: FunctionType) -> Callable[..., Any]:
-    """A copy that runs its body, where the original would hand itself to the mode again."""
+    """Return a copy of a torch function that runs its body, where the original would hand itself to the mode again."""
     scope = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -47,6 +50,8 @@ def _opened(function: FunctionType) -> Callable[..., Any]:
 
 
 class _Functions(TorchFunctionMode):
+    """A mode that catches the torch functions that are judged as a whole, and notes the end of a backward pass."""
+
     def __init__(self, calls: WholeCalls) -> None:
         self._calls, self._watcher = calls, calls.watcher
 
@@ -69,21 +74,24 @@ class _Functions(TorchFunctionMode):
         return result
 
     def _is_step_of_a_kernel(self) -> bool:
-        """A kernel or a mode that is written in Python finds this mode switched on when a backward pass calls it."""
+        """Return whether the current call is a step inside a kernel or a mode that is written in Python.
+
+        Such code finds this mode switched on when a backward pass calls it.
+        """
         return self._watcher.thread.is_in_kernel or (
             torch._C._current_graph_task_id() != -1
             and torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
         )
 
     def intercept(self, reference: Registration, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        """For a registered class, which torch hands to no mode."""
+        """Run and judge a call of a registered `autograd.Function`, which torch hands to no mode."""
         if torch.compiler.is_compiling() or self not in _get_current_function_mode_stack():
             return function(*args, **kwargs)
         return self._calls.call(Whole(reference.name, function, args, kwargs, reference), frame)
 
 
 class Beneath(TorchDispatchMode):
-    """Hands every call on plain tensors to `handle`. Compiled code stays compiled."""
+    """A mode that hands every ATen call on plain tensors to `handle`. Compiled code stays compiled."""
 
     supports_higher_order_operators = True
 
@@ -130,7 +138,10 @@ _asks_torch = torch.overrides.has_torch_function
 
 
 def _has_torch_function(tensors: Any) -> bool:
-    """torch's transformer layers ask this, and would give up their fused kernels for any mode."""
+    """Answer `has_torch_function` for torch's own modules as if our mode were not active.
+
+    Otherwise torch's transformer layers would give up their fused kernels, as they do for any mode.
+    """
     if torch.compiler.is_compiling() or not sys._getframe(1).f_globals.get("__name__", "").startswith(
         "torch.nn.modules."
     ):
@@ -142,7 +153,10 @@ def _has_torch_function(tensors: Any) -> bool:
 
 
 def _apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-    """Below `Function.apply`, which a program may have bound long before."""
+    """Run an `autograd.Function`, and intercept it if it is registered.
+
+    This replaces the method below `Function.apply`, since a program may have bound `Function.apply` itself long before.
+    """
     apply = super(_SingleLevelFunction, kind).apply  # type: ignore[misc]
     if (reference := reference_of(kind)) and INTERCEPTORS:
         return INTERCEPTORS[-1](reference, apply, args, kwargs, sys._getframe())
@@ -158,7 +172,7 @@ for _function in (_Functions.__torch_function__, _has_torch_function):
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
-    """In this thread, and in those that the program starts meanwhile."""
+    """Show the watcher every call that this thread makes in the block, and those of the threads that it starts."""
     wholes, handle = WholeCalls(watcher), partial(_dispatch, Dispatched(watcher))
     functions, start, run_graph = _Functions(wholes), threading.Thread.start, CompiledFxGraph.__call__
 

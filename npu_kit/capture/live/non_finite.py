@@ -25,7 +25,7 @@ _SCALER = "_amp_foreach_non_finite_check_and_unscale_"
 
 
 class Origin(IntEnum):
-    """A result has the largest of its inputs'."""
+    """Where a tensor's NaN or Inf came from. A result gets the largest origin among its inputs."""
 
     DELIBERATE = 1  # a mask
     UNWRITTEN = 2  # what `empty` left
@@ -33,7 +33,10 @@ class Origin(IntEnum):
 
 
 def _has_values(x: Tensor) -> bool:
-    """Autograd's zero tensors have no memory to read, and nor has a parameter that FSDP has freed."""
+    """Return whether `x` is a plain floating-point tensor with memory to read.
+
+    Autograd's zero tensors have no memory, and nor has a parameter that FSDP has freed.
+    """
     return x.is_floating_point() and x.layout is torch.strided and not x.is_nested and _has_memory(x)
 
 
@@ -42,16 +45,19 @@ def _has_memory(x: Tensor) -> bool:
 
 
 def is_finite(x: Tensor) -> bool:
-    """A sum is the quickest way to tell. Only if it overflows do the elements have to."""
+    """Return whether every element is finite. The sum is tried first, as it is quickest, but it may overflow."""
     x = x.float() if x.element_size() == 1 else x
     return math.isfinite(x.sum().item()) or bool(x.isfinite().all())
 
 
 def _is_mask(x: Tensor) -> bool:
+    """Return whether `x` holds no NaN and no +Inf, as an additive mask does."""
     return not (x.isnan() | x.isposinf()).any()
 
 
 class NonFinites:
+    """A tracker that follows NaN and Inf through a program, and reports the call that first makes them."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
@@ -68,7 +74,7 @@ class NonFinites:
         self._steps["backward"] += 1
 
     def check_model(self, model: torch.nn.Module) -> None:
-        """A NaN in a row of an embedding may wait for thousands of steps."""
+        """Report each parameter that holds NaN or Inf. A row of an embedding may go unread for thousands of steps."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
             for name, x in model.named_parameters():
                 if type(x) is torch.nn.Parameter and _has_values(x) and not is_finite(x):
@@ -82,7 +88,10 @@ class NonFinites:
         return Origin.ACCOUNTED_FOR
 
     def reads_unwritten(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether it reads memory that no call has written. A kernel that goes round torch, as Triton's do, has."""
+        """Return whether the call reads memory that no torch call has written.
+
+        Such memory was written by a kernel that bypasses torch, as Triton's kernels do.
+        """
         if not self._blank:
             return False
         schema = schema_of(function)
@@ -92,7 +101,7 @@ class NonFinites:
     def check_call(
         self, function: Any, args: Any, kwargs: dict[str, Any], returned: Any, site: Site, node: Any
     ) -> NonFinite | None:
-        """Returns the finding if this call is the first."""
+        """Mark the call's results that hold NaN or Inf. Return a finding if this is the first call to make any."""
         schema, role = schema_of(function), role_of(function)
         arguments = schema.bind(args, kwargs) if schema.written else {}
         results = [y for y in tensors_in([returned, *(arguments.get(n) for n in schema.written)]) if _has_values(y)]
@@ -123,7 +132,10 @@ class NonFinites:
         return made
 
     def _ends_as_index(self, x: Tensor, y: Tensor) -> bool:
-        """As the logarithm of a distance does in T5's position buckets, which then discard it."""
+        """Return whether a tensor with a reported -Inf is cast to integers.
+
+        T5's position buckets do that with the logarithm of a distance, and then discard it.
+        """
         is_marked = _has_values(x) and self._origins.get(x.untyped_storage()) is Origin.ACCOUNTED_FOR
         return is_marked and y.dtype in (torch.int32, torch.int64)
 
@@ -135,13 +147,17 @@ class NonFinites:
         self._findings.first_non_finite = self._logarithm = None
 
     def _step(self, site: Site) -> int:
-        """From 1. Until an optimizer has finished a step, a module's call starts one after each backward pass."""
+        """Return the number of the current training step, counted from 1.
+
+        Until an optimizer has finished a step, a module's call after a backward pass counts as the start of a new step.
+        """
         is_update = not site.place.module and self._steps["backward"] > 0 and not torch.is_grad_enabled()
         return 1 + (self._steps["optimizer"] or self._steps["backward"] - is_update)
 
     def _origin(
         self, function: Any, args: Any, kwargs: dict[str, Any], spoilt: list[Tensor], site: Site, node: Any
     ) -> tuple[Origin, NonFinite | None]:
+        """Return the origin of the NaN or Inf in a call's results, and a finding if this call is the first to make any."""
         schema = schema_of(function)
         arguments, origins, finite = schema.bind(args, kwargs), [], []
         for name, value in arguments.items():
@@ -178,7 +194,11 @@ class NonFinites:
 
 
 def _means_it(name: str, arguments: dict[str, Any], inputs: list[Tensor], results: list[Tensor]) -> bool:
-    """An Inf that was asked for by name; or a -Inf from a mask of the lowest number, or from the log of a mask."""
+    """Return whether the call makes its Inf on purpose.
+
+    That is so if an argument is Inf itself, or if it makes -Inf from a mask of the lowest number or from the log of a
+    mask.
+    """
     if any(isinstance(value, float) and math.isinf(value) for value in arguments.values()):
         return True
     if not all(map(_is_mask, results)):

@@ -1,4 +1,4 @@
-"""Which calls are repeats of each other, and which of them are judged."""
+"""Group the calls that repeat each other, and choose which of them are judged."""
 
 import sys
 from collections.abc import Hashable
@@ -20,7 +20,10 @@ BLIND_TRIES = 8
 
 
 def form_of(value: Any, *, with_floats: bool = True) -> Any:
-    """All of an argument that may choose a kernel. A float need not: an optimizer passes another in every step."""
+    """Return a key made of all that may choose a kernel in an argument, such as its shape and dtype.
+
+    Without `with_floats`, a float's value is left out, since an optimizer passes another in every step.
+    """
     if isinstance(value, Tensor):
         device = value.device
         storage_format = sys.modules["torch_npu"].get_npu_format(value) if _has_formats(device) else None
@@ -51,7 +54,7 @@ class Group:
     backward_calls: int = 0
 
     def is_due(self, every: int | None) -> bool:
-        """Whether the call that was just counted is a sample."""
+        """Return whether the call that was just counted is to be judged."""
         count = self.finding.calls
         if every:
             return (count - 1) % every == 0
@@ -68,7 +71,7 @@ class Groups:
         self.all: list[Group] = []
 
     def count(self, name: str, site: Site, node: str | None, form: Hashable, *, is_small: bool = False) -> Group:
-        """The group of a call, with that call counted."""
+        """Count a call, and return its group."""
         key, is_full = (name, site, node), len(self.all) >= MAX_GROUPS
         forms = self._places.setdefault(name if is_full and key not in self._places else key, {})
         if (group := forms.get(form)) is None:

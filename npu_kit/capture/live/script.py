@@ -12,7 +12,7 @@ from npu_kit.errors import BadInput
 
 
 def check_script(arguments: Sequence[str]) -> None:
-    """Raises `BadInput` unless `arguments` is SCRIPT [ARG...] or -m MODULE [ARG...], and that exists."""
+    """Raise `BadInput` unless `arguments` is SCRIPT [ARG...] or -m MODULE [ARG...], and that exists."""
     if not arguments or list(arguments) == ["-m"]:
         raise BadInput("Name a script to run, or a module as -m MODULE.")
     if arguments[0] == "-m":
@@ -26,7 +26,10 @@ def check_script(arguments: Sequence[str]) -> None:
 
 
 def _run_file(path: Path) -> None:
-    """runpy would put the absolute path into sys.argv, and take the module away before exit handlers run."""
+    """Run a file as `__main__`.
+
+    runpy is not used: it would put the absolute path into sys.argv, and remove the module before exit handlers run.
+    """
     path = path / "__main__.py" if path.is_dir() else path
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(path)
@@ -35,7 +38,7 @@ def _run_file(path: Path) -> None:
 
 
 def run_script(arguments: Sequence[str]) -> int:
-    """Returns the exit status that `python` would give, having printed what it would print."""
+    """Run a script or `-m MODULE`, print what `python` would print, and return the exit status that it would give."""
     check_script(arguments)
     is_module = arguments[0] == "-m"
     name, *rest = arguments[is_module:]

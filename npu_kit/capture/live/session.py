@@ -1,4 +1,4 @@
-"""`with nk.watch():`"""
+"""`nk.watch`: judge the calls that a block of code makes."""
 
 import os
 import sys
@@ -38,6 +38,7 @@ def watch(
 
 @contextmanager
 def watching_into(findings: Findings, every: int | None, require: str | None) -> Iterator[None]:
+    """Judge the calls of the block, and gather the results in `findings`. Each rank of a job gets its own folder."""
     if every is not None and not (isinstance(every, int) and every > 0):
         raise BadInput(f"`every` must be a whole number from 1 up, not {every!r}.")
     if findings.out and os.environ.get("WORLD_SIZE", "1") != "1" and (rank := os.environ.get("RANK", "")).isdigit():

@@ -1,4 +1,4 @@
-"""What was seen of a failure: where in the tensor, in the op's own terms, at which inputs, and with what result."""
+"""Describe a failure: where it lies in the tensor, in the op's own terms, at which inputs, and with what result."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _NEAR = 0.15  # how far apart two draws may put a threshold, as a share of it
 
 
 class _Shape(IntEnum):
-    """Of the failed part. The most telling comes last."""
+    """The shape of the failed part of a tensor. The most informative comes last."""
 
     RUN = 0
     ONWARD = 1
@@ -33,7 +33,7 @@ class _Place:
 
 
 def common_place(failures: Sequence[Evidence], *, but_for_size: bool = False) -> str | None:
-    """Where the failed elements lie, unless in most failures they are scattered."""
+    """Return words that say where the failed elements lie, or None if in most failures they are scattered."""
     failing = [evidence.assessment.failing[0] for evidence in failures]
     places = [max(_places(evidence), default=None) for evidence in failures]
     scattered = sum(not place and 2 * f.failed <= f.count for place, f in zip(places, failing, strict=True))
@@ -44,7 +44,7 @@ def common_place(failures: Sequence[Evidence], *, but_for_size: bool = False) ->
 
 
 def _places(evidence: Evidence) -> Iterator[_Place]:
-    """Runs that hold every failed element, along one axis or in the order of memory."""
+    """Yield each range that holds every failed element, along one axis or in the order of memory."""
     f, call = evidence.assessment.failing[0], evidence.call
     if not f.failed_from:
         return
@@ -80,7 +80,7 @@ def _along(name: str, shape: _Shape, first: int, last: int, length: int) -> str:
 
 
 def _run(figures: Figures, first: int, last: int, length: int) -> tuple[_Shape, int] | None:
-    """With the place where it starts."""
+    """Return the shape and the start of the failed range along a length, or None if it could be chance."""
 
     def no_accident(span: int) -> bool:
         return (span / length) ** figures.failed < 0.01
@@ -98,7 +98,7 @@ def _run(figures: Figures, first: int, last: int, length: int) -> tuple[_Shape, 
 
 
 def inputs(failures: Sequence[Evidence]) -> str | None:
-    """A range of one input that holds the failed elements of every failure, and few others."""
+    """Return words for a range of one input that holds the failed elements of every failure and few others, or None."""
     each = list(map(wrong_points, failures))
     for name in (name for name in each[0][0].inputs if not name.startswith("grad ")):
         known = [(p.inputs[name], wrong, np.isfinite(p.sigma)) for p, wrong in each if name in p.inputs]
@@ -122,9 +122,9 @@ def inputs(failures: Sequence[Evidence]) -> str | None:
 
 
 def _edge(x: np.ndarray, wrong: np.ndarray) -> float:
-    """The least value that fails, if the draw did not just happen to end there: else NaN.
+    """Return the least value that fails, or NaN if the draw may just have ended there.
 
-    Several failed values must lie just above it, and several right ones just below.
+    To count as an edge, it needs several failed values just above it, and several right ones just below.
     """
     bad, good = np.unique(x[wrong]), np.unique(x[~wrong])
     if len(bad) < _TELLING or not np.isfinite(edge := bad[0]):
@@ -134,7 +134,7 @@ def _edge(x: np.ndarray, wrong: np.ndarray) -> float:
 
 
 def symptom(evidence: Evidence) -> str:
-    """What the wrong elements look like: "<name> is ..."."""
+    """Return words that say what the wrong elements look like, in the form "<name> is ..."."""
     figures, (points, wrong) = evidence.assessment.failing[0], wrong_points(evidence)
     got, want = points.got[wrong], points.want[wrong]
     if figures.failed and (~np.isfinite(got)).mean() > 0.5 and np.isfinite(want).any():

@@ -1,4 +1,4 @@
-"""What arguments hold, down into lists, dicts, modules and caches, and what a call has changed of that."""
+"""Find what arguments hold, down into lists, dicts, modules and caches, and what a call has changed of that."""
 
 import copy
 import inspect
@@ -17,19 +17,20 @@ Held = dict[str, Any]  # tensors and numbers by their place, which is an express
 
 
 def altered(before: Held, after: Held) -> list[str]:
-    """The places at which a call stored something, other than by writing into a tensor."""
+    """Return the places at which a call stored something, other than by writing into a tensor."""
     arrays = (p for p, x in after.items() if isinstance(x, np.ndarray) and p in before)
     same = {p for p in arrays if np.array_equal(after[p], before[p], equal_nan=True)}
     return [place for place, x in after.items() if x is not before.get(place) and place not in same]
 
 
 def held(args: Any, kwargs: Any, state: Any, inputs: Any) -> Held:
+    """Return every tensor, number and array within a call's arguments, by its place. Arrays are copied."""
     roots = {"args": args, "kwargs": kwargs, "state": state, "inputs": inputs}
     return {place: x for root, given in roots.items() for place, x in _within(given, root, ())}
 
 
 def tensors_within(x: Any) -> dict[str, Tensor]:
-    """Of a module or another object, by their places."""
+    """Return the tensors within a module or another object, by their places."""
     return {place: y for place, y in _within(x, "", ()) if place and isinstance(y, Tensor)}
 
 
@@ -55,12 +56,16 @@ def _within(x: Any, place: str, outer: tuple[int, ...]) -> Iterator[tuple[str, A
 
 @plainly
 def copied(x: Any, memo: dict[int, Any]) -> Any:
+    """Return a deep copy of `x`, in which each object whose `id` is in `memo` is replaced by its value there."""
     with torch._C.DisableTorchFunction():
         return copy.deepcopy(x, memo)
 
 
 def copy_if_mutable(x: Any, tensors: Mapping[int, Any] | None = None) -> Any:
-    """A cache or a module among the arguments may be changed by a call. `tensors` replace its own, by `id`."""
+    """Return a deep copy of a module, array or cache, so that a call cannot change the original.
+
+    Anything else is returned as it is. `tensors` maps the `id` of a tensor within `x` to the tensor that replaces it.
+    """
     try:
         return copied(x, dict(tensors or {})) if isinstance(x, Module | np.ndarray) or _has_state(x) else x
     except (TypeError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The few words that describe an input of a user's op, such as `... 2*d` or `rows: index(classes)`."""
+"""Parse the patterns that describe an input of a user's op, such as `... 2*d` or `rows: index(classes)`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _DRAWN_AS = {
 
 @dataclass(frozen=True)
 class Pattern:
-    """An axis is a factor and a name. A fixed length is a factor with the name ""."""
+    """The axes, dtype and values of one input. An axis is a factor and a name; a fixed length has the name ""."""
 
     text: str
     axes: tuple[tuple[int, str], ...]
@@ -60,7 +60,10 @@ class Pattern:
         return tuple(factor * n for factor, name in self.axes for n in (lengths[name] if name else (1,)))
 
     def match(self, name: str, shape: Sequence[int], lengths: Lengths) -> None:
-        """Add the lengths that `shape` gives its axes. Raises `BadInput` if it contradicts those already there."""
+        """Add to `lengths` those that `shape` gives the axes.
+
+        Raise `BadInput` if it contradicts those already there.
+        """
         extra = len(shape) - len(self.axes)
         known = ", ".join(f"{axis} = {_spell(axis, lengths)}" for axis in dict.fromkeys(self.names) if axis in lengths)
         rest = tuple(shape)
@@ -74,7 +77,7 @@ class Pattern:
         raise BadInput(f"{name} must be ({self.text}){known and f' with {known}'}, but has the shape {tuple(shape)}")
 
     def place(self, axis: str, offset: int, lengths: Lengths) -> int | None:
-        """Where an axis lies in this input. `offset` counts within `...`."""
+        """Return the position of an axis in this input, or None if it has none. `offset` counts within `...`."""
         for position, (_, name) in enumerate(self.axes):
             if name == axis:
                 return len(Pattern("", self.axes[:position]).shape(lengths)) + offset
@@ -86,7 +89,7 @@ def _spell(axis: str, lengths: Lengths) -> object:
 
 
 def default_shape(first: Pattern, sizes: Mapping[str, int]) -> Shape:
-    """Some thousands of elements, with lengths that end in a partial tile."""
+    """Return a shape of some thousands of elements for the first input, with lengths that end in a partial tile."""
     rank = len(first.axes) + (first.axes == ((1, ANY),))
     usual = {1: (1031,), 2: (64, 257), 3: (4, 37, 65)}.get(rank, (2,) * (rank - 3) + (3, 19, 32))
     lengths: Lengths = {name: (n,) for (_, name), n in zip(first.axes, usual, strict=False)}

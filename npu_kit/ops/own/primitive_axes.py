@@ -1,4 +1,4 @@
-"""The axes along which an ATen call's results are independent, so that a large one can be cut or sampled."""
+"""Find the axes along which an ATen call's results are independent, so that a large call can be cut or sampled."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ _BY_IMAGE = re.compile(r"(_?adaptive_)?(max|avg)_pool\w+|convolution")
 def axes_of(
     overload: Any, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor], outputs: Sequence[Tensor]
 ) -> list[Axis]:
-    """Only those that every result has, at the length that the inputs give."""
+    """Return the independent axes of a call. An axis counts only if every result has it, at the inputs' length."""
     found = []
     for places, place in _candidates(overload, arguments, tensors, outputs[0].dim()):
         inputs = tuple(places.get(name, places.get(name.partition("[")[0])) for name in tensors)
@@ -38,7 +38,7 @@ def axes_of(
 def _candidates(
     overload: Any, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor], rank: int
 ) -> Iterator[tuple[Places, int]]:
-    """Each with its place in the results."""
+    """Yield each axis that may be independent, as its positions in the inputs and its position in the results."""
     name, first = overload.overloadpacket.__name__, next(iter(tensors.values()))
 
     def broadcast(axis: int, *left_out: str) -> Places:

@@ -1,4 +1,4 @@
-"""Any function or module as an op: its arguments, however nested, become a flat list of tensors."""
+"""Make any function or module callable as an op, by turning its nested arguments into a flat list of tensors."""
 
 from __future__ import annotations
 
@@ -20,19 +20,23 @@ Function = Callable[..., Any]
 
 
 def module_of(function: Function) -> Module | None:
+    """Return the module that a function is, or is a method of. Return None for a plain function."""
     owner = function if isinstance(function, Module) else getattr(function, "__self__", None)
     return owner if isinstance(owner, Module) else None
 
 
 def state_of(function: Function) -> dict[str, tuple[str, Tensor]]:
-    """Parameters and persistent buffers, with their own names, by their names outside `torch.compile`'s wrapper."""
+    """Return a module's parameters and persistent buffers, each after its own name.
+
+    The keys are their names without the prefix that `torch.compile`'s wrapper adds.
+    """
     state = module.state_dict(keep_vars=True) if (module := module_of(function)) is not None else {}
     return {name.replace("_orig_mod.", ""): (name, x) for name, x in state.items() if isinstance(x, Tensor)}
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """A tensor that is passed twice, or tied to another, is one input."""
+    """An example call's arguments as a flat list of tensors. A tensor that is passed twice, or tied, is one input."""
 
     tensors: list[Tensor]
     names: list[str]
@@ -69,17 +73,18 @@ class Arguments:
         return cls(tensors, names, leaves, structure, state, [*inner.values(), *state.values()], roots)
 
     def name_of(self, place: str) -> str:
+        """Return a place such as `args[0].mean` under the user's name for that argument."""
         return next(name + place.removeprefix(root) for root, name in self.roots.items() if place.startswith(root))
 
     def rebuilt(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-        """The args, the kwargs and the state, with these in the places of the example's tensors."""
+        """Return the args, the kwargs and the module's state, with `tensors` in the places of the example's."""
         own = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
         leaves = [own[id(x)] if isinstance(x, Tensor) else copy_if_mutable(x, own) for x in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
         return args, kwargs, {name: own[id(x)] for name, x in self.state.items()}
 
     def call(self, function: Function, tensors: Sequence[Any]) -> tuple[Any, Held, Held]:
-        """What it returns, and what the arguments held before and afterwards."""
+        """Call a function on these tensors, and return its result and what the arguments held before and after."""
         args, kwargs, state = self.rebuilt(tensors)
         before, own = held(args, kwargs, state, tensors), state_of(function)
         if isinstance(module := module_of(function), torch.jit.ScriptModule):
@@ -101,7 +106,11 @@ def _positional_names(function: Function, count: int) -> list[str]:
 
 
 def shared_state(reference: Function, kernel: Function | None) -> dict[str, Tensor]:
-    """The reference's values, where the kernel keeps its own."""
+    """Return the parameters and buffers that two modules share, by name.
+
+    Each has the reference's values, on the device and in the dtype of the kernel's own. Raise `BadInput` if the
+    modules' parameters do not match.
+    """
     ours, theirs = state_of(reference), state_of(reference if kernel is None else kernel)
     if not (module_of(reference) is not None and (kernel is None or module_of(kernel) is not None)):
         return {}
@@ -123,7 +132,10 @@ def shared_state(reference: Function, kernel: Function | None) -> dict[str, Tens
 
 
 def flat_results(returned: Any) -> dict[str, Any]:
-    """By name. A tuple counts as a list, a dict's order does not count, and None is no result."""
+    """Return a function's nested results as one dict, by name.
+
+    A tuple counts as a list, a dict's order does not count, and None is no result.
+    """
     if hasattr(returned, "__dataclass_fields__") and not isinstance(returned, Mapping):
         returned = vars(returned)
     if isinstance(returned, Mapping):

@@ -1,4 +1,4 @@
-"""Run a formula on shapes alone: for its outputs, its cost, and the axes along which it may be cut into pieces."""
+"""Run a formula on shapes alone, to find its outputs, its cost, and the axes along which it may be cut."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ _ESCAPES = {
 
 @dataclass
 class _Calls(TorchFunctionMode):
-    """Notes the functions that a formula calls, and refuses those that leave torch."""
+    """A mode that notes the functions that a formula calls, and refuses those that take a value out of torch."""
 
     names: list[str]
 
@@ -56,6 +56,8 @@ class _Calls(TorchFunctionMode):
 
 @dataclass
 class Step:
+    """One ATen call of a traced formula."""
+
     primitive: Any
     arguments: dict[str, Any]  # by name, with the defaults
     results: list[Tensor] = field(default_factory=list)
@@ -67,6 +69,8 @@ class Step:
 
 @dataclass
 class Trace(TorchDispatchMode):
+    """The ATen calls of a formula that was run on the meta device."""
+
     steps: list[Step] = field(default_factory=list)
     called: list[str] = field(default_factory=list)
     inputs: list[Any] = field(default_factory=list)
@@ -77,6 +81,7 @@ class Trace(TorchDispatchMode):
 
     @classmethod
     def of(cls, formula: Formula, shapes: Sequence[Shape | None], dtypes: Sequence[Any]) -> "Trace":
+        """Trace a formula on inputs of these shapes and dtypes. Raise `BadInput` for a step that has no budget."""
         pairs = zip(shapes, dtypes, strict=True)
         trace = cls(inputs=[None if s is None else torch.empty(s, dtype=dtype, device="meta") for s, dtype in pairs])
         eager = torch.compiler.set_stance("force_eager")
@@ -104,11 +109,11 @@ class Trace(TorchDispatchMode):
         return returned
 
     def sizes(self) -> list[int]:
-        """The elements of each intermediate that holds numbers of its own."""
+        """Return the number of elements in each intermediate that is not a view."""
         return [y.numel() for step in self.steps if not step.primitive.is_view for y in step.results]
 
     def outline(self, marker_as: int = MARKER) -> Iterator[Any]:
-        """What is computed, with which constants and on which shapes, as if the marked axis had another length."""
+        """Yield each step with its constants and shapes, as if the marked axis had the length `marker_as`."""
 
         def shape_of(x: Tensor) -> list[int]:
             return [n // MARKER * marker_as if _is_marked(n) else n for n in x.shape]
@@ -137,9 +142,10 @@ def _marked(x: Tensor) -> list[int]:
 
 
 def places_in_outputs(trace: Trace) -> tuple[int, ...] | None:
-    """Where the marked axis ends up, if every step provably keeps its slices apart and treats them alike.
+    """Return the position of the marked axis in each output.
 
-    A reshape may merge it with its neighbours; `inner` holds how many elements of the merged axis lie in one slice.
+    Return None unless every step provably keeps the slices along that axis apart, and treats them alike. A reshape may
+    merge the axis with its neighbours; `inner` holds how many elements of the merged axis lie in one slice.
     """
     given = [x for x in _tensors(trace.inputs) if _marked(x)]
     if any([x.shape[axis] for axis in _marked(x)] != [MARKER] for x in given):
@@ -161,6 +167,7 @@ def places_in_outputs(trace: Trace) -> tuple[int, ...] | None:
 
 
 def _keeps_apart(step: Step, carriers: list[Tensor]) -> bool:
+    """Return whether a step computes each slice of the marked axis alone. `carriers` are its inputs with that axis."""
     name, arguments = step.name, step.arguments
     if not carriers:  # the axis appears from nowhere, so its slices have to be equal
         return name in _FILLS
@@ -177,7 +184,7 @@ def _keeps_apart(step: Step, carriers: list[Tensor]) -> bool:
 
 
 def _inner_of(y: Tensor, step: Step, x: Tensor, inner: int) -> int | None:
-    """None if a reshape spreads the axis over several."""
+    """Return how many elements of y's marked axis lie in one slice, or None if a reshape spreads it over several axes."""
     if step.name not in _RESHAPES or not _marked(y):
         return inner
     stride = inner * math.prod(x.shape[_marked(x)[0] + 1 :])

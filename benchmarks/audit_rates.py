@@ -22,7 +22,7 @@ def main(
     tier: str = "quick",
     seed: int = 0,
 ) -> None:
-    """Exits with 1 if a target is missed."""
+    """Audit the zoo's kernels, and print the rates. Exit with 1 if a target is missed."""
     try:
         chosen = specimens(*selectors or ())
     except BadInput as error:

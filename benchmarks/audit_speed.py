@@ -16,7 +16,7 @@ def sweep(op: str, dtype: str, limit: int | None) -> tuple[str, float]:
 
 
 def main(ops: Annotated[list[str] | None, typer.Argument()] = None, audits: bool = True, full: bool = False) -> None:
-    """`full` also sweeps all 2^32 float32 inputs of gelu."""
+    """Time the audits and the sweeps. With --full, also sweep all 2^32 float32 inputs of gelu."""
     nk.check("gelu", device="cpu")  # the first backward pass loads part of torch
     for op in ops or CATALOGUE if audits else ():
         found = [nk.audit(op, dtype=dtype, device="cpu") for dtype in DTYPES]

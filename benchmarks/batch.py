@@ -29,7 +29,7 @@ GELU = {"op": "gelu", "dtype": "float32", "shape": [16, 64], "device": "cpu"}
 
 
 def measure(command: list[object], folder: Path) -> tuple[float, float]:
-    """Seconds, and the peak MiB of the command and its descendants together."""
+    """Run a Python command, and return its seconds and the peak MiB of it and its descendants together."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": path}
     started, peak = time.perf_counter(), 0

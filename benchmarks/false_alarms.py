@@ -15,7 +15,10 @@ WIDTHS = (2, 8, 34, 130, 514, 2050, 8194)
 
 
 def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
-    """For a founding op the first output grows evenly in its logarithm with the seed. The others vary their width."""
+    """Return the keywords of the case for one seed.
+
+    For a founding op, the size of the first output grows geometrically with the seed. The others vary their width.
+    """
     if op not in FOUNDING:
         leading, width = CATALOGUE[op].shape[:-1], WIDTHS[seed % len(WIDTHS)]
         rows = (1 + seed % 13) * (2 if op == "moe_unpermute" else 1)  # it takes two rows to a token
@@ -36,7 +39,7 @@ def case_of(op: str, seed: int, seeds: int) -> dict[str, Any]:
 
 
 def main(ops: Annotated[list[str] | None, typer.Argument()] = None, seeds: int = 200) -> None:
-    """Exits with 1 if a case fails."""
+    """Check torch's CPU kernels, and count the verdicts. Exit with 1 if a case fails."""
     passed = True
     for op in ops or CATALOGUE:
         for dtype in DTYPES:

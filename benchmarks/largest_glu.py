@@ -11,7 +11,7 @@ DIM, PREC16 = -3, 0.002
 
 
 def as_a_unit_test(shape: tuple[int, ...]) -> str:
-    """Whole tensors through numpy, a float32 reference, and the counts of assertRtolEqual."""
+    """Check glu as a unit test does: whole tensors in NumPy, a float32 reference, and assertRtolEqual's counts."""
     x = torch.from_numpy(np.random.default_rng(0).uniform(1, 10, shape).astype(np.float16))
     golden = torch.nn.functional.glu(x.float(), DIM).half().numpy()
     result = torch.nn.functional.glu(x, DIM).numpy()

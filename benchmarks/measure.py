@@ -15,6 +15,6 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any,
 
 
 def in_a_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
-    """Its value, its seconds, and the process's peak memory in GiB (on Linux)."""
+    """Call a function in a new process, and return its value, its seconds and the peak memory in GiB (on Linux)."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, function, arguments).result()

@@ -26,7 +26,7 @@ MODELS: dict[str, Callable[[], Any]] = {
 
 
 def made(name: str, dtype: torch.dtype, seed: int = 0) -> tuple[Any, dict[str, torch.Tensor]]:
-    """A small model with random weights, and a batch for it."""
+    """Return a small model with random weights, and a batch for it."""
     torch.manual_seed(seed)
     model = MODELS[name]().to(dtype)
     if name in ("vit", "resnet"):
@@ -36,7 +36,7 @@ def made(name: str, dtype: torch.dtype, seed: int = 0) -> tuple[Any, dict[str, t
 
 
 def trainer(name: str, dtype: torch.dtype, seed: int = 0, **of_adamw: bool) -> Callable[[], list[torch.Tensor]]:
-    """A function that takes a step, and returns the loss and the parameters."""
+    """Return a function that takes one training step, and returns the loss and the parameters."""
     model, batch = made(name, dtype, seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, **of_adamw)
 

@@ -86,6 +86,7 @@ def llama_block() -> tuple[nn.Module, tuple, dict]:
 
 
 def trial(name: str, module: nn.Module, args: tuple, kwargs: dict | None = None, **keywords: object) -> bool:
+    """Return whether a module passes against a copy of itself, and fails when its output is 1% off."""
     wrong = copy.deepcopy(module)
     wrong.register_forward_hook(lambda _, __, y: y * 1.01)
     sound = nk.verify(copy.deepcopy(module), module, args, kwargs, **keywords)

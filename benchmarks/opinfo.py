@@ -39,7 +39,7 @@ def calls_of(op: Any, dtype: torch.dtype, backward: bool, most: int) -> Iterator
 
 
 def trial(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
-    """ "ok", `LEFT_OUT`, or why not."""
+    """Verify an op's samples against themselves and scaled. Return "ok", `LEFT_OUT`, or what went wrong."""
     supported = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
     if dtype not in supported or (backward and not op.supports_autograd) or op.name.startswith(NOT_HERE):
         return LEFT_OUT
@@ -75,7 +75,7 @@ def trial(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
 
 
 def watched(op: Any, dtype: torch.dtype, backward: bool, most: int = 4) -> str:
-    """The same for `watch`: no alarm, and the bits that the op gives without it."""
+    """Run an op's samples under `watch`, which must raise no alarm and change no bit. Return as `trial` does."""
     supported = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
     if dtype not in supported or (backward and not op.supports_autograd) or op.name.startswith(NOT_HERE):
         return LEFT_OUT

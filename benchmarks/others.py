@@ -37,7 +37,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def on_copies(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For kernels that keep their gradients in the memory of their inputs, or of the gradient that they are given."""
+    """Wrap a kernel that keeps its gradients in the memory of its inputs, or of the gradient that it is given."""
     return lambda *inputs: kernel(*(x.clone() for x in inputs)).clone()
 
 

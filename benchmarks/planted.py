@@ -23,7 +23,7 @@ OPTIMIZERS: list[dict[str, bool]] = [{}, {"foreach": True}, {"fused": True}]
 
 @contextmanager
 def planted(op: Any, factor: float = 1.002, dtype: torch.dtype = torch.float32) -> Iterator[None]:
-    """The kernel's results are scaled, or else the tensors that it writes to."""
+    """During the block, make an ATen CPU kernel scale its results, or else the tensors that it writes to."""
     original, library = torch.library.get_kernel(op, "CPU"), torch.library.Library("aten", "IMPL")
 
     def faulty(keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ RTOL = {torch.float32: 1.3e-6, torch.bfloat16: 1.6e-2}  # assert_close's own, wi
 
 
 def cases(scale: float) -> list[tuple[str, Callable, Callable]]:
-    """An op, its inputs and its true output. `scale` stretches the axis that is summed."""
+    """Return each op with functions for its inputs and its true output. `scale` stretches the axis that is summed."""
     d, wide, vocabulary, long = (round(scale * n) for n in (4096, 8192, 151936, 2**20))
     return [
         ("gelu", lambda: [N(64, d)], F.gelu),
@@ -40,7 +40,7 @@ def smallest(fails: Callable[[float], bool]) -> float:
 
 
 def measure(op: str, draw: Callable, true: Callable, dtype: torch.dtype) -> tuple[float, float, float]:
-    """What npu_kit states, what it is measured to see, and what assert_close sees."""
+    """Return the sensitivity that npu_kit states, the one that it is measured to have, and that of assert_close."""
     torch.manual_seed(0)
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in draw()]
     truth = true(*(x.double() if x.is_floating_point() else x for x in inputs))
@@ -54,7 +54,7 @@ def measure(op: str, draw: Callable, true: Callable, dtype: torch.dtype) -> tupl
 
 
 def main(scale: float = 1) -> None:
-    """Exits with 1 if a target is missed."""
+    """Print the sensitivities. Exit with 1 if a target is missed."""
     rows = []
     for dtype in RTOL:
         for op, draw, true in cases(scale):

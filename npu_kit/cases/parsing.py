@@ -24,7 +24,7 @@ _SWITCH = TypeAdapter(bool)
 
 
 def as_word(value: Any) -> Any:
-    """Return a string trimmed and in lower case, or None for "", "none" and "null". Other values are left as they are."""
+    """Return a string trimmed and in lower case, or None for "", "none" and "null". Other values stay the same."""
     if not isinstance(value, str):
         return value
     word = plain(value).strip().lower()

@@ -25,7 +25,10 @@ def moe_gating(
     renormalise: bool = True,
     keeps_bias: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The bias takes part in the choice, and not in the weights."""
+    """Choose `k` experts for each token, and return their weights and indices.
+
+    The bias takes part in the choice, and not in the weights.
+    """
     each = stored(softmax(logits.float(), dim=-1).clone() if scores == "softmax" else gate(logits.float()))
     ranked = each if bias is None else stored(each + bias.detach().float())
     experts = ranked.topk(k, -1).indices
@@ -35,17 +38,20 @@ def moe_gating(
 
 
 def moe_permute(x: Tensor, experts: Tensor, num_experts: int = 8) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort the tokens by expert, stably. Return the rows, the place of each choice, and each expert's count."""
     order = experts.flatten().argsort(stable=True)
     counts = (experts.flatten()[:, None] == torch.arange(num_experts, device=experts.device)).sum(0)
     return x.float()[order // experts.shape[1]].to(x.dtype), order.argsort().to(torch.int32), counts
 
 
 def moe_unpermute(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """Gather each token's rows from their `places`, and return their weighted sum."""
     own = rows.float()[places.long()].unflatten(0, weights.shape)
     return (own * weights.float()[..., None]).sum(1).to(rows.dtype)
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, groups: Tensor, groups_are: str = "counts") -> Tensor:
+    """Multiply each group of rows by its expert's weight. `groups` holds their counts, or their ends."""
     counts = groups if groups_are == "counts" else groups.diff(prepend=groups.new_zeros(1))
     parts = zip(x.float().split(counts.tolist()), weight.float().unbind(), strict=True)
     return torch.cat([rows @ own for rows, own in parts]).to(x.dtype)
@@ -57,7 +63,7 @@ def _skipping_empty(x: Tensor, weight: Tensor, groups: Tensor, groups_are: str) 
 
 
 def cut_at_random(total: int, parts: int, random: np.random.Generator) -> Tensor:
-    """Running totals of uneven parts, of which about one in three is empty."""
+    """Cut `total` into uneven parts, of which about one in three is empty, and return their running totals."""
     shares = random.random(parts) * (np.arange(parts) % 3 != 1)
     return torch.from_numpy(np.round(np.cumsum(shares) / shares.sum() * total)).long()
 
@@ -86,7 +92,7 @@ class Permute(Plain):
         self.expect(k <= count, f"k={k} is more than the {count} experts")
 
         def chosen(random: np.random.Generator) -> Tensor:
-            """Expert 1 gets no token, unless every token needs it."""
+            """Draw each token's experts. Expert 1 gets no token, unless every token needs it."""
             return torch.from_numpy(
                 (random.random((shape[0], count)) + (np.arange(count) == 1)).argsort(-1)[:, :k].copy()
             )

@@ -41,7 +41,7 @@ class Format:
         return 2 if self.nibbles else 1
 
     def rounded(self, x: Tensor, mode: Mode = "even") -> Tensor:
-        """The format's values, in x's dtype."""
+        """Round `x` to the values of this format, and return them in x's dtype."""
         if self.mantissa is None:
             return _TO_WHOLE[mode](x).clamp(-self.largest - 1, self.largest).nan_to_num(0.0)
         x = x.clamp(-self.largest, self.largest)
@@ -49,6 +49,7 @@ class Format:
         return _TO_WHOLE[mode]((x.nan_to_num(0.0) if self.nibbles else x) / step) * step
 
     def encode(self, x: Tensor, mode: Mode = "even") -> Tensor:
+        """Round `x` to this format, and return it in the storage dtype, packed if the format is."""
         values = self.rounded(x, mode)
         if not self.nibbles:
             return values.to(self.storage)
@@ -59,14 +60,14 @@ class Format:
         return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
 
     def decode(self, stored: Tensor) -> Tensor:
-        """As float32."""
+        """Return stored values as float32."""
         if not self.nibbles:
             return stored.float()
         codes = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
         return torch.tensor(self.nibbles, dtype=torch.float32, device=stored.device)[codes.long()]
 
     def stored(self, x: Tensor, mode: Mode = "even") -> Tensor:
-        """`encode`, for a formula's result. Either neighbour is right only where the budget straddles the tie."""
+        """Encode a formula's result. The budget then accepts either neighbour only where it straddles the tie."""
         if self.storage.is_floating_point and mode == "even":
             return x.clamp(-self.largest, self.largest).to(self.storage)
         return encoded(x, partial(self.encode, mode=mode), self.decode)
@@ -83,26 +84,28 @@ FORMATS = {
 
 
 def in_blocks(x: Tensor, size: int) -> Tensor:
-    """The last axis as (blocks, size). A short last block is padded with zeros, and a size of 0 is the whole axis."""
+    """Split the last axis into (blocks, size). A short last block is padded with zeros; size 0 is the whole axis."""
     size = size or max(x.shape[-1], 1)
     return torch.nn.functional.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (count_of(x.shape[-1], size), size))
 
 
 def count_of(length: int, size: int) -> int:
+    """Return the number of blocks of `size` that cover a length. A size of 0 means one block."""
     return -(-length // size) if size else 1
 
 
 def spread(scales: Tensor, size: int, length: int) -> Tensor:
-    """Each block's scale, for every element of the last axis."""
+    """Repeat each block's scale for every element of the last axis. A single scale is left to broadcast."""
     return scales if scales.shape[-1] == 1 else scales.repeat_interleave(size, -1)[..., :length]
 
 
 def scales_of(x: Tensor, element: Format, size: int, *, per_tensor: bool = False) -> Tensor:
-    """Those that map each block's largest magnitude to the format's. For drawing a case's inputs."""
+    """Return the scales that map each block's largest magnitude to the format's. A case's inputs are drawn so."""
     top = in_blocks(x.float().nan_to_num(0.0, 0.0, 0.0), size).abs().amax(-1)
     top = top.amax((0, 1), keepdim=True) if per_tensor else top
     return (top / element.largest).masked_fill(top == 0, 1)
 
 
 def quantised(x: Tensor, element: Format, size: int, *, per_tensor: bool = False) -> Tensor:
+    """Divide `x` by its `scales_of`, and encode it."""
     return element.encode(x.float() / spread(scales_of(x, element, size, per_tensor=per_tensor), size, x.shape[-1]))

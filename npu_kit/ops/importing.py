@@ -1,4 +1,4 @@
-"""Find a user's kernel or op from `module:name`, and spell it that way."""
+"""Import a user's kernel or op from `module:name`, and find that name for a function."""
 
 import os
 import pkgutil
@@ -14,7 +14,7 @@ from npu_kit.errors import BadInput
 
 @contextmanager
 def as_one_process() -> Iterator[None]:
-    """A child that the user's code forks ends with that code, and does not go on as a second npu_kit."""
+    """End any child process that the user's code forks in the block, so that it does not go on as a second npu_kit."""
     process = os.getpid()
     try:
         yield
@@ -25,7 +25,7 @@ def as_one_process() -> Iterator[None]:
 
 @as_one_process()
 def import_named(name: str) -> Any:
-    """A module in the working directory comes before an installed one, as with `python -m`."""
+    """Import `module:name`, or raise `BadInput`. The working directory is searched first, as with `python -m`."""
     here = str(Path.cwd())
     if here not in sys.path:
         sys.path.append(here)  # for what the module imports later
@@ -40,7 +40,7 @@ def import_named(name: str) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """`module:name`, which imports again only for a function at the top of an importable module."""
+    """Return a function's `module:name`. It can be imported again only if it is at the top of an importable module."""
     module = getattr(function, "__module__", None) or type(function).__module__
     name = getattr(function, "__name__", type(function).__name__)
     is_top = getattr(sys.modules.get(module), name, None) is function

@@ -28,7 +28,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Ten
 
 
 def _by_cubed_rstd(dx: Tensor, x: Tensor, grad: Tensor) -> Tensor:
-    """The usual derivative of rsqrt is rstd³, which underflows for inputs beyond 4e12."""
+    """Add to the budget of `dx` the underflow of rstd³, the usual derivative of rsqrt, for inputs beyond 4e12."""
     x, grad = arbitrary(x), arbitrary(grad)
     return slack(dx, TINY32, times=x * arbitrary(grad * x).sum(-1, keepdim=True))
 
@@ -113,6 +113,7 @@ def _one_pass(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float)
 def dynamic_quant(
     x: Tensor, levels: int = 127, to_integer: Formula = torch.round, top_of: Formula = lambda x: x.abs().amax(-1)
 ) -> tuple[Tensor, Tensor]:
+    """Quantise each row to int8, and return the levels and the row's scale. The keywords serve the rivals."""
     top = top_of(x)
     scale = unspecified(top / levels, top == 0)
     return to_integer(x / scale[..., None]).clamp(-128, 127), scale

@@ -26,7 +26,10 @@ def _adamw(
     weight_decay: float,
     step: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Kernels get the betas as float32, so that 1 - beta and the bias corrections lose bits. So it is here."""
+    """Take a step of AdamW in place, with the `fault` of that name if one is given.
+
+    The betas are rounded to float32, as kernels get them, so 1 - beta and the bias corrections lose bits here too.
+    """
     b1, b2 = (torch.tensor(beta, dtype=torch.float32, device=param.device) for beta in (beta1, beta2))
     x, g = param.float(), grad.float() + weight_decay * param.float() if fault == "coupled" else grad.float()
     first, second = b1 * mean.float() + (1 - b1) * g, b2 * square.float() + (1 - b2) * (g * g)

@@ -1,4 +1,4 @@
-"""linear, matmul and conv2d."""
+"""The ops linear, matmul and conv2d."""
 
 import math
 import re
@@ -21,14 +21,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """A vector is a matrix of one row or column, so that its gradient too is a matrix unit's product."""
+    """Return a @ b. A vector is made a matrix of one row or column, so that its gradient is a matrix product too."""
     y = (a if a.dim() > 1 else a[None]) @ (b if b.dim() > 1 else b[:, None])
     y = y if a.dim() > 1 else y.squeeze(-2)
     return y if b.dim() > 1 else y.squeeze(-1)
 
 
 def _first_terms(x: Tensor, tile: int) -> Tensor:
-    """x with zeros for the last partial tile of its last axis; a tile of 0 drops one term."""
+    """Return `x` with zeros in the last, partial tile of its last axis. A tile of 0 zeroes one term."""
     length = x.shape[-1]
     return x * (torch.arange(length) < ((length // tile * tile or length) if tile else length - 1))
 
@@ -97,7 +97,7 @@ def _pair(value: Any) -> tuple[int, int]:
 
 
 def _one_or_two(kind: Any) -> Any:
-    """An integer, or one for the height and one for the width: (2, 1) or "2x1"."""
+    """Return a pydantic type for one integer, or for a height and a width written as (2, 1) or "2x1"."""
 
     def split(value: Any) -> Any:
         numbers = re.split(r"\s*[x,]\s*", value.strip("()[] ")) if isinstance(value, str) else value

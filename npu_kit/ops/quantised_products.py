@@ -28,6 +28,7 @@ def _exact_product(x: Tensor, weight: Tensor) -> Tensor:
 def quant_matmul(
     x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None = None, group_size: int = 0
 ) -> Tensor:
+    """Multiply two quantised matrices group by group, scale each group's product, and add the products up."""
     groups = zip(*(each.split(group_size or x.shape[1], 1) for each in (x, weight)), strict=True)
     parts = [
         _exact_product(*pair) * x_scale[:, at, None] * weight_scale[:, at].float() for at, pair in enumerate(groups)
@@ -44,7 +45,10 @@ def weight_quant_matmul(
     bias: Tensor | None = None,
     group_size: int = 0,
 ) -> Tensor:
-    """Kernels form the weight in x's dtype, with a rounding after the sum and one after the product."""
+    """Multiply `x` by an int8 or int4 weight, which stands for (weight + offset) * scale.
+
+    Kernels form that weight in x's dtype, with a rounding after the sum and one after the product.
+    """
     levels, each = FORMATS["int4" if weight.dtype is torch.uint8 else "int8"].decode(weight), x.shape[1]
     levels = levels if offset is None else stored(levels + spread(offset, group_size, each).float())
     y = x.float() @ stored(levels * spread(scale, group_size, each).float()).T
@@ -68,7 +72,7 @@ def _misread_scales(formula: Formula, position: int, name: str) -> dict[str, For
 
 
 def _operand(name: str, shape: Shape, values: str, settings: Options, element: str) -> tuple[Input, Input]:
-    """Its quantised values and their scales."""
+    """Describe a quantised operand as two inputs: its values and their scales."""
     kind, is_x, size = FORMATS[element], name == "x", settings["group_size"]
     source, per_tensor = (
         Input(name, shape, "data" if is_x else "weight", values, dtype=torch.float32),

@@ -17,7 +17,10 @@ from npu_kit.ops.op import Formula, Input, Inputs, Option, Options, Plain, Shape
 
 
 def _mx(x: Tensor, element: str, block: int, mode: Mode = "even", shift: int = 0) -> tuple[Tensor, Tensor]:
-    """The OCP rule: a block's largest magnitude lands in the format's top binade, and may saturate there."""
+    """Quantise `x` by MX blocks, and return the values and each block's exponent as a byte.
+
+    By the OCP rule, a block's largest magnitude lands in the format's top binade, and may saturate there.
+    """
     kind, wide = FORMATS[element], x.float()
     top = in_blocks(wide, block).abs().amax(-1)
     exponent = (top.frexp().exponent - 1 - kind.top_exponent + shift).masked_fill(top == 0, -E8M0_BIAS)

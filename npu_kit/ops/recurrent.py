@@ -1,4 +1,4 @@
-"""lstm_cell, gru and lstm."""
+"""The ops lstm_cell, gru and lstm."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ Cell = Callable[..., State]  # (x, state, w_ih, w_hh, b_ih, b_hh), with weights 
 
 
 def _squash(x: Tensor) -> Tensor:
-    """Recurrent kernels often form tanh as 2·sigmoid(2x) - 1, whose error is absolute."""
+    """Return tanh with an absolute error in its budget, since recurrent kernels often form it as 2·sigmoid(2x) - 1."""
     return slack(torch.tanh(x), EPS32)
 
 
@@ -135,7 +135,7 @@ class LstmCell(Op):
 def _layers(
     cell: Cell, states: int, *, pick_state: Callable[[int], int | None] = lambda i: i, flip_back: bool = True
 ) -> Formula:
-    """A formula over whole sequences. `pick_state` and `flip_back` exist to spell faults."""
+    """Return a formula that runs `cell` over whole sequences. `pick_state` and `flip_back` serve to write rivals."""
 
     def scan(sequence: Sequence[Tensor], state: State, weights: list[Any]) -> tuple[list[Tensor], State]:
         outputs = []

@@ -13,6 +13,7 @@ from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, T
 
 
 def shifted(x: Tensor, dim: int) -> Tensor:
+    """Return `x` less its maximum along `dim`, so that its exponential cannot overflow."""
     return less_maximum(x, arbitrary(x.amax(dim, keepdim=True)))
 
 
@@ -38,8 +39,9 @@ def log_softmax(x: Tensor, dim: int = -1) -> Differentiated:
 def cross_entropy(
     logits: Tensor, target: Tensor, reduction: str = "mean", ignore_index: int = -100, *, rows: int | None = None
 ) -> Tensor:
-    """torch stores the log-probabilities, and the gradient that flows into them.
+    """Return the cross entropy of each row's target class, reduced as `reduction` says.
 
+    The log-probabilities, and the gradient that flows into them, are marked as stored, because torch stores them.
     `rows` is the count that the mean divides by, where these logits are only some of the call's.
     """
     counted = target != ignore_index

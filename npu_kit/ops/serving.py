@@ -18,7 +18,7 @@ from npu_kit.ops.op import Input, Inputs, Option, Options, Plain, Shape, Term, t
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float | None) -> Tensor:
-    """For one sequence, as (tokens, heads, width)."""
+    """Compute attention for one sequence, whose tensors are (tokens, heads, width)."""
     queries, keys, values = (x.float().transpose(0, 1)[None] for x in (q, k, v))
     y = attention(queries, keys, values, visible, scale=scale)
     return y[0].transpose(0, 1).to(q.dtype)
@@ -27,7 +27,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: floa
 def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, lengths: Tensor, scale: float | None = None
 ) -> Tensor:
-    """Whatever lies past a sequence's end, in the cache or in its row of the table, is never read."""
+    """Compute attention for one new token of each sequence, against keys and values in a cache of blocks.
+
+    Whatever lies past a sequence's end, in the cache or in its row of the table, is never read.
+    """
     rows = [q[:0]]
     for at, length in enumerate(lengths.tolist()):
         blocks = block_table[at, : count_of(length, k_cache.shape[1])].long()
@@ -50,7 +53,10 @@ def varlen_attention(
     window: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """A query sees the keys of its own sequence that are fewer than `window` tokens away."""
+    """Compute attention over packed sequences, which begin at `starts`.
+
+    A query sees the keys of its own sequence that are fewer than `window` tokens away.
+    """
     spans = [slice(*ends) for ends in itertools.pairwise(starts.tolist()) if ends[0] < ends[1]]
     mask = partial(_visible, is_causal=is_causal, window=window, device=q.device)
     return torch.cat([_attend(q[at], k[at], v[at], mask(at.stop - at.start), scale) for at in spans])
@@ -91,7 +97,7 @@ class Paged(OverSequences):
         cache = (count * width + 1, size, settings["kv_heads"] or shape[1], shape[2])
 
         def lengths(random: np.random.Generator) -> Tensor:
-            """The longest, a whole block, one token, and then any."""
+            """Draw the lengths: the longest, a whole block, one token, and then random ones."""
             drawn = [longest, min(size, longest), 1, *random.integers(1, longest + 1, count).tolist()]
             return torch.tensor(drawn[:count])
 

@@ -18,7 +18,7 @@ def _pair(size: Any) -> tuple[int, int]:
 def _windows(
     x: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Tensor:
-    """(batch, group, channel, output row, output column, kernel row, kernel column)"""
+    """Return the windows of `x` as (batch, group, channel, output row, output column, kernel row, kernel column)."""
     x = functional.pad(x, [pad for pad in _pair(padding)[::-1] for _ in range(2)])
     for axis, size, step, gap in zip((2, 3), weight.shape[2:], _pair(stride), _pair(dilation), strict=True):
         x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]

@@ -29,13 +29,13 @@ def _slope(x: Tensor, approximate: str, erf: Unary = torch.erf) -> Tensor:
 
 
 def textbook(x: Tensor, approximate: str, erf: Unary = torch.erf, tanh: Unary = torch.tanh) -> Tensor:
-    """In the dtype of `x`."""
+    """Compute gelu by the textbook formulas, in the dtype of `x`."""
     odd = tanh(_inner(x)) if approximate == "tanh" else erf(x * math.sqrt(0.5))
     return with_slope(0.5 * x * (1 + odd), x, _slope(x.float(), approximate, erf))
 
 
 def _erf_series(p: float, *coefficients: float) -> Unary:
-    """The form of Abramowitz and Stegun's 7.1.25 and 7.1.26."""
+    """Return an approximation of erf in the form of Abramowitz and Stegun's 7.1.25 and 7.1.26."""
 
     def erf(x: Tensor) -> Tensor:
         t, series = 1 / (1 + p * x.abs()), torch.zeros_like(x)

@@ -1,4 +1,4 @@
-"""What is known of each kernel in the zoo. Its docstring is its description."""
+"""Label the zoo's kernels as sound or faulty, and list them. A kernel's docstring is its description."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -27,12 +27,17 @@ UNREPEATABLE = r"repeat|determinis|differs? .*runs?"
 
 
 def beyond(number: str) -> str:
-    """A phrase that names the value at which a fault sets in. How the inputs were drawn does not count."""
+    """Return a regular expression for a phrase that names the value at which a fault sets in.
+
+    A phrase about how the inputs were drawn does not match.
+    """
     return rf"(above|below|beyond|past|over|under|exceeds?|[<>≤≥]|(?<!drawn )from) [^\d,;]*({number})"
 
 
 @dataclass(frozen=True)
 class Specimen:
+    """A kernel of the zoo, with its label."""
+
     op: str
     kernel: Callable[..., Any]
     dtypes: tuple[str, ...]  # in which the label holds
@@ -48,7 +53,7 @@ class Specimen:
 
     @property
     def path(self) -> str:
-        """As a grid names the kernel."""
+        """The name by which a grid or `check` finds the kernel."""
         return f"npu_kit.zoo.{self.name}"
 
     @property
@@ -56,6 +61,7 @@ class Specimen:
         return str(self.kernel.__doc__)
 
     def is_explained_by(self, cause: str | None) -> bool:
+        """Return whether an audit's cause names this kernel's fault."""
         return bool(self.cause and cause and re.search(self.cause, cause, re.IGNORECASE))
 
 
@@ -71,15 +77,17 @@ def _label(op: str, dtypes: str, cause: str | None) -> Callable[[K], K]:
 
 
 def sound(op: str, dtypes: str = " ".join(DTYPES)) -> Callable[[K], K]:
+    """Return a decorator that adds a kernel to the zoo as sound in these dtypes."""
     return _label(op, dtypes, None)
 
 
 def faulty(op: str, dtypes: str, *phrases: str) -> Callable[[K], K]:
+    """Return a decorator that adds a kernel to the zoo as faulty. A right cause matches one of the `phrases`."""
     return _label(op, dtypes, "|".join(phrases))
 
 
 def specimens(*selectors: str) -> list[Specimen]:
-    """The kernels that any selector names, or all. A selector is an op, a kernel's name, `sound` or `faulty`."""
+    """Return the kernels that any selector names, or all. A selector is an op, a kernel's name, `sound` or `faulty`."""
 
     def words(specimen: Specimen) -> Iterable[str]:
         return specimen.op, specimen.name, "sound" if specimen.sound else "faulty"

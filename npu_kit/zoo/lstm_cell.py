@@ -12,7 +12,7 @@ GATE_ORDER = r"gate order|order of .*gates|gates .*order|swap.*gate|\bi,? ?[fgoj
 
 
 def update(gates: Tensor, c: Tensor, order: str = "ifgo") -> Pair:
-    """From the gates before their activations, to the next h and c."""
+    """Return the next h and c, from the gates before their activations."""
     gate = dict(zip(order, gates.tensor_split(4, -1), strict=True))
     c = gate["f"].sigmoid() * c + gate["i"].sigmoid() * gate["g"].tanh()
     return gate["o"].sigmoid() * c.tanh(), c

@@ -11,13 +11,13 @@ from npu_kit.zoo.parts import as_stored, dot, fused, hf32, plus, rounded, trunca
 
 
 def _partial_products(a: Tensor, b: Tensor, depth: int) -> Iterator[Tensor]:
-    """Of slices of the inner axis. There is always at least one."""
+    """Yield the product of each slice of `depth` terms of the inner axis. There is always at least one."""
     slices = zip(a.detach().split(depth, -1), b.detach().split(depth, max(b.dim() - 2, 0)), strict=True)
     return (left @ right for left, right in slices)
 
 
 def _accumulated(a: Tensor, b: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
-    """A float32 product, whose sum is rounded to `dtype` every `depth` terms."""
+    """Return a float32 product whose running sum is rounded to `dtype` every `depth` terms."""
     a, b, total = a.float(), b.float(), torch.zeros(())
     for part in _partial_products(a, b, depth):
         total = (total + part).to(dtype).float()

@@ -16,7 +16,7 @@ def _mean(x: Tensor) -> Tensor:
 
 
 def _centred(x: Tensor) -> tuple[Tensor, Tensor]:
-    """With the variance."""
+    """Return `x` less its row's mean, and the row's variance."""
     centred = x - _mean(x)
     return centred, _mean(centred * centred)
 

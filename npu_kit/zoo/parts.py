@@ -1,4 +1,4 @@
-"""What the zoo's kernels are built from."""
+"""The building blocks of the zoo's kernels."""
 
 import functools
 import itertools
@@ -37,45 +37,46 @@ class _Backward(torch.autograd.Function):
 
 
 def with_backward(y: Tensor, inputs: Sequence[Tensor | None], rule: Callable[[Tensor], Sequence[Any]]) -> Tensor:
-    """`y`, with a backward pass of its own: `rule` maps the float32 upstream gradient to one for each input."""
+    """Return `y` with a backward pass of its own. `rule` maps the float32 upstream gradient to one for each input."""
     return _Backward.apply(rule, y.detach(), *inputs)
 
 
 def with_slope(y: Tensor, x: Tensor, slope: Tensor) -> Tensor:
+    """Return `y` with a backward pass that multiplies the upstream gradient by `slope`."""
     return with_backward(y, [x], lambda g: [g * slope])
 
 
 def with_gradient_of(carrier: Tensor, y: Tensor) -> Tensor:
-    """The values of `y`, and the backward pass of `carrier`."""
+    """Return the values of `y`, with the backward pass of `carrier`."""
     return with_backward(y, [carrier], lambda g: [g])
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As if stored in `dtype` and loaded again, on the forward pass only."""
+    """Round `x` as if it were stored in `dtype` and loaded again. The gradient is not rounded."""
     return with_gradient_of(x, x.to(dtype).to(x.dtype))
 
 
 def truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert toward zero."""
+    """Convert `x` to `dtype`, rounding toward zero."""
     nearest = x.detach().to(dtype)
     too_far = nearest.to(x.dtype).abs() > x.abs()
     return torch.where(too_far & nearest.isfinite(), nearest.nextafter(torch.zeros_like(nearest)), nearest)
 
 
 def hf32(x: Tensor, bits: int = 11) -> Tensor:
-    """float32, rounded to fewer mantissa bits."""
+    """Round float32 values to fewer mantissa bits."""
     dropped = 23 - bits
     cut = ((x.detach().view(torch.int32) + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32)
     return with_gradient_of(x, torch.where(x.isfinite(), cut, x))
 
 
 def flushed(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """What is subnormal in `dtype` becomes zero."""
+    """Replace what is subnormal in `dtype` by zero."""
     return with_gradient_of(x, x.masked_fill(x.abs() < torch.finfo(dtype).tiny, 0))
 
 
 def as_stored(x: Tensor) -> Tensor:
-    """What a kernel reads if it takes the data pointer and ignores the strides."""
+    """Return what a kernel reads if it takes the data pointer and ignores the strides."""
     if x.storage_offset() + x.numel() > x.untyped_storage().nbytes() // x.element_size():
         return x
     return with_gradient_of(x, x.detach().as_strided([x.numel()], [1]).view(x.shape))
@@ -86,12 +87,12 @@ def positions(x: Tensor) -> Tensor:
 
 
 def in_tail(x: Tensor, tile: int) -> Tensor:
-    """The elements after the last whole tile of the flattened tensor."""
+    """Return a mask of the elements after the last whole tile of the flattened tensor."""
     return positions(x) >= x.numel() // tile * tile
 
 
 def loses_race() -> bool:
-    """True on one launch in three."""
+    """Return True on one call in three."""
     return next(_launches) % 3 == 2
 
 
@@ -104,12 +105,12 @@ def times(x: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """A matrix unit: float32 sums, and a result in the dtype of `a`."""
+    """Multiply as a matrix unit does, with float32 sums and a result in the dtype of `a`."""
     return (a.float() @ b.float()).to(a.dtype)
 
 
 def running_sum(terms: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Add in order, into an accumulator of `dtype`."""
+    """Add the terms in order, into an accumulator of `dtype`."""
     total = torch.zeros_like(terms[0], dtype=dtype)
     for term in terms:
         total += term.detach()

@@ -1,4 +1,4 @@
-"""How often the audit, and each other pass rule, is right about the zoo's kernels."""
+"""Measure how often the audit, and each other pass rule, is right about the zoo's kernels."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ CASES = ("one case", "hard cases")
 
 @dataclass(frozen=True)
 class Trial:
-    """What became of one kernel in one dtype."""
+    """What the audit and the other rules said of one kernel in one dtype."""
 
     specimen: Specimen
     dtype: str
@@ -32,7 +32,7 @@ class Trial:
 
     @property
     def outcome(self) -> str:
-        """Of the audit: passed, false alarm, missed, wrong cause or explained. An `error` catches nothing."""
+        """How the audit did: passed, false alarm, missed, wrong cause or explained. An `error` is a miss."""
         if self.specimen.sound:
             return "passed" if self.verdict.passed else "false alarm"
         if self.verdict is not Verdict.FAIL:
@@ -41,7 +41,10 @@ class Trial:
 
 
 def run_trial(specimen: Specimen, dtype: str | None = None, *, tier: str = "quick", seed: int = 0) -> Trial:
-    """The op's default case, then an audit. By default the sound kernels take turns through their dtypes."""
+    """Check a kernel on its op's default case, and audit it.
+
+    Without `dtype`, a faulty kernel runs in its first dtype, and the sound kernels take turns through theirs.
+    """
     turn = specimens().index(specimen) if specimen.sound else 0
     dtype = dtype or specimen.dtypes[turn % len(specimen.dtypes)]
     keywords: dict[str, Any] = {"kernel": specimen.path, "dtype": dtype, "device": "cpu", "seed": seed}
@@ -54,7 +57,10 @@ def run_trial(specimen: Specimen, dtype: str | None = None, *, tier: str = "quic
 
 
 def _rejects(rule: str, result: Result) -> bool:
-    """A warning rejects nothing. Most rules refuse even a right NaN or Inf, and are not blamed for that."""
+    """Return whether a rule fails this result.
+
+    A warning does not count. Most rules refuse even a right NaN or Inf, and that does not count either.
+    """
     if rule == OURS:
         return result.verdict is Verdict.FAIL
     is_wrong = not all(figures.passed for figures in result.figures.values())
@@ -68,7 +74,7 @@ def _is_finite(result: Result) -> bool:
 
 
 def mistakes(trials: Sequence[Trial]) -> "pd.DataFrame":
-    """For each rule, how many faulty kernels it misses and how many sound ones it rejects."""
+    """Return a table of how many faulty kernels each rule misses, and how many sound ones it rejects."""
     import pandas as pd  # slow to import, and a worker that runs a kernel of the zoo does without it
 
     def count(rule: str, cases: str, sound: bool) -> int:

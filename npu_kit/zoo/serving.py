@@ -11,7 +11,7 @@ from npu_kit.zoo.labels import faulty, sound
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: Any) -> Tensor:
-    """(..., tokens, heads, width). The probabilities are rounded to the dtype."""
+    """Compute attention on (..., tokens, heads, width), with the probabilities rounded to the dtype."""
     k, v = (x.float().repeat_interleave(q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * (scale or q.shape[-1] ** -0.5)
     weights = scores.masked_fill(~visible, -math.inf).softmax(-1)

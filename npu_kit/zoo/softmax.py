@@ -20,13 +20,13 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
 
 
 def _stored(y: Tensor, x: Tensor, dim: int) -> Tensor:
-    """Round to the dtype, and start the backward pass from that."""
+    """Round a softmax to the dtype, and start its backward pass from the rounded values."""
     y = y.detach().to(x.dtype)
     return with_backward(y, [x], lambda g: [y * (g - (g * y).sum(dim, keepdim=True))])
 
 
 def _online(x: Tensor, dim: int, *, rescale: bool = True) -> tuple[Tensor, Tensor]:
-    """The maximum and the sum of exponentials, in one pass over tiles of 128."""
+    """Return the maximum and the sum of exponentials, found in one pass over tiles of 128."""
     top, total = torch.tensor(torch.finfo(torch.float32).min), torch.zeros(())
     for tile in x.detach().float().split(128, dim) if x.numel() else ():
         before, top = top, torch.maximum(top, tile.amax(dim, keepdim=True))
@@ -115,7 +115,7 @@ def log_of_softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _losses(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """In float32, with the count of targets that are not ignored."""
+    """Return each row's loss in float32, and the number of targets that are not ignored."""
     classes, counted = min(1, logits.dim() - 1), target != ignore_index
     shifted = _shifted(logits.float(), classes)
     picked = shifted.gather(classes, (target * counted).unsqueeze(classes)).squeeze(classes)

@@ -15,7 +15,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def _summed(x: Tensor, dim: int, add_rows: Callable[[Tensor], Tensor]) -> Tensor:
-    """`add_rows` sums float32 over its last axis, which is never empty."""
+    """Sum along `dim` with `add_rows`, which gets float32 rows that are never empty, and sums their last axis."""
     plain = x.float().sum(dim)
     return with_gradient_of(plain, add_rows(x.detach().float().movedim(dim, -1)).float()) if x.numel() else plain
 
@@ -25,7 +25,7 @@ def _tiles(rows: Tensor, width: int) -> Tensor:
 
 
 def in_order(rows: Tensor) -> Tensor:
-    """torch's cumsum would add in float64."""
+    """Sum the last axis from first to last in float32. NumPy does it, since torch's cumsum would add in float64."""
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.cumsum(rows.detach().numpy(), -1))[..., -1]
 

@@ -125,7 +125,7 @@ class Dump:
         return found.detach().to(like.dtype)
 
     def _beside(self, name: str) -> dict[str, Any]:
-        """Return a JSON file beside dump.json, or {} if it cannot be read: these files only say where calls were made."""
+        """Return a JSON file beside dump.json, or {} if it is unreadable. These files only name places."""
         try:
             return dict(json.loads(self._inside(self._folder / name).read_bytes()))
         except (OSError, ValueError, TypeError, RecursionError, Unreadable):

@@ -129,7 +129,7 @@ class Tap:
         self.finish()
 
     def take(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-        """Return the gradients that arrived, by the index of a result, and those that left, by an argument's position."""
+        """Return the gradients that arrived, by result index, and those that left, by argument position."""
         sums, self._sums = self._sums if self.complete else {}, {}
         arriving, inner, leaving = (
             {index: grad for (its_kind, index), grad in sums.items() if its_kind == kind}

@@ -157,7 +157,7 @@ class NonFinites:
     def _origin(
         self, function: Any, args: Any, kwargs: dict[str, Any], spoilt: list[Tensor], site: Site, node: Any
     ) -> tuple[Origin, NonFinite | None]:
-        """Return the origin of the NaN or Inf in a call's results, and a finding if this call is the first to make any."""
+        """Return the origin of the NaN or Inf in a call's results, and a finding if the call made the first."""
         schema = schema_of(function)
         arguments, origins, finite = schema.bind(args, kwargs), [], []
         for name, value in arguments.items():

@@ -184,7 +184,7 @@ def _keeps_apart(step: Step, carriers: list[Tensor]) -> bool:
 
 
 def _inner_of(y: Tensor, step: Step, x: Tensor, inner: int) -> int | None:
-    """Return how many elements of y's marked axis lie in one slice, or None if a reshape spreads it over several axes."""
+    """Return how many elements of y's marked axis lie in one slice, or None if a reshape splits that axis."""
     if step.name not in _RESHAPES or not _marked(y):
         return inner
     stride = inner * math.prod(x.shape[_marked(x)[0] + 1 :])

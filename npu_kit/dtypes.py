@@ -19,12 +19,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parse_dtype(spelling: object) -> str:
+def parse_dtype(given: object) -> str:
     """Return the canonical name of a dtype given as `fp16`, `Half`, `torch.float16`, `np.float16` or the like."""
-    word = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
+    word = str(getattr(given, "__name__", given)).strip().lower().rpartition(".")[2]
     name = _ALIASES.get(word, word)
     if name not in DTYPES:
-        raise unknown("dtype", spelling, DTYPES)
+        raise unknown("dtype", given, DTYPES)
     return name
 
 

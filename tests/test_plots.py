@@ -19,9 +19,9 @@ from npu_kit.report import style
 from npu_kit.report.charts import Boxes, Dots
 from npu_kit.report.labels import labels_of
 from npu_kit.report.plots import plot_results
+from npu_kit.report.result_charts import chart_of, overlay_of
 from npu_kit.report.scales import index_scale, value_scale
 from npu_kit.report.sketch import sketch_of
-from npu_kit.report.story import chart_of, overlay_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning:matplotlib")
 ANY_OPS = ("relu", "exp", "log", "softmax")
@@ -120,7 +120,7 @@ def test_a_billion_elements_are_drawn_from_their_sample():
     result.points["y"].index *= (560, 100)
     chart = chart_of(result)
     assert_all_is_in_view(chart)
-    bars = np.concatenate([mark.edges for mark in chart.panels[0].marks if mark.style in style.FATES])
+    bars = np.concatenate([mark.edges for mark in chart.panels[0].marks if mark.style in style.STATUSES])
     assert bars[:, 3].sum() == pytest.approx(1.12e9, rel=0.01)
 
 

@@ -17,7 +17,7 @@ from npu_kit import BadInput
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import ThisMachine, run_jobs
 from npu_kit.grids.sources import UserCode
-from npu_kit.grids.workers import Done, Rules
+from npu_kit.grids.workers import Done, JobSettings
 from npu_kit.runs.folder import locked
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -282,4 +282,4 @@ def test_workers_take_the_cards_in_turn(monkeypatch, device, workers, cards):
     monkeypatch.setattr("npu_kit.grids.pool.find_backend", lambda name: card)
     monkeypatch.setattr("npu_kit.grids.pool.available_devices", lambda: ["npu:0", "npu:1", "cuda:0", "cpu"])
     monkeypatch.setattr("npu_kit.grids.pool.LocalSlot", lambda name, rules: name)
-    assert ThisMachine().slots(device, range(100), workers, Rules()) == cards
+    assert ThisMachine().slots(device, range(100), workers, JobSettings()) == cards

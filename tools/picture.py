@@ -7,7 +7,7 @@ from torch.nn.functional import gelu
 
 import npu_kit as nk
 from npu_kit.report.plots import draw
-from npu_kit.report.story import chart_of
+from npu_kit.report.result_charts import chart_of
 
 
 def my_gelu(x: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ class Allowance(BaseModel):
     def parse(cls, value: Any) -> "Allowance":
         """Read an allowance from a mapping, or from its text as `papermill -p` and `--set` send it."""
         if isinstance(value, str) and (pairs := _PAIR.findall(value)):
-            value = {key: "".join(spellings).strip() for key, *spellings in pairs}
+            value = {key: "".join(texts).strip() for key, *texts in pairs}
         if not isinstance(value, Mapping):
             raise BadInput(f"Cannot read the allowance {value!r}. {_EXAMPLE}")
         fields = {str(key).lower(): setting for key, setting in value.items() if setting is not None}

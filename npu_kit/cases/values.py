@@ -69,10 +69,10 @@ class Values:
     planted: tuple[float, ...] = ()
 
     def __str__(self) -> str:
-        def spell(numbers: tuple[float, ...]) -> str:
+        def listed(numbers: tuple[float, ...]) -> str:
             return ", ".join(repr(number).removesuffix(".0") for number in numbers)
 
-        return f"{self.kind}({spell(self.arguments)})" + (f" with ({spell(self.planted)})" if self.planted else "")
+        return f"{self.kind}({listed(self.arguments)})" + (f" with ({listed(self.planted)})" if self.planted else "")
 
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
         """Return a tensor drawn from this distribution. Its values do not depend on the number of threads."""

@@ -18,9 +18,9 @@ from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput, path_of
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import ThisMachine, run_jobs
-from npu_kit.grids.state import leaving_no_process, undone
+from npu_kit.grids.state import leaving_no_process, restoring_switches
 from npu_kit.grids.tasks import audited, swept
-from npu_kit.grids.workers import Done, Refused, Rules
+from npu_kit.grids.workers import BadTaskArguments, Done, JobSettings
 from npu_kit.hunt.sweeping import subject_of
 from npu_kit.judging.known import known_issues
 from npu_kit.judging.result import Verdict
@@ -48,7 +48,7 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
 
 
 def _job(op: str, keywords: dict[str, Any], task: Callable[[Case], Record]) -> Job:
-    with undone():  # workers inherit this process's environment
+    with restoring_switches():  # workers inherit this process's environment
         return replace(Job.of(Case.parse(op, **keywords)), task=task)
 
 
@@ -60,10 +60,10 @@ def _whole(done: Done, hunt: str) -> Record:
         "hunt": hunt,
         "title": f"{hunt} of {subject_of(stub_of(record | {'case': case}))}",
     }
-    if "story" not in record:
+    if "summary" not in record:
         whole["line"] = stub_of(record).as_python()
         whole["notes"] = [f"It ended at {whole['line']}. Later cases were not tried."]
-        whole["story"] = "\n".join([f"ERROR: {whole['title']}", record["cause"], *whole["notes"]])
+        whole["summary"] = "\n".join([f"ERROR: {whole['title']}", record["cause"], *whole["notes"]])
     return record | whole | {"case": case}
 
 
@@ -90,15 +90,15 @@ def _folder(out: Path, **about: Any) -> Iterator[Path]:
     typer.echo(f"Report: {folder / 'report.html'}")
 
 
-def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, rules: Rules) -> None:
+def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, settings: JobSettings) -> None:
     """Run the jobs, print each outcome, write the scripts and the report, and exit with the command's status."""
     list(known_issues())
-    slots, verdicts, out = ThisMachine().slots(jobs[0].device, jobs, workers, rules), [], out and path_of(out)
+    slots, verdicts, out = ThisMachine().slots(jobs[0].device, jobs, workers, settings), [], out and path_of(out)
 
     def keep(done: Done) -> None:
         record = _whole(done, hunt)
         verdicts.append(Verdict(record["verdict"]))
-        typer.echo(f"{record.pop('story')}\n")
+        typer.echo(f"{record.pop('summary')}\n")
         if (script := record.get("reproducer")) and out:
             name = f"reproduce_{done.job.case().operator.name}_{record['case']['dtype']}.py"
             record["script"] = (written := write_beside(out / name, script)).name
@@ -109,13 +109,13 @@ def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, rul
             append_result(folder, record)
 
     with stoppable("The rest was not tried."), ExitStack() as stack:
-        folder = out and stack.enter_context(_folder(out, title=hunt, cases=len(jobs), strict=rules.strict))
+        folder = out and stack.enter_context(_folder(out, title=hunt, cases=len(jobs), strict=settings.strict))
         stack.enter_context(Console(stderr=True).status(hunt))
         try:
             run_jobs(jobs, slots, keep)
-        except Refused as error:
+        except BadTaskArguments as error:
             raise BadInput(error) from None
-    raise typer.Exit(any(v.fails_run(rules.strict) for v in verdicts) or not any(v.passed for v in verdicts))
+    raise typer.Exit(any(v.fails_run(settings.strict) for v in verdicts) or not any(v.passed for v in verdicts))
 
 
 @leaving_no_process()
@@ -142,7 +142,7 @@ def audit(
     )
     planned = [(op, {"dtype": name, **shared}) for op in ops or CATALOGUE for name in dtype or DTYPES]
     jobs = [_job(op, keywords, partial(audited, keywords | {"tier": tier})) for op, keywords in planned]
-    _hunt(f"{tier} audit", jobs, out, workers, Rules(timeout, strict))
+    _hunt(f"{tier} audit", jobs, out, workers, JobSettings(timeout, strict))
 
 
 @leaving_no_process()
@@ -160,4 +160,4 @@ def sweep(
     """Judge a unary op on every bit pattern, or a gated op on every pair."""
     keywords = _keywords(settings, device=device, dtype=dtype, kernel=kernel)
     job = _job(op, keywords, partial(swept, keywords | {"limit": limit}, torch.get_num_threads()))
-    _hunt("sweep", [job], out, 1, Rules(timeout, strict))
+    _hunt("sweep", [job], out, 1, JobSettings(timeout, strict))

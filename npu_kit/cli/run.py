@@ -15,8 +15,8 @@ from npu_kit.grids.grids import read_grid
 from npu_kit.grids.jobs import Job, jobs_of, pick
 from npu_kit.grids.pool import ThisMachine
 from npu_kit.grids.running import Place, Run
-from npu_kit.grids.state import leaving_no_process, undone
-from npu_kit.grids.workers import Record, Rules
+from npu_kit.grids.state import leaving_no_process, restoring_switches
+from npu_kit.grids.workers import JobSettings, Record
 from npu_kit.judging.known import known_issues
 from npu_kit.judging.result import Verdict
 from npu_kit.runs.folder import ensure_ours, ensure_usable, locked
@@ -49,7 +49,7 @@ def run(
     path, device = find_grid(params), device and device.strip().lower()
     list(known_issues())  # a broken file of known issues is bad input too
     check_device = str if device or ray or list_only else ThisMachine().check_device
-    with undone():  # workers inherit this process's environment
+    with restoring_switches():  # workers inherit this process's environment
         grid, repeats = jobs_of(read_grid(path, check_device), device)
     chosen = pick(grid, select or (), exclude or (), shard)
     if list_only:
@@ -58,10 +58,10 @@ def run(
         return
     folder = path_of(out) if out else Path("runs") / path.stem
     notebooks = _templates(grid, templates and path_of(templates)) if failed_notebooks or not no_notebooks else {}
-    rules = Rules(timeout, strict, notebooks, failures_only=failed_notebooks)
+    settings = JobSettings(timeout, strict, notebooks, failures_only=failed_notebooks)
     places: AbstractContextManager[Place] = connect(ray, workers) if ray else nullcontext(ThisMachine())
     with stoppable(f"The results so far are in {folder}; the same command resumes."), places as place:
-        current = Run(folder, grid, chosen, rules, place)
+        current = Run(folder, grid, chosen, settings, place)
         ensure_usable(folder, None)
         with locked(folder):
             replaced = current.resume(lambda record: fresh or (retry and _is_unsettled(record, strict)))

@@ -51,8 +51,8 @@ class Summary:
         if not Verdict(verdict).fails_run(self.strict):
             self.causes.update([(verdict, record.get("cause") or "")] if verdict != "pass" else [])
         elif self.total[verdict] <= _LISTED:
-            story = "\n    ".join(filter(None, [describe(record), record.get("cause"), record.get("notebook")]))
-            self.failures.append((Verdict(verdict).place, story))
+            details = "\n    ".join(filter(None, [describe(record), record.get("cause"), record.get("notebook")]))
+            self.failures.append((Verdict(verdict).place, details))
 
     @property
     def failed(self) -> int:
@@ -70,7 +70,7 @@ class Summary:
 
     def lines(self) -> list[str]:
         lines = [f"{count} {verdict}: {cause}" for (verdict, cause), count in self.causes.most_common(_LISTED)]
-        lines += [story for _, story in sorted(self.failures, key=lambda failure: failure[0])[:_LISTED]]
+        lines += [details for _, details in sorted(self.failures, key=lambda failure: failure[0])[:_LISTED]]
         lines += [f"... and {self.failed - _LISTED} more."] if self.failed > _LISTED else []
         if gone := sorted(self.absent - self.known):
             lines.append(f"Known issues that apply to this run, but that no case shows: {', '.join(gone)}.")

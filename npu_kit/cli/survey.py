@@ -13,7 +13,7 @@ from npu_kit.cli.options import Timeout, Workers, stoppable
 from npu_kit.cli.summary import Summary, console, progress
 from npu_kit.errors import BadInput, path_of, unknown
 from npu_kit.grids.pool import ThisMachine, run_jobs
-from npu_kit.grids.workers import Done, Rules
+from npu_kit.grids.workers import Done, JobSettings
 from npu_kit.ops import CATALOGUE
 from npu_kit.runs.folder import append_result
 from npu_kit.runs.records import Record, read_records
@@ -48,7 +48,7 @@ def survey(
                     append_result(folder, record := named(done.record, done.job))
                     on_record(record)
 
-                run_jobs(jobs, ThisMachine().slots(device, jobs, workers, Rules(timeout)), keep)
+                run_jobs(jobs, ThisMachine().slots(device, jobs, workers, JobSettings(timeout)), keep)
             summary = Summary(records := list(read_records(folder)))
             about["doubts"] = summary.doubts
         _pack(folder, out)

@@ -24,7 +24,7 @@ _SIGNALS = {number.value: number.name for number in signal.Signals}
 _TAIL = 1000  # characters of a dead worker's output
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """The worker died or hung. The message can serve as the cause of a result."""
 
 
@@ -35,7 +35,7 @@ class Child:
         short = None if len(tempfile.gettempdir()) < 16 else "/tmp"  # a socket's path holds about 100 bytes, Ray's too
         self.folder = Path(tempfile.mkdtemp(prefix="npu-kit-", dir=short))
         self._log = (self.folder / "output").open("a+b", buffering=0)
-        self._greeting: int | None = None
+        self._startup_status: int | None = None
         self._pid: int | None = None
         self._status: int | None = None
         self._supervisor = subprocess.Popen(
@@ -67,15 +67,15 @@ class Child:
         return int(self._answers.readline() or -signal.SIGKILL)
 
     def start(self, code: str) -> None:
-        """Start a worker that runs this Python code. Raise `Lost` if its process does not start."""
-        if self._greeting is None:
-            self._greeting = self._answer(START_SECONDS)
+        """Start a worker that runs this Python code. Raise `WorkerLost` if its process does not start."""
+        if self._startup_status is None:
+            self._startup_status = self._answer(START_SECONDS)
         with suppress(OSError, ValueError):
             self._orders.write(json.dumps(code).encode() + b"\n")
         self._pid, self._status = self._answer(START_SECONDS), None
-        if self._greeting != 0 or not self._pid or self._pid < 0:
+        if self._startup_status != 0 or not self._pid or self._pid < 0:
             self._pid = None
-            raise Lost(f"Its process did not start.{self._last_words()}")
+            raise WorkerLost(f"Its process did not start.{self._last_output()}")
 
     def is_alive(self, seconds: float = 0) -> bool:
         """Wait up to `seconds` for the worker to end, and return whether it still runs."""
@@ -105,22 +105,22 @@ class Child:
     def forget_output(self) -> None:
         self._log.truncate(0)
 
-    def died(self) -> Lost:
+    def died(self) -> WorkerLost:
         """Return the error that says how the worker ended."""
         if self.is_alive(_KILL_SECONDS) or self._status is None:
-            return Lost(f"The kernel's process stopped answering.{self._last_words()}")
+            return WorkerLost(f"The kernel's process stopped answering.{self._last_output()}")
         number = -self._status
         how = f"{_SIGNALS.get(number, number)}, {signal.strsignal(number)}" if number > 0 else f"exit status {-number}"
         hint = " The system does that when it runs out of memory." if number == signal.SIGKILL else ""
-        return Lost(f"The kernel's process died ({how}).{hint}{self._last_words()}")
+        return WorkerLost(f"The kernel's process died ({how}).{hint}{self._last_output()}")
 
-    def hung(self, seconds: float) -> Lost:
+    def hung(self, seconds: float) -> WorkerLost:
         """Ask the worker where it is stuck, and return the error that says so."""
         self._signal(signal.SIGUSR1)
         time.sleep(0.3)  # for it to write where it is
-        return Lost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_words()}")
+        return WorkerLost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_output()}")
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         """Return sentences that give the worker's innermost stack frame and the end of its output."""
         log = self._log.fileno()
         text = os.pread(log, 2**16, max(os.fstat(log).st_size - 2**16, 0)).decode(errors="replace")

@@ -20,12 +20,12 @@ import psutil
 from npu_kit.backends import ACCELERATORS, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.bundled import PACKAGE
-from npu_kit.grids.child import Child, Lost
+from npu_kit.grids.child import Child, WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import LocalSlot, Slot
 from npu_kit.grids.sources import UserCode, own_code
-from npu_kit.grids.state import undone
-from npu_kit.grids.workers import Done, Rules, error_record
+from npu_kit.grids.state import restoring_switches
+from npu_kit.grids.workers import Done, JobSettings, error_record
 from npu_kit.judging.known import USER_VARIABLE, known_issue_files
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
@@ -42,13 +42,13 @@ while True:
 """
 
 
-class Station:
+class DeviceActor:
     """The Ray actor that runs jobs on one device.
 
     Cases run in its child process, as they do without Ray, so the actor survives a kernel that crashes or hangs.
     """
 
-    def __init__(self, device: str, rules: Rules, files: dict[str, bytes]) -> None:
+    def __init__(self, device: str, settings: JobSettings, files: dict[str, bytes]) -> None:
         import ray
 
         cards = ray.get_runtime_context().get_accelerator_ids()
@@ -62,7 +62,7 @@ class Station:
         sys.path.insert(0, str(self._home.folder))
         os.environ[USER_VARIABLE] = os.pathsep.join(str(path) for path in sorted(Path.cwd().glob("known-*.yml")))
         os.environ.update({"HOME": os.environ[_REAL_HOME]} if _REAL_HOME in os.environ else {})
-        self._device, self._slot = device, LocalSlot(device, rules)
+        self._device, self._slot = device, LocalSlot(device, settings)
 
     def machine(self) -> tuple[tuple[str, int], str]:
         """Return the node's address and free memory, and the digest of the npu_kit that is installed there."""
@@ -84,8 +84,8 @@ class Station:
 class _RemoteSlot:
     """A `Slot` that runs its jobs in a Ray actor, and replaces the actor if it dies."""
 
-    def __init__(self, cluster: "Cluster", device: str, rules: Rules, files: dict[str, bytes]) -> None:
-        self._cluster, self._device, self._arguments = cluster, device, (device, rules, files)
+    def __init__(self, cluster: "Cluster", device: str, settings: JobSettings, files: dict[str, bytes]) -> None:
+        self._cluster, self._device, self._arguments = cluster, device, (device, settings, files)
         self._actor: Any = None
         self._machine = ("", 0)
         self._cancelled = threading.Event()
@@ -104,7 +104,7 @@ class _RemoteSlot:
         """Make an actor, and return the result of one of its methods. Raise `BadInput` if two actors in turn die."""
         ray = self._cluster.ray
         for _ in range(2):
-            self._actor = ray.remote(Station).options(**self._cluster.needs(self._device)).remote(*self._arguments)
+            self._actor = ray.remote(DeviceActor).options(**self._cluster.needs(self._device)).remote(*self._arguments)
             try:
                 return self._wait(getattr(self._actor, method).remote(), _SCHEDULE_SECONDS)
             except ray.exceptions.RayError as error:
@@ -127,7 +127,7 @@ class _RemoteSlot:
             cause = f"The case lost its Ray worker twice: {_last_line(error)}"
         if job.id not in self._cluster.lost:  # the kernel runs in a child, so a lost actor is seldom its fault
             self._cluster.lost.add(job.id)
-            raise Lost
+            raise WorkerLost
         return Done(job, error_record(job.case(self._device), self._cluster.environment(self._device), cause))
 
     def cancel(self) -> None:
@@ -176,21 +176,21 @@ class Cluster:
     def environment(self, device: str) -> dict[str, Any]:
         if device not in self._environments:
             self.check_device(device)
-            slot = _RemoteSlot(self, device, Rules(), {})
+            slot = _RemoteSlot(self, device, JobSettings(), {})
             try:
                 self._environments[device] = slot.start("environment")
             finally:
                 slot.close()
         return self._environments[device]
 
-    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, settings: JobSettings) -> Sequence[Slot]:
         """Return a slot for each device that the jobs can use. Each carries the user's code and known issues."""
         sent = UserCode({name for job in jobs for name in job.user_names}).files
         known = [path for path in known_issue_files() if not path.is_relative_to(PACKAGE)]
         sent |= {f"known-{number:04}.yml": path for number, path in enumerate(known)}
         files = {name: path.read_bytes() for name, path in sent.items()}
         count = min(int(self._resources[self._resource(device)]), workers or len(jobs), len(jobs))
-        return [_RemoteSlot(self, device, rules, files) for _ in range(count)]
+        return [_RemoteSlot(self, device, settings, files) for _ in range(count)]
 
 
 @contextmanager
@@ -199,7 +199,7 @@ def local_ray(**options: Any) -> Iterator[str]:
 
     It runs under a supervisor, so it cannot outlive the run.
     """
-    with closing(Child(())) as child, undone():
+    with closing(Child(())) as child, restoring_switches():
         os.environ.update(
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),

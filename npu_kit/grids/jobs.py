@@ -34,7 +34,7 @@ class Job:
         keywords = case.keywords(brief=True)
         named_device = keywords.pop("device", None)
         encoded = json.dumps(keywords, sort_keys=True)
-        label = "-".join([case.operator.name, case.dtype, _spell(case.shape)])
+        label = "-".join([case.operator.name, case.dtype, _as_text(case.shape)])
         suffix = digest(encoded, None if device else named_device)[:12]
         safe_label = re.sub(r"[^A-Za-z0-9_-]", "_", label)[:80]
         return cls(f"{safe_label}-{suffix}", device or case.device, memory_needed(case), encoded)
@@ -69,7 +69,7 @@ def jobs_of(cases: Iterable[Case], device: str | None) -> tuple[list[Job], int]:
     return list(jobs.values()), count - len(jobs)
 
 
-def _spell(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "x".join(map(str, value)) or "scalar"
     return re.sub(r"\s", "", str(value)).lower()
@@ -84,9 +84,9 @@ def _word(word: str) -> str:
 
 def _matches(job: Job, patterns: list[list[str]]) -> bool:
     case = job.case()
-    spelled = {key: _spell(value) for key, value in case.keywords().items()}
-    words = {job.id.lower(), case.operator.name.lower(), *(spelled[key] for key in ("op", "dtype", "shape"))}
-    words |= {f"{key}={value}" for key, value in spelled.items()}
+    texts = {key: _as_text(value) for key, value in case.keywords().items()}
+    words = {job.id.lower(), case.operator.name.lower(), *(texts[key] for key in ("op", "dtype", "shape"))}
+    words |= {f"{key}={value}" for key, value in texts.items()}
     return any(all(any(fnmatchcase(word, part) for word in words) for part in pattern) for pattern in patterns)
 
 

@@ -21,7 +21,7 @@ from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
 from npu_kit.cases.case import Case
-from npu_kit.grids.child import START_SECONDS, Child, Lost
+from npu_kit.grids.child import START_SECONDS, Child, WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.workers import Done, Worker
 
@@ -138,13 +138,13 @@ class NotebookWorker(Worker):
                 continue
             if reply["parent_header"].get("msg_id") == sent:
                 if reply["content"]["status"] != "ok":
-                    raise Lost(f"{reply['content'].get('ename')}: {reply['content'].get('evalue')}")
+                    raise WorkerLost(f"{reply['content'].get('ename')}: {reply['content'].get('evalue')}")
                 return
         raise child.died()
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
-        case, seconds = job.case(self.device), job.time_limit(self.rules.timeout)
-        template = nbformat.reads(self.rules.templates[job.keywords["op"]], as_version=4)
+        case, seconds = job.case(self.device), job.time_limit(self.settings.timeout)
+        template = nbformat.reads(self.settings.templates[job.keywords["op"]], as_version=4)
         executed, raised = [template], None
         try:
             self._step(child, "prepare", job, START_SECONDS)
@@ -152,7 +152,7 @@ class NotebookWorker(Worker):
                 papermill.execute_notebook(
                     template,
                     None,
-                    parameters_of(case, template, self.rules.strict),
+                    parameters_of(case, template, self.settings.strict),
                     engine_name="npu_kit",
                     kernel_name="python3",
                     language="python",
@@ -164,7 +164,7 @@ class NotebookWorker(Worker):
             except papermill.PapermillExecutionError as error:
                 raised = error
             record, is_clean = self._step(child, "finish", None, max(seconds, _PLOT_SECONDS))
-        except Lost as lost:
+        except WorkerLost as lost:
             executed[-1].cells.insert(0, nbformat.v4.new_raw_cell(f"ERROR: {lost}"))
             record, is_clean = self._error(job, lost), False
         else:
@@ -182,7 +182,7 @@ class NotebookWorker(Worker):
         trouble = raised and f"The notebook raised {raised.ename}: {raised.evalue}"
         if record is None:
             return self._error(job, trouble or "The notebook left no Result in the variable `result`.")
-        expected = not record["passed"] or (self.rules.strict and record["verdict"] == "known")
+        expected = not record["passed"] or (self.settings.strict and record["verdict"] == "known")
         if not raised or (expected and raised.ename == "AssertionError"):
             return record
         return record | {"notes": [*record["notes"], trouble]} if expected else self._error(job, trouble)

@@ -14,9 +14,9 @@ import psutil
 
 from npu_kit.backends import available_devices, find_backend
 from npu_kit.errors import BadInput
-from npu_kit.grids.child import Lost
+from npu_kit.grids.child import WorkerLost
 from npu_kit.grids.jobs import Job
-from npu_kit.grids.workers import Done, PlainWorker, Rules, Worker
+from npu_kit.grids.workers import Done, JobSettings, PlainWorker, Worker
 
 _WORKER_BYTES = 2**29  # an idle worker, with torch and matplotlib
 _DEFAULT_WORKERS = 4  # at most: a container sees all of its host's cores
@@ -28,7 +28,7 @@ class Slot(Protocol):
         """Wait until the slot is ready, and return its machine's name and the bytes of memory that are free there."""
 
     def run(self, job: Job) -> Done:
-        """Run a job. Raise `Lost` to hand the job back, or `BadInput` to hand it back and take no other."""
+        """Run a job. Raise `WorkerLost` to hand the job back, or `BadInput` to hand it back and take no other."""
 
     def cancel(self) -> None:
         """Make `machine` and `run` return or raise soon. Another thread calls this."""
@@ -39,20 +39,22 @@ class Slot(Protocol):
 class LocalSlot:
     """A slot on this machine. It has a plain worker, a notebook worker, or both if only failures get notebooks."""
 
-    def __init__(self, device: str, rules: Rules) -> None:
-        self._workers: list[Worker] = [PlainWorker(device, rules)] if rules.failures_only or not rules.templates else []
-        self._rules, self._free = rules, psutil.virtual_memory().available
-        if rules.templates:
+    def __init__(self, device: str, settings: JobSettings) -> None:
+        self._workers: list[Worker] = (
+            [PlainWorker(device, settings)] if settings.failures_only or not settings.templates else []
+        )
+        self._settings, self._free = settings, psutil.virtual_memory().available
+        if settings.templates:
             from npu_kit.grids.notebooks import NotebookWorker  # a run without notebooks needs no Jupyter
 
-            self._workers.append(NotebookWorker(device, rules))
+            self._workers.append(NotebookWorker(device, settings))
 
     def machine(self) -> tuple[str, int]:
         return "here", self._free
 
     def run(self, job: Job) -> Done:
         done = self._workers[0].run(job)
-        if done.notebook is None and self._rules.wants_notebook(done.record["verdict"]):
+        if done.notebook is None and self._settings.wants_notebook(done.record["verdict"]):
             again = self._workers[-1].run(job)  # the first result stands, or a rare failure would be lost
             done.notebook = again.notebook
             if again.record["verdict"] != done.record["verdict"]:
@@ -77,7 +79,7 @@ class ThisMachine:
     def environment(self, device: str) -> dict[str, Any]:
         return find_backend(device).environment()
 
-    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]:
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, settings: JobSettings) -> Sequence[Slot]:
         """Return a slot for each worker. Workers on `npu` or `cuda` take the cards in turn; `npu:3` is one card."""
         backend = find_backend(device)
         on_host = backend.device.type == "cpu"
@@ -87,7 +89,7 @@ class ThisMachine:
         cards = [device]
         if workers > 1 and not on_host and ":" not in device:
             cards = [name for name in available_devices() if name.startswith(f"{backend.device.type}:")] or cards
-        return [LocalSlot(cards[index % len(cards)], rules) for index in range(min(workers, len(jobs)))]
+        return [LocalSlot(cards[index % len(cards)], settings) for index in range(min(workers, len(jobs)))]
 
 
 class _Memory:
@@ -112,7 +114,7 @@ class _Memory:
                 self._changed.notify_all()
 
 
-class _Crew:
+class _SharedQueues:
     """The waiting jobs and the arrived results, which the threads of all slots share."""
 
     def __init__(self, jobs: Sequence[Job], slots: int) -> None:
@@ -141,9 +143,9 @@ class _Crew:
         try:
             with memory.holding(job.memory):
                 done = slot.run(job)
-        except (Lost, BadInput) as trouble:
+        except (WorkerLost, BadInput) as trouble:
             self.waiting.appendleft(job)
-            if isinstance(trouble, Lost):
+            if isinstance(trouble, WorkerLost):
                 return
             raise
         kept = threading.Event()
@@ -157,13 +159,13 @@ def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], 
 
     No worker is left when this returns or raises.
     """
-    crew, missing, working = _Crew(jobs, len(slots)), len(jobs), len(slots)
-    threads = [threading.Thread(target=crew.work, args=(slot,), daemon=True) for slot in slots]
+    queues, missing, working = _SharedQueues(jobs, len(slots)), len(jobs), len(slots)
+    threads = [threading.Thread(target=queues.work, args=(slot,), daemon=True) for slot in slots]
     try:
         for thread in threads:
             thread.start()
         while missing:
-            outcome, kept = crew.arrived.get()
+            outcome, kept = queues.arrived.get()
             if isinstance(outcome, Done):
                 keep(outcome)
                 kept.set()
@@ -173,7 +175,7 @@ def run_jobs(jobs: Sequence[Job], slots: Sequence[Slot], keep: Callable[[Done], 
             else:
                 raise outcome
     finally:
-        crew.stopped.set()
+        queues.stopped.set()
         for slot in slots:
             slot.cancel()
         for thread in filter(threading.Thread.is_alive, threads):

@@ -9,7 +9,7 @@ from npu_kit.grids.bundled import bundled_template
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.pool import Slot, run_jobs
 from npu_kit.grids.sources import UserCode, digest, judging_code, state_of
-from npu_kit.grids.workers import Done, Record, Rules
+from npu_kit.grids.workers import Done, JobSettings, Record
 from npu_kit.runs.folder import Results
 
 
@@ -20,7 +20,7 @@ class Place(Protocol):
 
     def environment(self, device: str) -> dict[str, Any]: ...
 
-    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, rules: Rules) -> Sequence[Slot]: ...
+    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, settings: JobSettings) -> Sequence[Slot]: ...
 
 
 class Run:
@@ -30,8 +30,10 @@ class Run:
     still hold.
     """
 
-    def __init__(self, folder: Path, grid: Sequence[Job], chosen: Sequence[Job], rules: Rules, place: Place) -> None:
-        self._folder, self._rules, self._place = folder, rules, place
+    def __init__(
+        self, folder: Path, grid: Sequence[Job], chosen: Sequence[Job], settings: JobSettings, place: Place
+    ) -> None:
+        self._folder, self._settings, self._place = folder, settings, place
         self._grid, self._chosen = {job.id: job for job in grid}, {job.id: job for job in chosen}
         self._results = Results(folder)
         self.environments = {device: place.environment(device) for device in dict.fromkeys(j.device for j in grid)}
@@ -39,9 +41,10 @@ class Run:
         code = judging_code()
         users = {names: UserCode(names) for names in {job.user_names for job in grid}}
         digests = {names: user.digest() if names else "" for names, user in users.items()}
-        # What kernels import by statements has been accounted for, unless another kernel may reach it by name.
-        stated = {name for user in users.values() for name in user.spellings}
-        self._stated = {names: user.spellings if user.imports_by_name else stated for names, user in users.items()}
+        # A file that any kernel imports by a statement is in that kernel's digest. Other kernels need not
+        # depend on it, unless they import by name.
+        stated = {name for user in users.values() for name in user.file_names}
+        self._stated = {names: user.file_names if user.imports_by_name else stated for names, user in users.items()}
         self._file, self._library = cache(state_of), cache(lambda name: UserCode([name]).digest())
         self._basis = cache(lambda device, names: digest(code, digests[names], self.environments[device]))
         self._bundled = cache(lambda op: bundled_template(op).read_text(encoding="utf-8"))
@@ -52,7 +55,7 @@ class Run:
 
         The time limit counts only for an error, which might not happen under another limit.
         """
-        limit = job.time_limit(self._rules.timeout) if record["verdict"] == "error" else None
+        limit = job.time_limit(self._settings.timeout) if record["verdict"] == "error" else None
         libraries = map(self._library, record.get("loaded", {}).get("libraries", ()))
         return digest(job.encoded, self._basis(job.device, job.user_names), limit, *libraries)
 
@@ -62,10 +65,10 @@ class Run:
         If it would use none, the bundled notebook is taken, since that changes no result.
         """
         op, verdict = job.keywords["op"], record["verdict"]
-        template = self._rules.templates[op] if self._rules.wants_notebook(verdict) else self._bundled(op)
-        gives_the_result = not self._rules.failures_only and self._rules.wants_notebook(verdict)
+        template = self._settings.templates[op] if self._settings.wants_notebook(verdict) else self._bundled(op)
+        gives_the_result = not self._settings.failures_only and self._settings.wants_notebook(verdict)
         may_differ = gives_the_result and (template != self._bundled(op) or verdict == "error")
-        return digest(self._digest(template), may_differ, self._rules.strict and verdict == "known")
+        return digest(self._digest(template), may_differ, self._settings.strict and verdict == "known")
 
     def _is_current(self, job: Job, record: Record) -> bool:
         files, stated = record.get("loaded", {}).get("files", {}), self._stated[job.user_names]
@@ -86,7 +89,7 @@ class Run:
                 return True
             if redo(record) or record.get("lacked_memory"):
                 return False
-            return not self._rules.wants_notebook(record["verdict"]) or (
+            return not self._settings.wants_notebook(record["verdict"]) or (
                 "notebook" in record and (self._folder / record["notebook"]).is_file()
             )
 
@@ -108,5 +111,5 @@ class Run:
 
         for device in self.environments:
             if jobs := [job for job in self.waiting if job.device == device]:
-                run_jobs(jobs, self._place.slots(device, jobs, workers, self._rules), keep)
+                run_jobs(jobs, self._place.slots(device, jobs, workers, self._settings), keep)
         self._results.put_in_order(list(self._grid))

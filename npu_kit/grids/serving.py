@@ -69,7 +69,7 @@ class Session:
         seed_everything(case.seed, self._backend.device)
         return case
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         """Undo what a case left behind. Return False if that fails, so that a new process is needed."""
         try:
             self._backend.ensure_running()
@@ -94,7 +94,7 @@ class Session:
         The record is made after the cleaning, since it may hold a plot.
         """
         script = script_for_failure(outcome) if isinstance(outcome, Result) else None
-        self._loads.is_on, is_clean = False, self.tidy()
+        self._loads.is_on, is_clean = False, self.clean_up()
         record = record_of(outcome, lambda _: script) if isinstance(outcome, Result) else outcome
         return record and record | ({"loaded": self._loads.so_far()} if self._is_users else {}), is_clean
 

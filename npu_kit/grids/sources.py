@@ -87,9 +87,9 @@ class UserCode:
         return any(_BY_NAME.search(path.read_bytes()) for path in self.files.values() if path.suffix == ".py")
 
     @property
-    def spellings(self) -> set[str]:
+    def file_names(self) -> set[str]:
         """The names under which `Loads` lists these files, both here and on a Ray node that they were sent to."""
-        return {*self.files, *(_spelled(path, Path.cwd()) for path in self.files.values())}
+        return {*self.files, *(_path_text(path, Path.cwd()) for path in self.files.values())}
 
     def digest(self) -> str:
         built = [*self._installed, *map(Path, sorted(torch.ops.loaded_libraries))]
@@ -108,12 +108,12 @@ class Loads:
         self._files: dict[str, str | None] = {}
         self._libraries: set[str] = set()
         self._seen: set[str] = set()
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
 
     def so_far(self) -> dict[str, Any]:
         return {"files": dict(self._files), "libraries": sorted(self._libraries)}
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self.is_on or event not in ("exec", "import", "open", "ctypes.dlopen"):
             return
         given = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[event == "import"]
@@ -129,10 +129,10 @@ class Loads:
         if home := next((folder for folder in _INSTALLED if path.is_relative_to(folder)), None):
             self._libraries |= {path.relative_to(home).parts[0].partition(".")[0]} - _ACCOUNTED_FOR
         elif not path.is_relative_to(PACKAGE) and "__pycache__" not in path.parts and path.is_file():
-            self._files[_spelled(path, self._here)] = state_of(path)
+            self._files[_path_text(path, self._here)] = state_of(path)
 
 
-def _spelled(path: Path, here: Path) -> str:
+def _path_text(path: Path, here: Path) -> str:
     """Return the path as text. It is relative to `here` if it lies below that, so that a project can move."""
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 

@@ -110,7 +110,7 @@ def _read(switch: Switch) -> Any:
 
 
 @contextmanager
-def undone() -> Iterator[None]:
+def restoring_switches() -> Iterator[None]:
     """Restore the global settings after the block, in which a user's module may set them as it is imported."""
     switches = Switches()
     before = switches.read()

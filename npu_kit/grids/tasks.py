@@ -17,7 +17,7 @@ def _record(found: Audit | Sweep, shown: Result, notes: list[str], script: str |
         "known": list(dict.fromkeys(name for result in found.results for name in result.known)),
         "known_absent": [],
     }
-    return record_of(shown, lambda _: script) | whole | known | {"notes": notes, "story": str(found)}
+    return record_of(shown, lambda _: script) | whole | known | {"notes": notes, "summary": str(found)}
 
 
 def audited(keywords: dict[str, Any], case: Case) -> Record:

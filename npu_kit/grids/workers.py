@@ -10,7 +10,7 @@ from typing import Any
 from npu_kit.backends import find_backend
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput
-from npu_kit.grids.child import START_SECONDS, Child, Lost
+from npu_kit.grids.child import START_SECONDS, Child, WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.serving import Running
 from npu_kit.hunt.repeating import script_for_crash
@@ -19,7 +19,7 @@ from npu_kit.runs.records import Record, record_of
 
 
 @dataclass(frozen=True)
-class Rules:
+class JobSettings:
     """The settings that apply to every job of a run."""
 
     timeout: float | None = None
@@ -40,7 +40,7 @@ class Done:
     notebook: str | None = None
 
 
-class Refused(Exception):
+class BadTaskArguments(Exception):
     """A task's arguments are wrong, which is no fault of the worker or the kernel."""
 
 
@@ -56,8 +56,8 @@ class Worker:
     # Slow imports, which the supervisor makes once. torch leaves the second until a first backward pass.
     preload: tuple[str, ...] = ("npu_kit.grids.serving", "torch.fx.experimental.symbolic_shapes")
 
-    def __init__(self, device: str, rules: Rules) -> None:
-        self.device, self.rules = device, rules
+    def __init__(self, device: str, settings: JobSettings) -> None:
+        self.device, self.settings = device, settings
         self.environment: dict[str, Any] = {}
         self._child: Child | None = None
         self._cancelled = False
@@ -93,10 +93,10 @@ class Worker:
             self._child = child = self._child or Child(self.preload if on_host else ())
             try:
                 if self._cancelled:
-                    raise Lost("The run was stopped.")
+                    raise WorkerLost("The run was stopped.")
                 self.environment = self._start(child)
                 break
-            except Lost as lost:
+            except WorkerLost as lost:
                 self.close()
                 if is_last_try or self._cancelled:
                     raise BadInput(f"Cannot start a worker on {self.device}. {lost}") from None
@@ -146,18 +146,18 @@ class PlainWorker(Worker):
 
         The time limit applies to each case. Importing the kernel, and a task's work between cases, may take longer.
         """
-        limit, running = job.time_limit(self.rules.timeout), None
-        patience = max(START_SECONDS, job.time_limit(None), limit)
+        limit, running = job.time_limit(self.settings.timeout), None
+        setup_limit = max(START_SECONDS, job.time_limit(None), limit)
         try:
-            answer = self._answer(child, patience, job)
+            answer = self._answer(child, setup_limit, job)
             while isinstance(answer, Running):
                 running = answer.case
-                answer = self._answer(child, limit if running else patience)
-        except Lost as lost:
+                answer = self._answer(child, limit if running else setup_limit)
+        except WorkerLost as lost:
             return Done(job, self._error(job, lost, running)), False
         if isinstance(answer, BadInput):
             if job.task:
-                raise Refused(answer)
+                raise BadTaskArguments(answer)
             return Done(job, self._error(job, answer)), False
         return Done(job, answer[0]), answer[1]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Spellings = dict[str, tuple[Callable[[Tensor], Tensor], ...]]
+Formulas = dict[str, tuple[Callable[[Tensor], Tensor], ...]]
 _C, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -22,7 +22,7 @@ _TANH_ARGUMENTS = (
     lambda x: _C * x * (1 + _CUBIC * (x * x)),
     lambda x: x * (_C + _C * _CUBIC * x * x),
 )
-SMOOTH_RELU: Spellings = {
+SMOOTH_RELU: Formulas = {
     "the erf form of gelu as x·(1 + erf(x/√2))/2": (
         *_halved(lambda x: torch.erf(x / math.sqrt(2))),
         *_halved(lambda x: torch.erf(x * math.sqrt(0.5))),
@@ -48,12 +48,12 @@ SMOOTH_RELU: Spellings = {
         lambda x: x * torch.tanh(torch.log(1 + torch.exp(x))),
     ),
 }
-SIGMOID: Spellings = {
+SIGMOID: Formulas = {
     "sigmoid as 1/(1 + exp(-x))": (lambda x: 1 / (1 + torch.exp(-x)),),
     "sigmoid as exp(x)/(1 + exp(x))": (lambda x: torch.exp(x) / (1 + torch.exp(x)),),
     "sigmoid as (1 + tanh(x/2))/2, which cancels,": (lambda x: 0.5 * (1 + torch.tanh(x / 2)),),
 }
-TANH: Spellings = {
+TANH: Formulas = {
     "tanh as 2·sigmoid(2x) - 1, which cancels near zero,": (
         lambda x: 2 * torch.sigmoid(2 * x) - 1,
         lambda x: 2 / (1 + torch.exp(-2 * x)) - 1,
@@ -65,12 +65,12 @@ TANH: Spellings = {
         lambda x: (torch.exp(x) - torch.exp(-x)) / (torch.exp(x) + torch.exp(-x)),
     ),
 }
-SOFTPLUS: Spellings = {
+SOFTPLUS: Formulas = {
     "softplus as log(1 + exp(x))": (lambda x: torch.log(1 + torch.exp(x)), lambda x: torch.log1p(torch.exp(x))),
     "softplus as relu(x) + log(1 + exp(-|x|))": (
         lambda x: x.relu() + torch.log1p(torch.exp(-x.abs())),
         lambda x: x.relu() + torch.log(1 + torch.exp(-x.abs())),
     ),
 }
-EXP: Spellings = {"exp as exp2(x·log₂e)": (lambda x: torch.exp2(x * math.log2(math.e)),)}
-LOG: Spellings = {"log as log2(x)·ln 2": (lambda x: torch.log2(x) * math.log(2),)}
+EXP: Formulas = {"exp as exp2(x·log₂e)": (lambda x: torch.exp2(x * math.log2(math.e)),)}
+LOG: Formulas = {"log as log2(x)·ln 2": (lambda x: torch.log2(x) * math.log(2),)}

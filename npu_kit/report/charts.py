@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npu_kit.report.scales import Scale
-from npu_kit.report.style import BUDGET_RANGE, FATES, Style
+from npu_kit.report.style import BUDGET_RANGE, STATUSES, Style
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Chart:
         return sorted(
             styles,
             key=lambda style: (
-                FATES.index(style) if style in FATES else len(FATES) + style.dashed + 2 * (style == BUDGET_RANGE)
+                STATUSES.index(style)
+                if style in STATUSES
+                else len(STATUSES) + style.dashed + 2 * (style == BUDGET_RANGE)
             ),
         )

@@ -16,7 +16,7 @@ from npu_kit.report.display import audit_html, macros, result_html
 from npu_kit.report.form import DEFAULT, CaseForm, control, offer, row
 from npu_kit.report.notebook import size_of
 from npu_kit.report.plots import draw
-from npu_kit.report.story import overlay_of
+from npu_kit.report.result_charts import overlay_of
 from npu_kit.report.vary import USUAL_SETTINGS, parameters_of, read_settings, trend_of, varied
 
 LARGEST = 2**25  # elements of an input or an intermediate: the widgets are frozen while a case runs

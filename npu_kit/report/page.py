@@ -76,7 +76,7 @@ class Overview:
         return sorted({dtype for _, dtype in self.cells}, reverse=True)
 
 
-class Deck:
+class CardStore:
     """Every case's card, compressed in blocks. The page unpacks a block when one of its cards is asked for."""
 
     size = 100
@@ -160,11 +160,11 @@ def write_report(folder: str | Path) -> Path:
     folder = folder_of(folder)
     about = read_about(folder)
     failing = tuple(verdict for verdict in Verdict if verdict.fails_run(bool(about.get("strict"))))
-    overview, table, deck = Overview(), Table(failing), Deck()
+    overview, table, card_store = Overview(), Table(failing), CardStore()
     tree = Branch()
     tree.add_counts(about.get("modules", {}))
-    for record in map(deck.within_size, read_records(folder)):
-        for part in (overview, table, deck):
+    for record in map(card_store.within_size, read_records(folder)):
+        for part in (overview, table, card_store):
             part.add(record)
         if record.get("notebook"):
             write_notebook_page(folder, record)
@@ -180,7 +180,7 @@ def write_report(folder: str | Path) -> Path:
         tree=tree,
         rows=sorted(table.rows),
         rules=table.rules,
-        deck=deck,
+        card_store=card_store,
         failures=sum(overview.counts[verdict] for verdict in failing),
         cards=_cards(record for _, record in table.first_failures),
     )
@@ -192,12 +192,12 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
     `diff` holds the folders `before` and `after`, `compared`, `environment` and `changes`. Each change has a `title`, a
     `kind`, `details`, the verdicts `before` and `after`, and the later `record`.
     """
-    path, deck = path_of(path), Deck()
+    path, card_store = path_of(path), CardStore()
     changes = sorted(diff["changes"], key=lambda change: change["kind"] != "regression")
     records = [_seen_from(path.parent, change, folder_of(diff["after"])) for change in changes]
-    records = [record and deck.within_size(record) for record in records]
+    records = [record and card_store.within_size(record) for record in records]
     for record in records:
-        deck.add(record)
+        card_store.add(record)
     kinds = Counter(change["kind"] for change in changes)
     return _write(
         path,
@@ -207,7 +207,7 @@ def write_diff_report(diff: dict[str, Any], path: str | Path) -> Path:
         runs={side: Overview(read_records(diff[side])) for side in ("before", "after")},
         rows=list(enumerate(changes)),
         kinds=kinds,
-        deck=deck,
+        card_store=card_store,
         cards=_cards(filter(None, records[: min(kinds["regression"], SHOWN_FAILURES)])),
     )
 

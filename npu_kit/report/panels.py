@@ -12,7 +12,7 @@ from npu_kit.budget.tally import Figures, Points
 from npu_kit.report import style
 from npu_kit.report.charts import Boxes, Dots, Line, Panel
 from npu_kit.report.scales import Scale, error_scale, index_scale, log_scale, value_scale
-from npu_kit.report.style import FATES, Style
+from npu_kit.report.style import STATUSES, Style
 
 _RATIOS = 1e-3, 1e9  # the ends of an axis of error / budget, at their widest
 _DECADES = 12  # at most, on an axis of absolute error
@@ -29,17 +29,17 @@ class Layer:
     own: Style | None = None
 
     @cached_property
-    def fate(self) -> np.ndarray:
-        """The index in `FATES` of each point."""
+    def status(self) -> np.ndarray:
+        """The index in `STATUSES` of each point."""
         points = self.points
         outside, unjudged = points.z > Z_LIMIT, np.isnan(points.sigma) & (points.error > 0)
         tests = [outside & np.isinf(points.error), outside & (self.ratio > 10), outside, unjudged, self.ratio > 0.1]
-        fates = [style.NOT_FINITE, style.FAR_OUTSIDE, style.OUTSIDE, style.UNJUDGED, style.WITHIN]
-        return np.select(tests, list(map(FATES.index, fates)), FATES.index(style.FAR_WITHIN))
+        statuses = [style.NOT_FINITE, style.FAR_OUTSIDE, style.OUTSIDE, style.UNJUDGED, style.WITHIN]
+        return np.select(tests, list(map(STATUSES.index, statuses)), STATUSES.index(style.FAR_WITHIN))
 
     @cached_property
     def failed(self) -> np.ndarray:
-        return self.fate >= FATES.index(style.OUTSIDE)
+        return self.status >= STATUSES.index(style.OUTSIDE)
 
     @cached_property
     def ratio(self) -> np.ndarray:
@@ -59,12 +59,12 @@ class Layer:
         return np.where(np.isfinite(self.points.want), self.points.allowed, np.nan)
 
     def dots(self, x: np.ndarray, y: np.ndarray, chosen: np.ndarray | slice = slice(None)) -> list[Dots]:
-        x, y, fate = x[chosen], y[chosen], self.fate[chosen]
+        x, y, status = x[chosen], y[chosen], self.status[chosen]
         if self.own:
             outside = Style(self.own.colour, "outside its budget", "x")
             groups = {self.own: ~self.failed[chosen], outside: self.failed[chosen]}
         else:
-            groups = {look: fate == rank for rank, look in enumerate(FATES)}
+            groups = {look: status == rank for rank, look in enumerate(STATUSES)}
         return [Dots(look, x[member], y[member]) for look, member in groups.items() if member.any()]
 
 
@@ -113,22 +113,26 @@ def distribution(layers: Sequence[Layer]) -> Panel:
         typical = layer.points.typical
         weights = np.where(typical, layer.figures.count / typical.sum(), 0)
         # A block's worst element stands for itself alone: it shows only where the even sample found nothing.
-        judged = layer.fate != FATES.index(style.UNJUDGED)
+        judged = layer.status != STATUSES.index(style.UNJUDGED)
         heights = np.maximum(np.bincount(slot, weights * judged), np.bincount(slot, judged))
-        fates = np.zeros(len(heights), int)
-        np.maximum.at(fates, slot, layer.fate)
+        statuses = np.zeros(len(heights), int)
+        np.maximum.at(statuses, slot, layer.status)
         left = np.arange(len(heights)) + position / len(layers)
         sides = x.value_at(np.stack([left + 0.05, left + 1 / len(layers) - 0.05], 1) / bins)
         bars = np.column_stack([sides, np.full(len(heights), y.low), heights])
-        marks += _boxes(bars[heights > 0], fates[heights > 0], layer.own)
+        marks += _boxes(bars[heights > 0], statuses[heights > 0], layer.own)
     if not is_overlay:
         zone = Boxes(style.BEYOND_BUDGET, np.array([[1, x.limits[1], *y.limits]]))
         marks = [zone, *marks, Line(style.BUDGET, np.ones(2), np.array(y.limits))]
     return Panel(f"How far off is {layers[0].figures.name}?", x, y, marks)
 
 
-def _boxes(edges: np.ndarray, fates: np.ndarray, own: Style | None = None) -> list[Boxes]:
-    return [Boxes(own, edges)] if own else [Boxes(FATES[fate], edges[fates == fate]) for fate in np.unique(fates)]
+def _boxes(edges: np.ndarray, statuses: np.ndarray, own: Style | None = None) -> list[Boxes]:
+    return (
+        [Boxes(own, edges)]
+        if own
+        else [Boxes(STATUSES[status], edges[statuses == status]) for status in np.unique(statuses)]
+    )
 
 
 def against_input(layers: Sequence[Layer]) -> Panel:
@@ -192,21 +196,23 @@ def tensor_map(layer: Layer) -> Panel:
     rows, columns = math.prod(shape[:-1]), shape[-1]
     places = np.ravel_multi_index(tuple(index.T[:-1]), shape[:-1]), index[:, -1]
     for cells in _MAPS:  # the finest in which every cell has a point, and that is more than speckle
-        edges, fates = _cells(places, layer.fate, (rows, columns), np.minimum((rows, columns), cells))
-        if fates.min() >= 0 and len(fates) <= _MAP_BOXES:
+        edges, statuses = _cells(places, layer.status, (rows, columns), np.minimum((rows, columns), cells))
+        if statuses.min() >= 0 and len(statuses) <= _MAP_BOXES:
             break
     x = index_scale(f"index along axis {rank - 1}", columns)
     y = index_scale({1: "one row", 2: "index along axis 0"}.get(rank, f"axes 0 to {rank - 2}, flattened"), rows)
-    marks: list[Dots | Boxes] = [*_boxes(edges[fates >= 0], fates[fates >= 0])]
+    marks: list[Dots | Boxes] = [*_boxes(edges[statuses >= 0], statuses[statuses >= 0])]
     return Panel("Where in the tensor? (worst of each cell)", x, replace(y, downward=True), marks)
 
 
 def _cells(
-    places: tuple[np.ndarray, ...], fates: np.ndarray, lengths: tuple[int, int], cells: np.ndarray
+    places: tuple[np.ndarray, ...], statuses: np.ndarray, lengths: tuple[int, int], cells: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the edges and the worst fate of each run of equal cells in a row. A cell without a point has -1."""
+    """Return the edges and the worst status of each run of equal cells in a row. A cell without a point has -1."""
     worst = np.full(cells, -1)
-    np.maximum.at(worst, tuple(at * n // length for at, n, length in zip(places, cells, lengths, strict=True)), fates)
+    np.maximum.at(
+        worst, tuple(at * n // length for at, n, length in zip(places, cells, lengths, strict=True)), statuses
+    )
     rows, columns = (np.ceil(np.arange(n + 1) * length / n) - 0.5 for n, length in zip(cells, lengths, strict=True))
     row, first = np.nonzero(np.diff(worst, prepend=-2))
     last = np.nonzero(np.diff(worst, append=-2))[1]
@@ -229,7 +235,7 @@ def along_axis(layers: Sequence[Layer]) -> Panel:
     dots = []
     for layer in layers:
         at = layer.points.index[:, axis]
-        order = np.lexsort((layer.ratio, layer.fate))[::-1]
+        order = np.lexsort((layer.ratio, layer.status))[::-1]
         chosen = order[np.unique((at * min(shape[axis], 300) // shape[axis])[order], return_index=True)[1]]
         dots += layer.dots(at, y.place(layer.ratio), chosen)
     return Panel("Worst at each index", x, y, [zone, *dots, line])

@@ -23,7 +23,7 @@ from PIL import Image
 
 from npu_kit.judging.result import Result
 from npu_kit.report.charts import Boxes, Chart, Line, Panel
-from npu_kit.report.story import chart_of, overlay_of
+from npu_kit.report.result_charts import chart_of, overlay_of
 from npu_kit.report.style import EMULATED, EMULATED_COLOUR, INK, VERDICT_COLOURS, Style
 
 # Lengths are in pixels.

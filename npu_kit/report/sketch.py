@@ -6,8 +6,8 @@ import numpy as np
 
 from npu_kit.judging.result import Result
 from npu_kit.report.charts import Boxes, Chart, Dots, Line, Panel
+from npu_kit.report.result_charts import chart_of
 from npu_kit.report.scales import Scale
-from npu_kit.report.story import chart_of
 from npu_kit.report.style import Style
 
 WIDTH, HEIGHT = 240, 132  # of a panel's frame

@@ -35,14 +35,14 @@ class Style:
         return Style(f"#{darker}", f"budget of {self.label}", dashed=True)
 
 
-# What becomes of an element, from harmless to worst, which is also the order of drawing.
+# The status of an element, from harmless to worst, which is also the order of drawing.
 UNJUDGED = Style(GREY, "not judged")
 FAR_WITHIN = Style(SKY, "under 1/10 of the budget")
 WITHIN = Style(BLUE, "within the budget")
 OUTSIDE = Style(VERMILION, "outside it", "x")
 FAR_OUTSIDE = Style(BROWN, "over 10 times it", "x")
 NOT_FINITE = Style(INK, "wrong NaN or Inf", "^")
-FATES = (UNJUDGED, FAR_WITHIN, WITHIN, OUTSIDE, FAR_OUTSIDE, NOT_FINITE)
+STATUSES = (UNJUDGED, FAR_WITHIN, WITHIN, OUTSIDE, FAR_OUTSIDE, NOT_FINITE)
 
 BUDGET = Style(INK, "budget", dashed=True)
 BUDGET_RANGE = Style("#dddddd", "range of the budgets", "s")

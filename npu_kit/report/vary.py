@@ -20,8 +20,8 @@ from npu_kit.report.charts import Boxes, Chart, Dots, Line, Panel
 from npu_kit.report.display import audit_html
 from npu_kit.report.panels import Layer, absolute_scale, ratio_budget, ratio_scale
 from npu_kit.report.plots import draw
+from npu_kit.report.result_charts import chosen_tensor, layer_of, worst_verdict
 from npu_kit.report.scales import log_scale, value_scale
-from npu_kit.report.story import chosen_tensor, layer_of, worst_verdict
 from npu_kit.report.style import Style
 
 if TYPE_CHECKING:
@@ -194,7 +194,7 @@ def _panels(label: str, drawn: list[tuple[float, Layer]]) -> list[Panel]:
     worst = ratio_scale(ratios)
     zone, limit = ratio_budget(x, worst)
     dots = [
-        Dots(style.FATES[layer.fate.max()], at[n : n + 1], worst.place(ratios[n : n + 1]))
+        Dots(style.STATUSES[layer.status.max()], at[n : n + 1], worst.place(ratios[n : n + 1]))
         for n, (_, layer) in enumerate(drawn)
     ]
     name = drawn[0][1].figures.name

@@ -26,10 +26,10 @@ def _test_case(record: Record, strict: bool) -> Element:
         "testcase", classname=f"npu_kit.{stub.op}", name=title_of(record), time=f"{record.get('seconds', 0):.3f}"
     )
     again = [record.get("source"), record.get("entry"), line_of(record)]
-    story = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
+    details = "\n".join(map(str, filter(None, [cause, *record.get("notes", ()), *again, record.get("notebook")])))
     if tag := _tag(record, strict):
-        SubElement(case, tag, type=record["verdict"], message=cause).text = story
-    said = [f"known ({Verdict.KNOWN.meaning}): {story}"] * (record["verdict"] == "known" and not tag)
+        SubElement(case, tag, type=record["verdict"], message=cause).text = details
+    said = [f"known ({Verdict.KNOWN.meaning}): {details}"] * (record["verdict"] == "known" and not tag)
     said += [f"sensitivity: {record['sensitivity']}"] if record.get("sensitivity") else []
     if said := said + ["This ran on an emulated device: it is no evidence about hardware."] * stub.emulated:
         SubElement(case, "system-out").text = "\n".join(said)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from npu_kit import view
-from npu_kit.capture.drift.float64_copies import Twins
+from npu_kit.capture.drift.float64_copies import WideCopies
 from npu_kit.capture.drift.reruns import Halfway, Rerun, Widened
 from npu_kit.capture.findings import Findings
 from npu_kit.capture.live.session import watching_into
@@ -162,15 +162,15 @@ def drift(
 
 
 def _measured(program: Program, findings: Findings) -> Drift:
-    halfway, exact = Halfway(), Widened(Twins(torch.float64, on_cpu=True))
-    value, twin = halfway.run(program)
-    slopes = halfway.slopes(twin)
-    watched = Rerun(halfway.twins).run(watching_into(findings, 1, None)(program))[0]
+    halfway, exact = Halfway(), Widened(WideCopies(torch.float64, on_cpu=True))
+    value, wide = halfway.run(program)
+    slopes = halfway.slopes(wide)
+    watched = Rerun(halfway.copies).run(watching_into(findings, 1, None)(program))[0]
     found = Drift(value, exact.run(program)[1].item(), [], findings)
     places: dict[tuple[str, str | None], Place] = {}
-    for each in halfway.charged:
+    for each in halfway.sources:
         places.setdefault((each.op, each.place.module), each.place)
-    sums = _summed(((each.op, each.place.module), slope) for each, slope in zip(halfway.charged, slopes, strict=True))
+    sums = _summed(((each.op, each.place.module), slope) for each, slope in zip(halfway.sources, slopes, strict=True))
     found.shares = [_judged(op, places[op, module], share, findings) for (op, module), share in sums.items()]
     pairs = zip(halfway.choices, exact.choices, strict=False)
     if flipped := next((call for (own, call), true in pairs if not own.equal(true)), None):
@@ -226,7 +226,9 @@ def _advice(program: Program, found: Drift) -> Advice | None:
             kept, left = [*kept, module], left - square
         if best and kept == best.modules:
             continue
-        remaining = Widened(Twins(torch.float32, on_cpu=False), set(kept)).run(program)[1].item() - found.true_value
+        remaining = (
+            Widened(WideCopies(torch.float32, on_cpu=False), set(kept)).run(program)[1].item() - found.true_value
+        )
         best = Advice(kept, remaining, len(squares))
         if abs(remaining) <= _ENOUGH * abs(found.total):
             return best

@@ -21,7 +21,7 @@ from npu_kit.ops import CATALOGUE
 from npu_kit.ops.own.primitive import Arguments, Schema
 
 
-class Twins:
+class WideCopies:
     """The copies of a program's tensors in `dtype`, on the CPU or else on each tensor's device.
 
     Autograd follows a value through the copies.
@@ -55,18 +55,18 @@ class Twins:
             return self.widened(x)
         return self._flat[x.untyped_storage()][0].as_strided(x.shape, x.stride(), x.storage_offset())
 
-    def write(self, x: Tensor, twin: Tensor) -> None:
+    def write(self, x: Tensor, wide: Tensor) -> None:
         """Store a tensor as the wide copy of `x`, which may be a view of a larger storage."""
         count, geometry = x.untyped_storage().nbytes() // x.element_size(), (x.shape, x.stride(), x.storage_offset())
         if x.is_contiguous() and x.numel() == count:
-            flat = twin.reshape(-1).contiguous()
+            flat = wide.reshape(-1).contiguous()
             flat = flat.clone() if flat.storage_offset() else flat
         else:
-            flat = self.read(x.detach().as_strided((count,), (1,), 0)).as_strided_scatter(twin, *geometry)
+            flat = self.read(x.detach().as_strided((count,), (1,), 0)).as_strided_scatter(wide, *geometry)
         self._flat[x.untyped_storage()] = flat, x.dtype
 
 
-def computed(schema: Schema, arguments: Arguments, convert: Callable[[Any], Any], real: list[Any]) -> list[Any]:
+def recompute(schema: Schema, arguments: Arguments, convert: Callable[[Any], Any], real: list[Any]) -> list[Any]:
     """Run a call again with `convert` applied to its arguments, and return its results.
 
     `real` are the program's own results. A None in the returned list means that the program's own result stands.

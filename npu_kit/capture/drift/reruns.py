@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from npu_kit.capture.drift.float64_copies import Twins, computed
+from npu_kit.capture.drift.float64_copies import WideCopies, recompute
 from npu_kit.capture.live.gradients import unobserved
 from npu_kit.capture.live.kernels import Role, role_of
-from npu_kit.capture.live.mode import Beneath
+from npu_kit.capture.live.mode import AtenCalls
 from npu_kit.capture.live.watcher import apart
 from npu_kit.capture.places import Place, Places
 from npu_kit.capture.readers.fused import FUSED_READERS
@@ -61,8 +61,8 @@ class Rerun:
     Afterwards the random streams are restored, and so is each tensor from outside that the program wrote to.
     """
 
-    def __init__(self, twins: Twins) -> None:
-        self.twins, self.unfollowed = twins, Counter[str]()
+    def __init__(self, copies: WideCopies) -> None:
+        self.copies, self.unfollowed = copies, Counter[str]()
         self._places = Places()
         self._is_within = False  # a call that is one step
         self._made: set[int] = set()  # the storages that the run itself allocated
@@ -82,7 +82,7 @@ class Rerun:
             torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"),
         ):
             try:
-                with _FusedCalls(self._call), Beneath(self._call):
+                with _FusedCalls(self._call), AtenCalls(self._call):
                     metric = program()
                 if not isinstance(metric, Tensor) or metric.numel() != 1 or not metric.is_floating_point():
                     got = (
@@ -93,7 +93,7 @@ class Rerun:
                     raise BadInput(
                         f"The metric must be a floating-point scalar tensor, not {got}. Give one as metric=."
                     )
-                return metric.item(), apart(lambda: self.twins.read(metric).reshape(()))
+                return metric.item(), apart(lambda: self.copies.read(metric).reshape(()))
             finally:
                 for x, before in reversed(self._overwritten):
                     _overwrite(x, before)
@@ -111,7 +111,7 @@ class Rerun:
             return function(*args, **kwargs)
         if (site := self._places.site(frame)[0]) is None:
             with unobserved():
-                self.unfollowed.update(["an emulated kernel"] * any(map(self.twins.has, tensors_in(args))))
+                self.unfollowed.update(["an emulated kernel"] * any(map(self.copies.has, tensors_in(args))))
             return function(*args, **kwargs)
         with unobserved():
             arguments = schema.bind(args, kwargs)
@@ -141,8 +141,8 @@ class Rerun:
             copy = x.detach().clone(memory_format=torch.contiguous_format)
             if x.untyped_storage()._cdata not in self._made:
                 self._overwritten.append((x, copy))
-            if self.twins.has(x):
-                apart(lambda: self.twins.write(copy, self.twins.read(x)))
+            if self.copies.has(x):
+                apart(lambda: self.copies.write(copy, self.copies.read(x)))
             return copy
 
         return tree_map_only(Tensor, keep, written)
@@ -153,39 +153,39 @@ class Rerun:
                 return self.follow(step)
             except Exception:  # no float64 kernel, say: its results count as given
                 self.unfollowed[step.schema.name] += 1
-        for y in filter(self.twins.has, step.results):
-            self.twins.write(y, self.twins.widened(y))
+        for y in filter(self.copies.has, step.results):
+            self.copies.write(y, self.copies.widened(y))
         return None
 
 
 class Widened(Rerun):
     """A run in which the chosen modules, or all, compute from the wide copies, and the program uses those results."""
 
-    def __init__(self, twins: Twins, modules: Container[str | None] | None = None) -> None:
-        super().__init__(twins)
+    def __init__(self, copies: WideCopies, modules: Container[str | None] | None = None) -> None:
+        super().__init__(copies)
         self._modules = modules
         self.choices: list[Tensor] = []
 
     def number(self, own: Any, x: Tensor) -> Any:
-        return apart(lambda: self.twins.read(x).item()) if self._modules is None and self.twins.has(x) else own
+        return apart(lambda: self.copies.read(x).item()) if self._modules is None and self.copies.has(x) else own
 
     @torch.no_grad()
     def follow(self, step: Step) -> None:
         is_chosen = self._modules is None or step.place.module in self._modules
         widens = step.schema.name == "_to_copy" and step.results[0].element_size() > 2  # as `logits.float()` does
-        twins = computed(step.schema, step.arguments, self.twins.read, step.results) if is_chosen or widens else None
-        for y, twin in zip(step.results, twins or step.results, strict=True):
-            if y is None or twin is None or y.shape != twin.shape or (not twins and not self.twins.has(y)):
+        copies = recompute(step.schema, step.arguments, self.copies.read, step.results) if is_chosen or widens else None
+        for y, wide in zip(step.results, copies or step.results, strict=True):
+            if y is None or wide is None or y.shape != wide.shape or (not copies and not self.copies.has(y)):
                 continue
             if y.is_floating_point():
-                self.twins.write(y, self.twins.widened(twin))
-            if twins:
-                _overwrite(y, twin)
+                self.copies.write(y, self.copies.widened(wide))
+            if copies:
+                _overwrite(y, wide)
         self.choices += _choices(step)
 
 
 @dataclass
-class Charged:
+class ErrorSource:
     """A call whose own error enters the wide copies, multiplied by `weight`."""
 
     op: str
@@ -201,35 +201,35 @@ class Halfway(Rerun):
     """
 
     def __init__(self) -> None:
-        super().__init__(Twins(torch.float64, on_cpu=True))
-        self.charged: list[Charged] = []
-        self.choices: list[tuple[Tensor, Charged]] = []
+        super().__init__(WideCopies(torch.float64, on_cpu=True))
+        self.sources: list[ErrorSource] = []
+        self.choices: list[tuple[Tensor, ErrorSource]] = []
 
     def follow(self, step: Step) -> None:
-        schema, twins, charged = step.schema, self.twins, Charged(step.schema.name, step.place)
+        schema, copies, source = step.schema, self.copies, ErrorSource(step.schema.name, step.place)
         with torch.no_grad():
-            true = computed(schema, step.arguments, twins.widened, step.results)
-        is_touched = any(map(twins.has, tensors_in(step.arguments)))
-        halfway = computed(schema, step.arguments, twins.read, step.results) if is_touched else true
+            true = recompute(schema, step.arguments, copies.widened, step.results)
+        is_touched = any(map(copies.has, tensors_in(step.arguments)))
+        halfway = recompute(schema, step.arguments, copies.read, step.results) if is_touched else true
         is_exact = True
-        for y, exact, twin in zip(step.results, true, halfway, strict=True):
-            if y is None or exact is None or not y.is_floating_point() or not y.shape == exact.shape == twin.shape:
+        for y, exact, wide in zip(step.results, true, halfway, strict=True):
+            if y is None or exact is None or not y.is_floating_point() or not y.shape == exact.shape == wide.shape:
                 continue
-            real = twins.widened(y)
-            if twin.grad_fn and is_placeholder(twin.grad_fn):
-                twin, self.unfollowed[schema.name] = twin.detach(), 1
+            real = copies.widened(y)
+            if wide.grad_fn and is_placeholder(wide.grad_fn):
+                wide, self.unfollowed[schema.name] = wide.detach(), 1
             if y.element_size() == 1:  # a cast to float8 is part of the meaning, and has no error of its own
-                twin, exact = real, real
+                wide, exact = real, real
             if (error := (real - exact).nan_to_num_(0.0, 0.0, 0.0)).any():
-                twin, is_exact = twin + charged.weight * error, False
-            if is_touched or not is_exact or twins.has(y):
-                twins.write(y, twin.double())
-        self.charged += [charged] * (not is_exact)
-        self.choices += [(indices, charged) for indices in _choices(step)]
+                wide, is_exact = wide + source.weight * error, False
+            if is_touched or not is_exact or copies.has(y):
+                copies.write(y, wide.double())
+        self.sources += [source] * (not is_exact)
+        self.choices += [(indices, source) for indices in _choices(step)]
 
     def slopes(self, metric: Tensor) -> list[float]:
-        """Return the metric's derivative by the weight of each call in `charged`."""
-        weights = [each.weight for each in self.charged]
+        """Return the metric's derivative by the weight of each call in `sources`."""
+        weights = [each.weight for each in self.sources]
         if not metric.requires_grad:
             return [0.0] * len(weights)
         found = apart(partial(torch.autograd.grad, metric, weights, materialize_grads=True))

@@ -90,7 +90,7 @@ class _Functions(TorchFunctionMode):
         return self._calls.call(Whole(reference.name, function, args, kwargs, reference), frame)
 
 
-class Beneath(TorchDispatchMode):
+class AtenCalls(TorchDispatchMode):
     """A mode that hands every ATen call on plain tensors to `handle`. Compiled code stays compiled."""
 
     supports_higher_order_operators = True
@@ -178,7 +178,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
     def start_watched(thread: threading.Thread) -> None:
         def run(run: Callable[[], None] = thread.run) -> None:
-            with functions, Beneath(handle):
+            with functions, AtenCalls(handle):
                 run()
 
         if not thread.name.startswith("npu_kit"):
@@ -203,7 +203,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
             patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
             patch.object(CompiledFxGraph, "__call__", run_compiled),
             functions,
-            Beneath(handle),
+            AtenCalls(handle),
         ):
             stack.enter_context(each)
         yield

@@ -109,18 +109,18 @@ class NonFinites:
             for y in results:
                 self._origins[y.untyped_storage()], self._blank[y.untyped_storage()] = Origin.UNWRITTEN, True
             return None
-        spoilt = [y for y in results if not is_finite(y)]
-        origin, made = self._origin(function, args, kwargs, spoilt, site, node) if spoilt else (None, None)
-        for y in results if spoilt or (function._schema.is_mutable and self._origins) else ():
+        non_finite = [y for y in results if not is_finite(y)]
+        origin, made = self._origin(function, args, kwargs, non_finite, site, node) if non_finite else (None, None)
+        for y in results if non_finite or (function._schema.is_mutable and self._origins) else ():
             storage = y.untyped_storage()
             self._blank.pop(storage, None)
-            if origin and any(y is each for each in spoilt):
+            if origin and any(y is each for each in non_finite):
                 self._origins[storage] = origin
             elif y.nbytes >= storage.nbytes():
                 self._origins.pop(storage, None)
         if made and schema.name in _LOGARITHMS and not self._findings.non_finite_inputs:
             self._logarithm = site
-        if self._logarithm and not all(map(_is_mask, spoilt)):
+        if self._logarithm and not all(map(_is_mask, non_finite)):
             self._logarithm = None
         first = self._findings.first_non_finite
         if schema.name == _SCALER and first and first.place.node:
@@ -155,7 +155,7 @@ class NonFinites:
         return 1 + (self._steps["optimizer"] or self._steps["backward"] - is_update)
 
     def _origin(
-        self, function: Any, args: Any, kwargs: dict[str, Any], spoilt: list[Tensor], site: Site, node: Any
+        self, function: Any, args: Any, kwargs: dict[str, Any], non_finite: list[Tensor], site: Site, node: Any
     ) -> tuple[Origin, NonFinite | None]:
         """Return the origin of the NaN or Inf in a call's results, and a finding if the call made the first."""
         schema = schema_of(function)
@@ -175,13 +175,13 @@ class NonFinites:
                     origins.append(self._report(x, f"{name} of {schema.name} in {site.place}"))
         if (origin := max(origins, default=None)) and origin > Origin.DELIBERATE:
             return origin, None
-        has_nan = any(y.isnan().any() for y in spoilt)
+        has_nan = any(y.isnan().any() for y in non_finite)
         found = NonFinite(
             replace(site.place, node=node and node.name()), schema.name, self._step(site), "NaN" if has_nan else "Inf"
         )
-        if site in self._of_indices and schema.name in _LOGARITHMS and all(map(_is_mask, spoilt)):
+        if site in self._of_indices and schema.name in _LOGARITHMS and all(map(_is_mask, non_finite)):
             return Origin.DELIBERATE, None
-        if not has_nan and (origin or _means_it(schema.name, arguments, finite, spoilt)):
+        if not has_nan and (origin or _is_deliberate(schema.name, arguments, finite, non_finite)):
             if not origin and site not in self._masks:
                 self._masks.add(site)
                 self._findings.deliberate_non_finite.append(found)
@@ -193,7 +193,7 @@ class NonFinites:
         return Origin.ACCOUNTED_FOR, found
 
 
-def _means_it(name: str, arguments: dict[str, Any], inputs: list[Tensor], results: list[Tensor]) -> bool:
+def _is_deliberate(name: str, arguments: dict[str, Any], inputs: list[Tensor], results: list[Tensor]) -> bool:
     """Return whether the call makes its Inf on purpose.
 
     That is so if an argument is Inf itself, or if it makes -Inf from a mask of the lowest number or from the log of a

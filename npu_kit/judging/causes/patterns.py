@@ -56,7 +56,7 @@ def _places(evidence: Evidence) -> Iterator[_Place]:
             lowest, highest = (at * len(term.sections) // length for at in (first, last))
             yield from [_Place(_Shape.SECTION, True, f"only in the {term.sections[lowest]}")] * (lowest == highest)
     if len(f.shape) > 1 and (run := _run(f, f.failed_run[0], f.failed_run[1], f.count)):
-        start, end = (_spelled(terms, np.unravel_index(at, f.shape)) for at in (run[1], f.failed_run[1]))
+        start, end = (_index_in_words(terms, np.unravel_index(at, f.shape)) for at in (run[1], f.failed_run[1]))
         words = {
             _Shape.TAIL: f"only in the last, partial tile of the tensor's memory (the tail, from {start})",
             _Shape.ONWARD: f"only beyond a size: after the first {run[1]} elements, from {start}",
@@ -65,7 +65,7 @@ def _places(evidence: Evidence) -> Iterator[_Place]:
         yield _Place(run[0], False, words[run[0]])
 
 
-def _spelled(terms: Sequence[Term], index: Sequence[np.intp]) -> str:
+def _index_in_words(terms: Sequence[Term], index: Sequence[np.intp]) -> str:
     return ", ".join(f"{term.name} {at}" for term, at in zip(terms, index, strict=True))
 
 

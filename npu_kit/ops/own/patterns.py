@@ -65,7 +65,9 @@ class Pattern:
         Raise `BadInput` if it contradicts those already there.
         """
         extra = len(shape) - len(self.axes)
-        known = ", ".join(f"{axis} = {_spell(axis, lengths)}" for axis in dict.fromkeys(self.names) if axis in lengths)
+        known = ", ".join(
+            f"{axis} = {_shown_length(axis, lengths)}" for axis in dict.fromkeys(self.names) if axis in lengths
+        )
         rest = tuple(shape)
         if extra == 0 or (extra >= -1 and ANY in self.names):
             for factor, axis in self.axes:
@@ -84,7 +86,7 @@ class Pattern:
         return None
 
 
-def _spell(axis: str, lengths: Lengths) -> object:
+def _shown_length(axis: str, lengths: Lengths) -> object:
     return lengths[axis] if axis == ANY else lengths[axis][0]
 
 

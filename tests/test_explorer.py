@@ -1,9 +1,12 @@
 """The explorer's logic and `vary`, without a browser."""
 
+import inspect
+
 import pytest
 import torch
 
 import npu_kit as nk
+from npu_kit.cases.case import Case
 from npu_kit.grids.grids import read_grid
 from npu_kit.report import style
 
@@ -133,3 +136,14 @@ def test_each_parameter_changes_what_it_names(op, parameter, keywords, changed):
 def test_vary_refuses_bad_input(parameter, over, said):
     with pytest.raises(nk.BadInput, match=said):
         nk.vary("sum", parameter, over, shape=(5,), device="cpu")
+
+
+@pytest.mark.parametrize("name", ["vary", "explore"])
+def test_signature_lists_every_keyword_of_a_case(name):
+    assert Case.model_fields.keys() - inspect.signature(getattr(nk, name)).parameters.keys() == {"settings"}
+
+
+def test_keywords_and_options_reach_each_case():
+    trend = nk.vary("softmax", "seed", [3], DTYPE="bf16", shape=(4, 5), device="cpu", backward=False, dim=0)
+    wanted = {"dtype": "bfloat16", "shape": [4, 5], "backward": False, "dim": 0, "seed": 3}
+    assert {key: trend.results[0].case[key] for key in wanted} == wanted

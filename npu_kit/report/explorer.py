@@ -1,5 +1,6 @@
 """The explorer: change a case with widgets, and see its verdict and plots follow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -17,7 +18,7 @@ from npu_kit.report.form import DEFAULT, CaseForm, control, offer, row
 from npu_kit.report.notebook import size_of
 from npu_kit.report.plots import draw
 from npu_kit.report.result_charts import overlay_of
-from npu_kit.report.vary import USUAL_SETTINGS, parameters_of, read_settings, trend_of, varied
+from npu_kit.report.vary import USUAL_SETTINGS, case_of_arguments, parameters_of, read_settings, trend_of, varied
 
 LARGEST = 2**25  # elements of an input or an intermediate: the widgets are frozen while a case runs
 _NOTHING, _WORST = "nothing", "the worst"
@@ -25,9 +26,38 @@ _OVERLAID = ("device", "dtype", "kernel", "variant")
 _Shown = tuple[Chart, str, str]  # with the figures as HTML, and the Python that gives the same
 
 
-def explore(op: str | Op = "gelu", **keywords: Any) -> "Explorer":
-    """Widgets for JupyterLab, starting from the case of these keywords of `check`."""
-    return Explorer(Case.parse(op, **keywords))
+def explore(
+    op: str | Op = "gelu",
+    *,
+    dtype: Any = None,
+    shape: Any = None,
+    values: Any = None,
+    seed: int | None = None,
+    device: str | None = None,
+    kernel: Callable[..., Any] | str | None = None,
+    variant: str | None = None,
+    backward: bool | str | None = None,
+    form: str | None = None,
+    format: Any = None,
+    layout: Any = None,
+    absent: Any = None,
+    weight_dtype: Any = None,
+    repeats: int | None = None,
+    call_history: str | None = None,
+    unused_values: str | None = None,
+    reuses: Any = None,
+    allow: Any = None,
+    require: str | None = None,
+    hf32: bool | None = None,
+    prec: float | None = None,
+    prec16: float | None = None,
+    **options: Any,
+) -> "Explorer":
+    """Return widgets for JupyterLab that run a case again whenever you change it.
+
+    The keywords describe the first case, as for `check`, and None means the default. `options` are the op's own.
+    """
+    return Explorer(case_of_arguments(locals()))
 
 
 class Explorer(VBox):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -88,17 +88,52 @@ class Trend(Outcome):
         return audit_html(self)
 
 
-def vary(op: str | Op, parameter: str, over: Iterable[float] | None = None, **keywords: Any) -> Trend:
-    """`check` the case of these keywords at each setting of one parameter.
+def vary(
+    op: str | Op,
+    parameter: str,
+    over: Iterable[float] | None = None,
+    *,
+    dtype: Any = None,
+    shape: Any = None,
+    values: Any = None,
+    seed: int | None = None,
+    device: str | None = None,
+    kernel: Callable[..., Any] | str | None = None,
+    variant: str | None = None,
+    backward: bool | str | None = None,
+    form: str | None = None,
+    format: Any = None,
+    layout: Any = None,
+    absent: Any = None,
+    weight_dtype: Any = None,
+    repeats: int | None = None,
+    call_history: str | None = None,
+    unused_values: str | None = None,
+    reuses: Any = None,
+    allow: Any = None,
+    require: str | None = None,
+    hf32: bool | None = None,
+    prec: float | None = None,
+    prec16: float | None = None,
+    **options: Any,
+) -> Trend:
+    """Check a case at each setting of one parameter, and return the results as a `Trend`.
 
     The parameter is `reduction_length`, `sequence_length`, `input_scale` (a factor on the data's range), `seed`, or an
     option or size of the op that takes a number. The first three have usual settings, for when `over` is left out.
+    The keywords describe the case, as for `check`, and None means the default. `options` are the op's own.
     """
-    case = Case.parse(op, **keywords)
+    case = case_of_arguments(locals())
     if parameter not in parameters_of(case.operator):
         raise unknown("parameter to vary", parameter, parameters_of(case.operator))
     settings = read_settings(parameter, over)
     return trend_of(parameter, settings, list(map(run_case, varied(case, parameter, settings))))
+
+
+def case_of_arguments(arguments: Mapping[str, Any]) -> Case:
+    """Return the case from the arguments of a function that takes each field of a case, and the op's `options`."""
+    fields = {name: arguments[name] for name in Case.model_fields if name != "settings"}
+    return Case.parse(**fields, **arguments["options"])
 
 
 def trend_of(parameter: str, settings: list[float], results: list[Result]) -> Trend:

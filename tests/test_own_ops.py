@@ -364,6 +364,7 @@ def test_an_op_too_large_to_judge_whole_is_refused():
         (lambda x: x * math.exp(x.mean()), {}, r"float\(\) of a tensor"),
         (lambda x: x if x.sum() > 0 else -x, {}, "`if` on a tensor"),
         (lambda x: x[x > 0], {}, "values decide the result's shape"),
+        (lambda x: x.flatten().long().bincount() * 1.0, {}, "bincount where values decide the result's shape"),
         (lambda x: x + torch.randn_like(x), {}, "randn_like, whose result is random"),
         (lambda x: F.dropout(x, 0.1), {}, "random"),
         (lambda x: x.mul_(2), {}, "writes into its input x"),

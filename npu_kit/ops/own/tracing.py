@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Formula, Shape
+from npu_kit.ops.own.primitive import schema_of
 
 MARKER = 100003  # a prime. An axis is given this length, so that it can be found again in every intermediate.
 
@@ -30,7 +31,6 @@ _KEEP_APART = {
     *("roll", "sort", "topk", "gather"),
 }
 _LOOKUPS = {"embedding", "index"}  # of which only the indices may have the axis
-_SHAPED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive")
 _EXTREMES = ("max", "min", "amax", "amin", "argmax", "argmin")
 _ESCAPES = {
     **{name: f".{name}()" for name in ("item", "tolist", "numpy", "data_ptr")},
@@ -93,11 +93,11 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         arguments, keywords = tree_map_only(Tensor, lambda x: x.to("meta"), (arguments, dict(keywords or {})))
         keywords |= {"device": torch.device("meta")} if "device" in keywords else {}
-        defaults = {parameter.name: parameter.default_value for parameter in primitive._schema.arguments}
-        step = Step(primitive, defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
+        schema = schema_of(primitive)
+        step = Step(primitive, {**schema.defaults, **dict(zip(schema.names, arguments, strict=False)), **keywords})
         if torch.Tag.nondeterministic_seeded in primitive.tags and step.arguments.get("dropout_p") != 0:
             raise BadInput(f"The budget cannot follow {step.name}, whose result is random. Make that tensor an input.")
-        if step.name in _SHAPED_BY_VALUES or (step.name == "index" and _has_mask(arguments[1])):
+        if _is_shaped_by_values(step):
             raise BadInput(f"The budget cannot follow {step.name} where values decide the result's shape. Use where.")
         if primitive is torch.ops.aten.view.dtype:
             raise BadInput("The budget cannot follow view(dtype), which reads a number's bits.")
@@ -129,8 +129,14 @@ def _tensors(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
-def _has_mask(indices: Any) -> bool:
-    return any(index.dtype is torch.bool for index in _tensors(indices))
+def _is_shaped_by_values(step: Step) -> bool:
+    """Return whether the values of a step's inputs decide the shape of its result.
+
+    torch tags each op for which they may. They do not in indexing by integers, or where `output_size` is given.
+    """
+    if step.name == "index":
+        return any(index.dtype is torch.bool for index in _tensors(step.arguments["indices"]))
+    return torch.Tag.dynamic_output_shape in step.primitive.tags and step.arguments.get("output_size") is None
 
 
 def _is_marked(length: int) -> bool:

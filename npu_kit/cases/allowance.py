@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from npu_kit.budget.score import Slack
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.tally import Figures
-from npu_kit.errors import BadInput, unknown
+from npu_kit.errors import BadInput, first_complaint, unknown
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _EXAMPLE = 'Write it as {"abs": 5e-4, "why": "a lookup table"}, with abs, rel or both.'
@@ -37,8 +37,7 @@ class Allowance(BaseModel):
         try:
             allowance = cls(**{key: str(setting) for key, setting in fields.items()})  # type: ignore[arg-type]
         except ValidationError as error:
-            first = error.errors()[0]
-            raise BadInput(f"Bad allowance: {first['loc'][0]}: {first['msg']}. {_EXAMPLE}") from None
+            raise BadInput(f"Bad allowance: {first_complaint(error)} {_EXAMPLE}") from None
         if not allowance.slack:
             raise BadInput(f"An allowance needs a bound above zero. {_EXAMPLE}")
         return allowance

@@ -95,14 +95,17 @@ def _of_docstring(kernel: Callable[..., Any]) -> Interface:
 
 def has_no_backward(outputs: Sequence[torch.Tensor]) -> bool:
     """Return whether a step that led to these outputs has no derivative. torch would find that out by raising."""
-    waiting, seen = [y.grad_fn for y in outputs], set()
+    return any(map(is_placeholder, autograd_nodes(outputs)))
+
+
+def autograd_nodes(outputs: Sequence[torch.Tensor], keep: Callable[[Any], bool] = lambda node: True) -> set[Any]:
+    """Return the autograd nodes that lead to these outputs. The search stops at each node that `keep` refuses."""
+    waiting, found = [y.grad_fn for y in outputs], set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if is_placeholder(node):
-                return True
-            seen.add(node)
+        if (node := waiting.pop()) is not None and node not in found and keep(node):
+            found.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    return found
 
 
 def is_placeholder(node: Any) -> bool:

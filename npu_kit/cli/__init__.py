@@ -63,9 +63,3 @@ def _run(arguments: list[str], *, owns_process: bool) -> None:
     except (BadInput, OSError) as error:
         print(f"npu-kit: {error}", file=sys.stderr)
         sys.exit(2)
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module 'npu_kit.cli' has no attribute {name!r}")
-    return import_module("npu_kit.cli.commands").app

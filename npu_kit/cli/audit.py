@@ -13,7 +13,7 @@ from rich.console import Console
 from typer import Option
 
 from npu_kit.cases.case import Case
-from npu_kit.cli.options import Device, Timeout, Workers, stoppable
+from npu_kit.cli.options import Device, Strict, Timeout, Workers, stoppable
 from npu_kit.dtypes import DTYPES
 from npu_kit.errors import BadInput, path_of
 from npu_kit.grids.jobs import Job
@@ -31,7 +31,6 @@ from npu_kit.runs.reporting import reporting
 
 Kernel = Annotated[str | None, Option(help="Your kernel, as module:function. By default the device's own.")]
 Settings = Annotated[list[str] | None, Option("--set", help="A key of a grid, as approximate=tanh. May be repeated.")]
-Strict = Annotated[bool, Option("--strict", help="Fail on a known issue too.")]
 Out = Annotated[Path | None, Option(help="A folder for the report, and for the scripts that reproduce failures.")]
 _KIND = "hunt"  # in run.json
 _PRINTED = 8000  # characters of a script
@@ -136,10 +135,8 @@ def audit(
     """Hunt for faults in kernels, name their causes and shrink them."""
     if kernel and len(ops or ()) != 1:
         raise BadInput("--kernel needs exactly one op, the one that it computes.")
-    shared, tier = (
-        _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed),
-        ("quick", "deep")[deep],
-    )
+    shared = _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed)
+    tier = "deep" if deep else "quick"
     planned = [(op, {"dtype": name, **shared}) for op in ops or CATALOGUE for name in dtype or DTYPES]
     jobs = [_job(op, keywords, partial(audited, keywords | {"tier": tier})) for op, keywords in planned]
     _hunt(f"{tier} audit", jobs, out, workers, JobSettings(timeout, strict))

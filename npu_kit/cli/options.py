@@ -1,4 +1,4 @@
-"""The options and the signal handling of the commands that start workers."""
+"""The options and the signal handling that several commands share."""
 
 import math
 import signal
@@ -12,8 +12,6 @@ from typer import Option
 from npu_kit.cli.summary import console
 from npu_kit.errors import BadInput
 
-MAX_WORKERS = 1024
-
 
 def _seconds(timeout: float | None) -> float | None:
     if timeout is not None and not (0 < timeout < math.inf):
@@ -22,7 +20,8 @@ def _seconds(timeout: float | None) -> float | None:
 
 
 Device = Annotated[str, Option(help="auto, npu[:N], cuda[:N], mps, xpu, cpu or emu[:a2|910a|950].")]
-Workers = Annotated[int | None, Option(min=1, max=MAX_WORKERS, help="Processes, spread over cores or cards.")]
+Workers = Annotated[int | None, Option(min=1, max=1024, help="Processes, spread over cores or cards.")]
+Strict = Annotated[bool, Option("--strict", help="Fail on a known issue too.")]
 Timeout = Annotated[
     float | None, Option(callback=_seconds, help="Time limit of a case, in seconds. By default 300, more if large.")
 ]

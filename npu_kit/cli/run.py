@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
-from npu_kit.cli.options import Timeout, Workers, stoppable
+from npu_kit.cli.options import Strict, Timeout, Workers, stoppable
 from npu_kit.cli.summary import Summary, console, progress
 from npu_kit.errors import path_of
 from npu_kit.grids.bundled import BUNDLED, find_grid, find_templates
@@ -23,8 +24,6 @@ from npu_kit.runs.folder import ensure_ours, ensure_usable, locked
 from npu_kit.runs.records import folder_of, read_records
 from npu_kit.runs.reporting import reporting, write_reports
 
-Option = typer.Option
-
 
 @leaving_no_process()
 def run(
@@ -39,7 +38,7 @@ def run(
     select: Annotated[list[str] | None, Option("--select", "-k", help="Only cases like 'glu fp16 dim=0'.")] = None,
     exclude: Annotated[list[str] | None, Option(help="Leave out cases like this.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = None,
-    strict: Annotated[bool, Option("--strict", help="A known issue fails the run too.")] = False,
+    strict: Strict = False,
     retry: Annotated[bool, Option("--retry", help="Run again the cases that did not pass last time.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Reuse no earlier result.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on `local`.")] = None,

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from npu_kit.cli.options import Strict
 from npu_kit.errors import path_of
 
 Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
 Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
 Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused or stepwise.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Fail on known issues too.")]
 
 
 def watch(

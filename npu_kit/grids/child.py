@@ -83,11 +83,6 @@ class Child:
             self._status = self._answer(seconds)
         return bool(self._pid) and self._status is None
 
-    def _signal(self, number: int) -> None:
-        if self.is_alive() and self._pid:
-            with suppress(OSError):
-                os.kill(self._pid, number)
-
     def _kill_descendants(self) -> None:
         """Kill every process below the supervisor, even those that have left the worker's process group."""
         with suppress(psutil.Error):
@@ -116,7 +111,9 @@ class Child:
 
     def hung(self, seconds: float) -> WorkerLost:
         """Ask the worker where it is stuck, and return the error that says so."""
-        self._signal(signal.SIGUSR1)
+        if self.is_alive() and self._pid:
+            with suppress(OSError):
+                os.kill(self._pid, signal.SIGUSR1)
         time.sleep(0.3)  # for it to write where it is
         return WorkerLost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_output()}")
 

@@ -47,14 +47,10 @@ def read_grid(path: Path, check_device: Callable[[str], object] = str) -> Iterat
     return itertools.chain.from_iterable(grid.cases() for grid in grids)
 
 
-def _keys_of(op: str) -> list[str]:
-    return Case.keys(find_op(op))
-
-
 def _check_keys(file: GridFile, pairs: Pairs, ops: list[str]) -> None:
     """Raise `BadInput` for a key that none of the ops has. An op ignores the keys that only other ops have."""
     distinct = dict.fromkeys(ops)
-    known = dict.fromkeys(key for op in distinct for key in _keys_of(op))
+    known = dict.fromkeys(key for op in distinct for key in Case.keys(find_op(op)))
     for name, (key, _) in pairs.items():
         if name not in known:
             raise file.error(key, unknown(f"key for {', '.join(distinct)}", key.value, known))
@@ -118,7 +114,7 @@ class _Grid:
         return axis
 
     def _axes_of(self, op: str) -> dict[str, Sequence[Node | int]]:
-        known = _keys_of(op)
+        known = Case.keys(find_op(op))
         return {name: axis for name, axis in self.axes.items() if name in known}
 
     def _value(self, item: Node | int) -> Any:

@@ -3,24 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
 
 from npu_kit.grids.bundled import bundled_template
+from npu_kit.grids.cluster import Cluster
 from npu_kit.grids.jobs import Job
-from npu_kit.grids.pool import Slot, run_jobs
+from npu_kit.grids.pool import ThisMachine, run_jobs
 from npu_kit.grids.sources import UserCode, digest, judging_code, state_of
 from npu_kit.grids.workers import Done, JobSettings, Record
 from npu_kit.runs.folder import Results
 
-
-class Place(Protocol):
-    """Where jobs run: this machine, or a cluster."""
-
-    def check_device(self, device: str) -> None: ...
-
-    def environment(self, device: str) -> dict[str, Any]: ...
-
-    def slots(self, device: str, jobs: Sequence[Job], workers: int | None, settings: JobSettings) -> Sequence[Slot]: ...
+Place = ThisMachine | Cluster  # where jobs run
 
 
 class Run:

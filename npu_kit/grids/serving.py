@@ -78,9 +78,8 @@ class Session:
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
         compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-        if compiled.get(
-            "frames"
-        ):  # torch.compile adapts to the shapes it has seen, and after eight falls back to eager
+        # torch.compile adapts to the shapes it has seen, and after eight falls back to eager.
+        if compiled.get("frames"):
             torch.compiler.reset()
             compiled.clear()
         if self._is_large:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -50,7 +51,7 @@ def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: f
     return record_of(result, script_for_crash)
 
 
-class Worker:
+class Worker(ABC):
     """A process that runs jobs, and is replaced when needed. A subclass says how to start it and send it a job."""
 
     # Slow imports, which the supervisor makes once. torch leaves the second until a first backward pass.
@@ -63,16 +64,17 @@ class Worker:
         self._cancelled = False
         self._started = 0.0
 
+    @abstractmethod
     def _start(self, child: Child) -> dict[str, Any]:
         """Start the worker's process, and return the device's environment."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
         """Run one job, and return its result and whether the process can take another job."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _disconnect(self) -> None:
-        raise NotImplementedError
+        """Close the connection to the process, if there is one."""
 
     def run(self, job: Job) -> Done:
         child = self._ready()

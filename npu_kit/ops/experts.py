@@ -181,11 +181,6 @@ class GroupedMatmul(Plain):
         return max(1, len(inputs[1]) // 8)
 
 
-def _without_renormalising(*inputs: Any, **options: Any) -> Any:
-    options["renormalise"] = False
-    return moe_gating(*inputs, **options)
-
-
 def _reversed_within(x: Tensor, experts: Tensor, num_experts: int) -> Any:
     rows, places, counts = moe_permute(x.flip(0), experts.flip(0, 1), num_experts)
     return rows, places.flip(0), counts
@@ -211,7 +206,9 @@ OPS = (
         marks_only=True,
         frozen=("bias",),
         rivals={
-            "does not renormalise the weights": _without_renormalising,
+            "does not renormalise the weights": lambda *inputs, **options: moe_gating(
+                *inputs, **options | {"renormalise": False}
+            ),
             "leaves the bias in the weights": partial(moe_gating, keeps_bias=True),
         },
         hard_cases=({"values": "integers(-2, 2)", "absent": "bias"}, {"shape": (16, 256), "k": 8, "scores": "sigmoid"}),

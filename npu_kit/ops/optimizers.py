@@ -12,19 +12,19 @@ from npu_kit.dtypes import DTYPES
 from npu_kit.ops.op import Formula, Input, Inputs, Option, Options, Plain, Shape, leading_axes
 
 
-def _adamw(
+def adamw(
     param: Tensor,
     grad: Tensor,
     mean: Tensor,
     square: Tensor,
+    lr: float = 1e-3,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    step: int = 10,
     *,
     fault: str = "",
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    step: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take a step of AdamW in place, with the `fault` of that name if one is given.
 
@@ -40,23 +40,6 @@ def _adamw(
     root = (second / of_second + eps).sqrt() if fault == "inside" else (second / of_second).sqrt() + eps
     updated = x * (1 - lr * weight_decay * (fault != "coupled")) - lr * (first / of_first) / root
     return param.copy_(updated), mean.copy_(first), square.copy_(second)
-
-
-def adamw(
-    param: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    lr: float = 1e-3,
-    beta1: float = 0.9,
-    beta2: float = 0.999,
-    eps: float = 1e-8,
-    weight_decay: float = 0.01,
-    step: int = 10,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _adamw(
-        param, grad, mean, square, lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, step=step
-    )
 
 
 class AdamW(Plain):
@@ -115,7 +98,7 @@ OPS = (
         backward_grade=None,
         written=("param", "mean", "square"),
         is_pointwise=True,
-        rivals={claim: partial(_adamw, fault=fault) for fault, claim in _FAULTS.items()},
+        rivals={claim: partial(adamw, fault=fault) for fault, claim in _FAULTS.items()},
         hard_cases=({"step": 1, "values": {"mean": "constant(0)", "square": "constant(0)"}},),
     ),
 )

@@ -16,36 +16,31 @@ from npu_kit.ops.formats import E8M0_BIAS, FORMATS, Mode, count_of, in_blocks, s
 from npu_kit.ops.op import Formula, Input, Inputs, Option, Options, Plain, Shape, one_of
 
 
-def _mx(x: Tensor, element: str, block: int, mode: Mode = "even", shift: int = 0) -> tuple[Tensor, Tensor]:
+def mx_quant(
+    x: Tensor, element: str = "e4m3", block_size: int = 32, *, mode: Mode = "even", shift: int = 0
+) -> tuple[Tensor, Tensor]:
     """Quantise `x` by MX blocks, and return the values and each block's exponent as a byte.
 
     By the OCP rule, a block's largest magnitude lands in the format's top binade, and may saturate there.
     """
     kind, wide = FORMATS[element], x.float()
-    top = in_blocks(wide, block).abs().amax(-1)
+    top = in_blocks(wide, block_size).abs().amax(-1)
     exponent = (top.frexp().exponent - 1 - kind.top_exponent + shift).masked_fill(top == 0, -E8M0_BIAS)
     exponent, is_undefined = exponent.clamp(-E8M0_BIAS, E8M0_BIAS), ~(top <= torch.finfo(torch.float32).max)
-    scaled = torch.ldexp(wide, -spread(exponent, block, x.shape[-1]))
-    scaled = unspecified(scaled, spread(is_undefined, block, x.shape[-1]))
+    scaled = torch.ldexp(wide, -spread(exponent, block_size, x.shape[-1]))
+    scaled = unspecified(scaled, spread(is_undefined, block_size, x.shape[-1]))
     biased = unspecified(top.isnan() * top.new_zeros(()) + (exponent + E8M0_BIAS), is_undefined)
     return kind.stored(scaled, mode), biased.to(torch.uint8)
 
 
-def mx_quant(x: Tensor, element: str = "e4m3", block_size: int = 32) -> tuple[Tensor, Tensor]:
-    return _mx(x, element, block_size)
-
-
-def _groups(
-    x: Tensor, element: str, size: int, mode: Mode = "even", top_of: Formula = torch.abs
+def group_quant(
+    x: Tensor, element: str = "int8", group_size: int = 128, *, mode: Mode = "even", top_of: Formula = torch.abs
 ) -> tuple[Tensor, Tensor]:
+    """Quantise `x` by groups, and return the values and each group's scale. `mode` and `top_of` serve the rivals."""
     kind, wide = FORMATS[element], x.float()
-    top = top_of(in_blocks(wide, size)).amax(-1)
+    top = top_of(in_blocks(wide, group_size)).amax(-1)
     scale = unspecified(top / kind.largest, top == 0)
-    return kind.stored(wide / spread(scale, size, x.shape[-1]), mode), scale
-
-
-def group_quant(x: Tensor, element: str = "int8", group_size: int = 128) -> tuple[Tensor, Tensor]:
-    return _groups(x, element, group_size)
+    return kind.stored(wide / spread(scale, group_size, x.shape[-1]), mode), scale
 
 
 def _swiglu(x: Tensor, weight_scale: Tensor, token_scale: Tensor, activate_left: bool) -> Tensor:
@@ -58,7 +53,7 @@ def _swiglu(x: Tensor, weight_scale: Tensor, token_scale: Tensor, activate_left:
 def dequant_swiglu_quant(
     x: Tensor, weight_scale: Tensor, token_scale: Tensor, activate_left: bool = True, mode: Mode = "even"
 ) -> tuple[Tensor, Tensor]:
-    y, scale = _groups(_swiglu(x, weight_scale, token_scale, activate_left), "int8", 0, mode)
+    y, scale = group_quant(_swiglu(x, weight_scale, token_scale, activate_left), "int8", 0, mode=mode)
     return y, scale[:, 0]
 
 
@@ -131,13 +126,9 @@ OPS = (
         options={"element": one_of("e4m3", "e5m2", "e2m1"), "block_size": Option(32, (64,), PositiveInt)},
         backward_grade=None,
         rivals={
+            **{claim: partial(mx_quant, mode=mode) for claim, mode in _MODES.items()},
             **{
-                claim: lambda x, element, block_size, m=m: _mx(x, element, block_size, m) for claim, m in _MODES.items()
-            },
-            **{
-                f"has the shared exponent off by one: it is too {word}": (
-                    lambda x, element, block_size, by=by: _mx(x, element, block_size, shift=by)
-                )
+                f"has the shared exponent off by one: it is too {word}": (partial(mx_quant, shift=by))
                 for word, by in (("large", 1), ("small", -1))
             },
             _NIBBLES: partial(_swapped_nibbles, mx_quant),
@@ -152,13 +143,8 @@ OPS = (
         options={"element": one_of("int8", "int4", "e4m3"), "group_size": Option(128, (32,), PositiveInt)},
         backward_grade=None,
         rivals={
-            **{
-                claim: lambda x, element, group_size, m=m: _groups(x, element, group_size, m)
-                for claim, m in _MODES.items()
-            },
-            "takes the scale from the signed maximum, without abs": (
-                lambda x, element, group_size: _groups(x, element, group_size, top_of=torch.clone)
-            ),
+            **{claim: partial(group_quant, mode=mode) for claim, mode in _MODES.items()},
+            "takes the scale from the signed maximum, without abs": (partial(group_quant, top_of=torch.clone)),
             _NIBBLES: partial(_swapped_nibbles, group_quant),
         },
         hard_cases=({"values": "normal(0, 1) with (3000)"}, {"values": "uniform(-2, -1)"}),

@@ -29,10 +29,8 @@ class Branch:
     def add_counts(self, modules: Mapping[str, Mapping[str, Any]]) -> None:
         for module, counts in modules.items():
             for branch in self.path_to(module):
-                branch.covered, branch.left_out = (
-                    branch.covered + counts["covered"],
-                    branch.left_out + counts["left_out"],
-                )
+                branch.covered += counts["covered"]
+                branch.left_out += counts["left_out"]
                 if "drift" in counts:
                     branch.drift = (branch.drift or 0) + float(counts["drift"])
 

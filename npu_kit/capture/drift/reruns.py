@@ -78,9 +78,7 @@ class Rerun:
         """Run the program, and return its metric and the wide copy of that metric."""
         accelerator = torch.accelerator.current_accelerator()
         devices = range(torch.accelerator.device_count()) if accelerator else []
-        with (
-            torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"),
-        ):
+        with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
             try:
                 with _FusedCalls(self._call), AtenCalls(self._call):
                     metric = program()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from npu_kit.cases.interface import autograd_nodes
 from npu_kit.dtypes import bits_of
 from npu_kit.reading.reading import Arrange, unchanged
 
@@ -150,12 +151,7 @@ def _exits(returned: Sequence[Any], first_node: int) -> dict[Edge, tuple[int, Ar
 
 def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
     """Return the nodes that a call added to the graph, except its casts: gradients are read on their inner side."""
-    waiting, found = [y.grad_fn for y in returned], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and first_node <= node._sequence_nr() < 2**63:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    found = autograd_nodes(returned, lambda node: first_node <= node._sequence_nr() < 2**63)
     return {node for node in found if node.name() != "ToCopyBackward0"}
 
 

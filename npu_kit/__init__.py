@@ -25,22 +25,6 @@ _PUBLIC = {  # imported on first use, so that the pytest plugin costs an unrelat
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)
 
-# A result shows itself, and a run ends in a report. This is where those upper layers get the views that do it.
-VIEWS = {
-    "plot": "report.plots:plot_result",
-    "html": "report.display:outcome_html",
-    "sketch": "report.sketch:sketch_of_result",
-    "script": "hunt.script:reproducer",
-    "loss": "report.loss:plot_loss",
-    "drift": "report.shares:plot_shares",
-    "report": "report.page:write_report",
-}
-
-
-def view(kind: str) -> Any:
-    module, _, name = VIEWS[kind].partition(":")
-    return getattr(import_module(f"npu_kit.{module}"), name)
-
 
 def __getattr__(name: str) -> Any:
     if name in ("ops", "report", "rules", "zoo"):

@@ -1,7 +1,9 @@
 """The errors that npu_kit raises on purpose."""
 
 import os
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,27 @@ class NoRoom(Unsupported):
 
 class DeviceLost(RuntimeError):
     """The device has stopped running kernels, and only a new process gets it back."""
+
+
+class InternalError(RuntimeError):
+    """npu_kit's own code failed. This says nothing about the kernel."""
+
+
+@contextmanager
+def own_code() -> Iterator[None]:
+    """Raise `InternalError` for an unforeseen exception in this block, so that nobody takes it for the kernel's."""
+    try:
+        yield
+    except (BadInput, Unsupported, DeviceLost, InternalError):
+        raise
+    except Exception as error:
+        if type(error).__name__.endswith("MemoryError"):  # torch's own class, too
+            raise NoRoom(f"The case does not fit in memory: {error}") from error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise InternalError(
+            f"npu_kit itself failed, and this says nothing about the kernel. {type(error).__name__} in "
+            f"{Path(place.filename).name}, line {place.lineno}: {error}"
+        ) from error
 
 
 def why_torch_npu_fails(error: BaseException) -> str:

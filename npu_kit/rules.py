@@ -138,9 +138,8 @@ class OtherRules:
     The golden value is our float64 result, rounded to the dtype where a rule wants that.
     """
 
-    def __init__(self, prec: float, prec16: float, *, op: str = "", always: bool = True) -> None:
-        """Take the tolerances of `assertRtolEqual`. Unless `always` is set, the rules apply only to a failure."""
-        self._precs, self.always = (prec, prec16), always
+    def __init__(self, prec: float, prec16: float, *, op: str = "") -> None:
+        self._precs = prec, prec16
         self._within_one = op in _MSPROBE_QUANTISERS
         self._counts: dict[str, _Counts] = {}
         self._apply = True

@@ -2,16 +2,17 @@
 
 import torch
 
-from npu_kit.budget.reference import PIECE, parts, plan
-from npu_kit.cases.call import Call
+from npu_kit.budget.reference import PIECE
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
+from npu_kit.core.pieces import parts, plan
 from npu_kit.judging.assessment import BudgetSettings, problem_of
 
 DTYPES = ("float32", "float16", "bfloat16")
 
 
 def drawn(op, **keywords):
-    return Call.draw(Case.parse(op, **keywords))
+    return drawn_call(Case.parse(op, **keywords))
 
 
 def truth_of(call, *, piece=PIECE, require=None):

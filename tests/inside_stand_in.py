@@ -18,7 +18,7 @@ import npu_kit as nk
 from npu_kit.ascend.limits import FUSED
 from npu_kit.ascend.npu_kernels import NPU_KERNELS
 from npu_kit.ascend.stand_in.state import PLAIN_CALLS, SWITCHES
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 
 ASSERTS = testcase.TestCase()
@@ -414,7 +414,7 @@ def test_decorators_multiply_and_skip_tests():
 def test_watch_reads_an_inference_call_as_the_case_that_made_it(op, options):
     program = {"torch": torch, "torch_npu": torch_npu, "Any": object}
     exec(inspect.getsource(NPU_KERNELS[FUSED[op]]), program)  # watch passes over calls that npu_kit's own files make
-    call = Call.draw(Case.parse(op, dtype="bfloat16", **options))
+    call = drawn_call(Case.parse(op, dtype="bfloat16", **options))
     inputs = [x.npu() for x in call.inputs]
     with nk.watch(quiet=True) as found:
         program[FUSED[op]](*inputs, **call.options)

@@ -19,8 +19,8 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import LAYOUTS
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.lengths import lengths_of
-from npu_kit.hunt.script import reproducer
 from npu_kit.ops import CATALOGUE
+from npu_kit.reproducers.script import reproducer
 from npu_kit.zoo import specimens
 
 pytestmark = pytest.mark.slow

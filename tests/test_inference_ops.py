@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import npu_kit as nk
 from npu_kit.ascend.limits import FUSED
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.ops import CATALOGUE
@@ -138,14 +138,14 @@ def changed(x, index, value):
     ],
 )
 def test_malformed_input_is_refused_with_its_cause(op, position, change, words):
-    inputs = list(Call.draw(Case.parse(op)).inputs)
+    inputs = list(drawn_call(Case.parse(op)).inputs)
     inputs[position] = change(inputs[position])
     with pytest.raises(nk.BadInput, match=words):
         nk.check(op, inputs=inputs, device="cpu")
 
 
 def test_unused_entries_of_a_block_table_and_an_empty_sequence_are_legal():
-    q, k, v, table, lengths = Call.draw(Case.parse("paged_attention", unused_values="constant(nan)")).inputs
+    q, k, v, table, lengths = drawn_call(Case.parse("paged_attention", unused_values="constant(nan)")).inputs
     assert k.isnan().any()
     inputs = [q, k, v, changed(table, (2, slice(1, None)), -1), changed(lengths, 1, 0)]
     assert nk.check("paged_attention", inputs=inputs, device="cpu").verdict == "pass"

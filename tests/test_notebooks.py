@@ -79,7 +79,7 @@ def test_a_wrong_kernel_turns_a_notebook_red_under_nbval(tmp_path):
     startup = tmp_path / "ipython" / "profile_default" / "startup"
     startup.mkdir(parents=True)
     (startup / "fault.py").write_text(
-        "import npu_kit.judging.checking\nnpu_kit.judging.checking.kernel_for = lambda *_: lambda x: x.abs()\n"
+        "import npu_kit.devices.launch\nnpu_kit.devices.launch._kernel_for = lambda *_: lambda x: x.abs()\n"
     )
     nbformat.write(read(FOLDER / "relu.ipynb"), tmp_path / "relu.ipynb")
     done = subprocess.run(

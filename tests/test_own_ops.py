@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from core_helpers import DTYPES, as_list, drawn, is_cut, run, truth_of
 
 import npu_kit as nk
-from npu_kit.cases.call import Observed
+from npu_kit.core.records import Observed
 from npu_kit.judging.assessment import BudgetSettings, assess
 from npu_kit.ops import OWN_OPS
 

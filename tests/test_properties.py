@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import view_for
 from npu_kit.cases.parsing import FORMATS, LAYOUTS, parse_shape
@@ -144,8 +144,10 @@ def test_a_case_survives_being_sent_as_strings(case):
 
 @given(seeds)
 def test_each_input_has_a_stream_of_its_own(seed):
-    whole = Call.draw(Case.parse("add_rms_norm", shape=(2, 3), seed=seed, values="normal(0, 1)"))
-    other = Call.draw(Case.parse("add_rms_norm", shape=(2, 3), seed=seed, values={"x": "constant(1)"}, absent="weight"))
+    whole = drawn_call(Case.parse("add_rms_norm", shape=(2, 3), seed=seed, values="normal(0, 1)"))
+    other = drawn_call(
+        Case.parse("add_rms_norm", shape=(2, 3), seed=seed, values={"x": "constant(1)"}, absent="weight")
+    )
     assert torch.equal(whole.inputs[1], other.inputs[1])
     assert torch.equal(whole.grad_outputs[0], other.grad_outputs[0])
     assert not torch.equal(*whole.inputs[:2])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from core_helpers import drawn, run, truth_of
 
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import given_call
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import BadInput
 from npu_kit.ops import CATALOGUE
@@ -69,9 +69,9 @@ def gru(x, h, w_ih, w_hh):
 def assert_agrees(op, inputs, exact, options):
     """`exact` maps each floating-point input, as a flat list, to all the outputs as one flat list."""
     tensors = [x if x is None or isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float32) for x in inputs]
-    shapes = Call.of(op, tensors, options).output_shapes
+    shapes = given_call(op, tensors, options).output_shapes
     upstream = [torch.linspace(1, 2, torch.Size(shape).numel()).view(shape) for shape in shapes]
-    values, _ = truth_of(Call.of(op, tensors, options, upstream))
+    values, _ = truth_of(given_call(op, tensors, options, upstream))
     floats = [x for x in tensors if x is not None and x.is_floating_point()]
     point, weights = [[mp.mpf(v) for v in x.flatten().tolist()] for x in floats], flat(upstream)
 
@@ -112,7 +112,7 @@ def test_activations_keep_their_relative_accuracy_in_the_tails(op, options, exac
 
 
 def test_gelu_where_torchs_float64_kernel_gives_zero():
-    (y, _), _ = truth_of(Call.of("gelu", [torch.tensor([-5.5, -9])], {}))
+    (y, _), _ = truth_of(given_call("gelu", [torch.tensor([-5.5, -9])], {}))
     assert y.tolist() == pytest.approx([-1.044e-7, -1.016e-18], rel=1e-3, abs=0)
 
 
@@ -164,7 +164,7 @@ def test_hard_points_agree_with_mpmath(op):
 
 
 def test_dynamic_quant_rounds_to_nearest_over_127_levels():
-    (levels, scale, _), _ = truth_of(Call.of("dynamic_quant", [torch.tensor([[254, -127.2, 0.9, 1.1, -254]])], {}))
+    (levels, scale, _), _ = truth_of(given_call("dynamic_quant", [torch.tensor([[254, -127.2, 0.9, 1.1, -254]])], {}))
     assert levels.tolist() == [[127, -64, 0, 1, -127]]
     assert scale.tolist() == [2]
 

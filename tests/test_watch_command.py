@@ -18,7 +18,7 @@ import npu_kit as nk
 from npu_kit.capture import saved
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.ops import CATALOGUE
@@ -188,7 +188,7 @@ def test_kernel_error_in_a_replay_is_saved_with_its_inputs(tmp_path, monkeypatch
 @settings(max_examples=40)
 @given(st.sampled_from(sorted(CATALOGUE)), st.sampled_from(["float32", "float16", "bfloat16"]), st.booleans())
 def test_any_call_is_read_back_as_it_was_saved(tmp_path_factory, op, dtype, backward):
-    drawn = Call.draw(Case.parse(op, dtype=dtype, backward=backward))
+    drawn = drawn_call(Case.parse(op, dtype=dtype, backward=backward))
     inputs, outputs = list(drawn.inputs), [torch.randn(shape) for shape in drawn.output_shapes]
     grads = drawn.grad_outputs
     before = Recorded(op, drawn.options, inputs, outputs, grads, grads and [inputs[0]] + [None] * (len(inputs) - 1))

@@ -18,8 +18,8 @@ from npu_kit.ascend import limits
 from npu_kit.ascend.chips import Chip, chip_of
 from npu_kit.ascend.fallbacks import noticing_fallbacks
 from npu_kit.ascend.npu_kernels import NPU_KERNELS
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend, Kernel, unit_of
 from npu_kit.errors import DeviceLost, NoRoom, Unsupported
 

@@ -7,8 +7,8 @@ import torch
 
 from npu_kit.ascend.chips import Chip
 from npu_kit.ascend.formats import BASE_OF, FRACTAL_NZ
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.dtypes import DTYPES, dtype_name
 from npu_kit.errors import Unsupported
 

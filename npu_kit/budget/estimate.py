@@ -53,7 +53,7 @@ class Arithmetic:
     dtype: torch.dtype = torch.float32  # of the case
     inputs: Rounding = Rounding.NONE  # autocast rounds them on the way in
     rows: float = math.inf  # of the call. Its results' rms may be larger the fewer they are
-    is_users: bool = False  # a user's formula sees real dtypes. The catalogue's see float64
+    sees_dtypes: bool = False  # a user's formula sees real dtypes. The catalogue's see float64
     as_written: bool = False  # each step rounds to its own dtype, whatever `step` says
     rounds_inside: bool = False  # so do the steps within one ATen call, to the dtype of its operands
     inside: torch.dtype | None = None  # that dtype, while such a call is followed

@@ -75,7 +75,7 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
         name in _UNDECLARED_VIEWS
         and isinstance(x := arguments[0], BudgetTensor)
         and x.arithmetic
-        and x.arithmetic.is_users
+        and x.arithmetic.sees_dtypes
     )
     if is_alias or (primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten"):
         return _view(primitive, name, arguments, keywords)
@@ -115,7 +115,7 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
         is_whole = result.value.equal(result.value.round().to(rounds.step).double())  # as in (1 - mask) * lowest
         result = Estimate(result.value) if is_whole else result
     common, sources = None, Sources()
-    if rounds.is_users:
+    if rounds.sees_dtypes:
         common = correlation.carry(name, rounds, unwrapped, [getattr(x, "common", None) for x in arguments], result)
         sources = reduce(Sources.least, map(_sources, operands), sources)
 
@@ -184,7 +184,7 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
     view = x.viewed_like(shaped)
     if name == "t" and x.common and x.dim() == 2:
         view.common = x.common.transposed()
-    if name == "expand" and x.arithmetic and x.arithmetic.is_users:
+    if name == "expand" and x.arithmetic and x.arithmetic.sees_dtypes:
         rounds = x.arithmetic.for_dtype(x.dtype)
         view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)
         x.memory.sources = _sources(x)
@@ -198,7 +198,7 @@ def _as_bits(x: BudgetTensor, dtype: torch.dtype) -> Any:
         return BudgetTensor(movement.reinterpreted(source.estimate, source.dtype, dtype), source.arithmetic, dtype)
 
     bits = read(x, dtype)
-    if x.arithmetic and not x.arithmetic.is_users:
+    if x.arithmetic and not x.arithmetic.sees_dtypes:
         return bits if dtype.is_floating_point or bits.estimate.variance is not None else bits.estimate.value
     bits.memory.echoes.append(lambda: x.take_over(read(bits, x.dtype)))
     x.memory.echoes.append(lambda: bits.take_over(read(x, dtype)))

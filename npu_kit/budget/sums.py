@@ -53,7 +53,9 @@ def with_shared(
     terms are themselves sums, of so many.
     """
     alike = torch.where(result_square > 1e-8 * squares, result_square / squares, count)
-    if arithmetic and arithmetic.is_users:  # where most channels have a mean, one without has it in parts that cancel
+    if (
+        arithmetic and arithmetic.sees_dtypes
+    ):  # where most channels have a mean, one without has it in parts that cancel
         alike = alike.clamp_min(alike.median())
     shared = _SHARED_IN_A_SCALAR if (arithmetic or each) and alike.numel() == 1 else SHARED
     shared = shared * each / (1 + shared * (each - 1)) if each and alike.numel() == 1 else shared

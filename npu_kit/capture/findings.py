@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
 from npu_kit.errors import path_of
-from npu_kit.hunt.script import reproducer
 from npu_kit.judging.known import known_issues
 from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, overall_verdict, percent
+from npu_kit.reproducers.script import reproducer
 from npu_kit.runs.folder import append_result, ensure_usable, free_path, locked, read_about, write_results
 from npu_kit.runs.records import Record, read_records, record_of
 from npu_kit.runs.reporting import reporting
@@ -91,7 +91,7 @@ def _rank(result: Result) -> tuple[int, float]:
 
 
 class Findings(Outcome):
-    """`calls` is ranked, worst first. With a folder, each verdict is written as soon as it is reached."""
+    """The verdicts on a program's calls. With a folder, each is written as soon as it is reached."""
 
     def __init__(
         self,
@@ -118,6 +118,7 @@ class Findings(Outcome):
 
     @property
     def calls(self) -> list[Finding]:
+        """The distinct calls, the worst first."""
         return sorted(self._found, key=lambda finding: _rank(finding.result))
 
     @property
@@ -130,7 +131,7 @@ class Findings(Outcome):
 
     @property
     def coverage(self) -> float:
-        """Of the calls that compute floating-point values, the share whose kind was judged."""
+        """The share of the calls that compute floating-point values, and whose kind was judged."""
         return self._covered / max(self._covered + self.not_covered.total(), 1)
 
     @property
@@ -150,7 +151,7 @@ class Findings(Outcome):
 
     @property
     def doubts(self) -> list[str]:
-        """Why the whole is no pass, even if every call that was judged is one."""
+        """The reasons why the whole is no pass, even if every call that was judged is one."""
         doubts = [f"A call could not be watched: {words}" for words in self.mishaps]
         if names := self.non_finite_inputs:
             doubts.append(f"There already is NaN or Inf in {', '.join(names[:3])}{', ...' * (len(names) > 3)}.")
@@ -214,16 +215,17 @@ class Findings(Outcome):
             lines.append("not covered: " + ", ".join(left_out))
         return "\n".join(lines)
 
-    def verdict_on(self, recorded: Recorded, seed: int) -> tuple[Result, Recorded]:
-        """Replayed on `device` if there is one. A user's own kernel cannot be."""
-        if self.device and (isinstance(recorded.op, str) or recorded.op.is_one_call):
-            return recorded.replay(self.device)
-        return recorded.judge(None if self._whole else seed), recorded
+    def verdict_on(self, recorded: Recorded, seed: int, **changes: Any) -> tuple[Result, Recorded]:
+        """Judge a call, or replay it on `device` if there is one. `changes` are fields of the `Policy`."""
+        if self.device and not recorded.has_own_kernel:
+            return recorded.replay(self.device, **changes)
+        return recorded.judge(None if self._whole else seed, **changes), recorded
 
     def judge(self, finding: Finding, recorded: Recorded) -> None:
         self.add(finding, *self.verdict_on(recorded, finding.judged))
 
     def add(self, finding: Finding, result: Result, recorded: Recorded | None = None) -> None:
+        """Count one more result of a call. Keep and save it if it is the worst so far."""
         if finding.judged and _order_of_repeats(result) >= _order_of_repeats(finding.result):
             finding.judged += 1
             return
@@ -236,9 +238,8 @@ class Findings(Outcome):
             self._save(finding, recorded)
         finding.record = record_of(result, partial(_reproducer, finding))
         self._points[result.passed] += sum(len(points.z) for points in result.points.values())
-        if self._points[result.passed] > _KEPT_POINTS:
-            result.points = {}
-        result.evidence = result.launch = None
+        points = result.points if self._points[result.passed] <= _KEPT_POINTS else {}
+        finding.result = replace(result.without_tensors(), points=points)
         if self.out and is_news:  # the program may yet crash
             append_result(self.out, self._record(finding))
 
@@ -259,7 +260,7 @@ class Findings(Outcome):
         finding.saved = path
 
     def save_first(self, recorded: Recorded, place: Place) -> Path | None:
-        """The call that first made NaN or Inf."""
+        """Save the call that first made NaN or Inf."""
         if not self.out:
             return None
         save(path := free_path(self.out / CALLS / f"0000-first_non_finite{SUFFIX}"), recorded, place)
@@ -292,7 +293,7 @@ class Findings(Outcome):
 
     @contextmanager
     def gathering(self, sources: Collection[Path] = ()) -> Iterator[None]:
-        """Holds the folder, and ends with a report. `sources` are the files that are judged, unless a program is."""
+        """Lock the folder, and end with a report. `sources` are the files that are judged, unless a program is."""
         if self.device:
             find_backend(self.device)
         list(known_issues())  # a bad file is reported now, and not once for every call
@@ -318,12 +319,12 @@ class Findings(Outcome):
 
 
 def _reproducer(finding: Finding, result: Result) -> str | None:
-    """Without a launch there is none: the case's keywords would draw other inputs."""
+    """Return a script for the call, or None without a launch: the case's keywords would draw other inputs."""
     return reproducer(result, saved=finding.saved) if result.launch else None
 
 
 def _remove_calls_saved_by(command: str | None, out: Path) -> None:
-    """A command replaces its own earlier findings. Any other saved call may be the only copy."""
+    """Remove the calls that an earlier run of this command saved. Any other saved call may be the only copy."""
     about = read_about(out)
     if command and about.get("by") == command and (out / "results.jsonl").exists():
         for name in filter(None, [about.get("first_non_finite"), *(r.get("saved") for r in read_records(out))]):
@@ -331,6 +332,6 @@ def _remove_calls_saved_by(command: str | None, out: Path) -> None:
 
 
 def _order_of_repeats(result: Result) -> tuple[int, bool, float]:
-    """Among passes, one with a backward pass says more."""
+    """Rank the results of one call, the worst first. Among passes, one with a backward pass says more."""
     severity, score = _rank(result)
     return severity, result.passed and "backward" not in result.required, score

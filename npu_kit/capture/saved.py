@@ -14,6 +14,7 @@ from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.dtypes import bits_of
 from npu_kit.errors import BadInput, first_complaint, path_of
+from npu_kit.judging.judge import VERDICT_OF, incident_of
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.op import Grade
@@ -48,11 +49,11 @@ class _Header(BaseModel):
     place: Place
 
 
-_SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "is_split", "notes", "imposed")
+_SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", "is_split", "notes")
 
 
 def _keys(op: str | Primitive, options: dict[str, Any]) -> dict[str, list[str]]:
-    """For each list of tensors in a `Recorded`, their names in the file."""
+    """Return, for each list of tensors in a `Recorded`, their names in the file."""
     found = CATALOGUE[op] if isinstance(op, str) else op
     inputs, outputs = found.names(found.settings(options)), found.output_names
     groups = {"input": inputs, "output": outputs, "grad_output": outputs, "grad_input": inputs}
@@ -60,9 +61,13 @@ def _keys(op: str | Primitive, options: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def save(path: Path, recorded: Recorded, place: Place) -> None:
-    fields: dict[str, Any] = {key: getattr(recorded, key) for key in _SHARED_FIELDS} | {
+    """Write a call to a file. A crash never leaves half of one."""
+    fields: dict[str, Any] = {key: getattr(recorded, key) for key in _SHARED_FIELDS}
+    incidents = [(VERDICT_OF[incident.kind], incident.words) for incident in recorded.incidents]
+    fields |= {
         "format_version": 1,
         "place": place,
+        "imposed": min(incidents, key=lambda pair: pair[0].rank, default=None),
     }
     if isinstance(op := recorded.op, Primitive):
         fields |= {"format_version": 2, "op": repr(op), "options": op.description()}
@@ -84,6 +89,7 @@ def save(path: Path, recorded: Recorded, place: Place) -> None:
 
 
 def load(path: Path) -> tuple[Recorded, Place]:
+    """Read a saved call. Raise `BadInput` if the file is none, or is damaged."""
     try:
         with safe_open(path, "pt") as file:
             header = _header_of(file.metadata() or {})
@@ -99,7 +105,7 @@ def load(path: Path) -> tuple[Recorded, Place]:
         if not (present["outputs"] or header.imposed) or (present["grad_inputs"] and not present["grad_outputs"]):
             raise BadInput("It lacks the outputs, or the gradients that arrived at them.")
         present |= {"inputs": groups["inputs"], "outputs": present["outputs"] or []}
-        recorded = Recorded(**fields, **present)
+        recorded = Recorded(**fields, **present, incidents=[incident_of(*header.imposed)] if header.imposed else [])
         recorded.call  # noqa: B018  (it raises unless the tensors fit)
     except (OSError, SafetensorError, BadInput) as error:
         raise BadInput(f"Cannot read the saved call {path}: {error}") from None

@@ -29,7 +29,8 @@ from npu_kit.cases.parsing import (
     parse_shape,
     per_input,
 )
-from npu_kit.dtypes import DTYPES, parse_dtype
+from npu_kit.core.records import Call
+from npu_kit.dtypes import DTYPES, dtype_name, parse_dtype
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops import CATALOGUE, Op, find_op
 from npu_kit.ops.importing import import_named, name_of
@@ -37,7 +38,7 @@ from npu_kit.ops.op import Grade, Input, Shape
 
 
 class Case(BaseModel):
-    """Make one with `Case.parse`. docs/grids.md explains each field."""
+    """The parsed keywords of one check. Make one with `Case.parse`. docs/grids.md explains each field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -71,15 +72,24 @@ class Case(BaseModel):
         return [*(name for name in cls.model_fields if name != "settings"), *op.options, *op.sizes]
 
     @classmethod
+    def keywords_among(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords of a case that were given to a public function. `arguments` are its `locals()`."""
+        return {
+            key: value
+            for key, value in arguments.items()
+            if key in cls.model_fields.keys() - {"op"} and value is not None
+        }
+
+    @classmethod
     def parse(cls, op: str | Op, **keywords: Any) -> Case:
-        """Raises `BadInput` for anything that could not run anywhere. None means the default."""
+        """Parse the keywords. None means the default. Raise `BadInput` for a case that could not run anywhere."""
         case = cls.parse_for_tensors(op, **keywords)
         case._check_inputs()
         return case
 
     @classmethod
     def parse_for_tensors(cls, op: str | Op, **keywords: Any) -> Case:
-        """For a case whose tensors are given, so that the sizes that would shape drawn ones need not fit."""
+        """Parse the keywords of a case whose tensors are given. The sizes that would shape drawn ones need not fit."""
         found = find_op(op)
         given = lower_keys(keywords)
         for name in given:
@@ -93,9 +103,9 @@ class Case(BaseModel):
         }
         settings = found.settings({name: given.pop(name) for name in list(given) if name not in cls.model_fields})
         is_listed = CATALOGUE.get(found.name) is found
-        spelled = op.strip() if isinstance(op, str) and ":" in op else found.name if is_listed else found
+        named = op.strip() if isinstance(op, str) and ":" in op else found.name if is_listed else found
         try:
-            case = cls(op=spelled, settings=settings, **{"shape": found.shape, "dtype": found.dtype, **given})
+            case = cls(op=named, settings=settings, **{"shape": found.shape, "dtype": found.dtype, **given})
         except ValidationError as error:
             first = error.errors()[0]
             cause = first.get("ctx", {}).get("error")
@@ -103,8 +113,23 @@ class Case(BaseModel):
         case._check_kernel()
         return case
 
+    @classmethod
+    def of_call(cls, op: str | Op, call: Call, **keywords: Any) -> Case:
+        """Return the case that describes given tensors. Raise `BadInput` if a keyword contradicts them."""
+        first = call.inputs[0]
+        dtype = dtype_name(first.dtype if first.dtype in DTYPES.values() else call.dtype)
+        given = {key: value for key, value in keywords.items() if value is not None}
+        described = {"shape": tuple(first.shape), "dtype": dtype}
+        case = cls.parse_for_tensors(op, **{"backward": bool(call.grad_outputs)} | described | given)
+        for key, actual in described.items():
+            if (asked := getattr(case, key)) != actual:
+                raise BadInput(f"{key}={asked} contradicts the inputs: {call.names[0]} has the {key} {actual}.")
+        if call.grad_outputs and not case.backward:
+            raise BadInput("backward=False contradicts the gradients that are given.")
+        return case
+
     def _check_kernel(self) -> None:
-        """The case's options would silently replace those that `functools.partial` has bound."""
+        """Refuse a kernel with an option that `functools.partial` has bound, if the case would replace it."""
         kernel = import_named(self.kernel) if isinstance(self.kernel, str) else self.kernel
         for name, bound in interface_of(kernel).bound.items() if isinstance(kernel, partial) else ():
             if name in self.options and self.operator.options[name].parse(name, bound) != self.options[name]:
@@ -130,7 +155,7 @@ class Case(BaseModel):
             self.operator.expect(fits, f"its output cannot replace its input {spec.name}")
 
     def check_names(self) -> None:
-        """Of the inputs that the case speaks of."""
+        """Raise `BadInput` if `reuses` or `form` names an input that the op lacks."""
         names = [name.lower() for name in self.operator.names(self.options)]
         for name in filter(None, (*self.reuses, self.form.partition(":")[2])):
             if name not in names:
@@ -146,6 +171,11 @@ class Case(BaseModel):
     @property
     def has_backward(self) -> bool:
         return self.form == "plain" or (self.form == "inplace" and self.format is None)
+
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the op holds a caller's own tensors, which no keywords could draw again."""
+        return self.operator.is_from_call and not isinstance(self.op, str)
 
     @property
     def needs_roles(self) -> bool:
@@ -198,7 +228,7 @@ class Case(BaseModel):
         return spec.dtype or DTYPES[own or self.dtype]
 
     def setting_for(self, key: Literal["values", "format", "layout"], name: str, role: str) -> Any:
-        """The setting by the input's name, else by its role, else for `all`. None if there is none."""
+        """Return the setting by the input's name, else by its role, else for `all`. It is None if there is none."""
         setting = getattr(self, key)
         if isinstance(setting, dict):
             keys = (name.lower(), role) if role in ("given", "table", "grad", "out") else (name.lower(), role, "all")
@@ -208,7 +238,7 @@ class Case(BaseModel):
         )
 
     def keywords(self, *, brief: bool = False) -> dict[str, Any]:
-        """As plain data that `parse` reads back. `brief` leaves out defaults, other than dtype and shape."""
+        """Return the case as plain data that `parse` reads. `brief` leaves out defaults, other than dtype and shape."""
         op = self.operator
         defaults = {name: field.default for name, field in type(self).model_fields.items()} | op.settings({})
         flat = {name: getattr(self, name) for name in type(self).model_fields if name != "settings"} | self.settings
@@ -225,10 +255,11 @@ class Case(BaseModel):
         return self.keywords(brief=True)
 
     def changed(self, **changes: Any) -> Case:
+        """Return another case, with these keywords changed."""
         return Case.parse(**{**self._brief, "op": self.op, "kernel": self.kernel, **changes})
 
     def __eq__(self, other: object) -> bool:
-        """By the fields alone: pydantic would also compare the cached tensors."""
+        """Compare the fields alone: pydantic would also compare the cached tensors."""
         return isinstance(other, Case) and all(getattr(self, k) == getattr(other, k) for k in Case.model_fields)
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import PIECE, Problem, evaluate
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import parse_shape
 from npu_kit.cases.values import parse_values
@@ -204,6 +204,6 @@ def _try_budget(op: OwnOp) -> None:
     """So that a step which the budget cannot follow is an error now. For a large default, the first check tells."""
     case = Case.parse(op)
     if op.work(case.placeholders, case.options) <= 8 * PIECE:
-        call = Call.draw(case)
-        formula, steps = partial(op.for_budget(op.formula), **call.options), Arithmetic(is_users=True)
+        call = drawn_call(case)
+        formula, steps = partial(op.for_budget(op.formula), **call.options), Arithmetic(sees_dtypes=True)
         evaluate(Problem(formula, call.inputs, call.grad_outputs, (), steps, steps), call.inputs, call.grad_outputs)

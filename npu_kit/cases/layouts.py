@@ -25,17 +25,13 @@ class View:
     def of(self, buffer: Tensor) -> Tensor:
         return buffer.as_strided(*self.arguments)
 
-    def holding(self, values: Tensor, gap: float) -> Tensor:
-        """A CPU buffer in which this view shows `values`, and all else is `gap`."""
-        buffer = torch.full((self.size,), gap if values.is_floating_point() else 0, dtype=values.dtype)
-        once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
-        self.of(buffer)[once] = values[once]
-        return buffer
-
 
 def view_for(shape: tuple[int, ...], layout: str, guard: int = 0) -> View:
-    """transposed: the last two axes swapped; chunked: the second half of rows twice as long; stepped: every other
-    element; offset: starts one element in, so is not aligned; expanded: the first axis has stride 0."""
+    """Return the view that has this layout, with `guard` elements on each side.
+
+    transposed: the last two axes swapped; chunked: the second half of rows twice as long; stepped: every other
+    element; offset: starts one element in, so is not aligned; expanded: the first axis has stride 0.
+    """
     order, widths = list(range(len(shape))), [max(length, 1) for length in shape]
     unit, offset = (2 if layout == "stepped" else 1), int(layout == "offset")
     if layout == "transposed":
@@ -60,6 +56,6 @@ def _view(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, guard: 
 
 
 def is_plain(shape: tuple[int, ...], layout: str | None) -> bool:
-    """Whether the layout changes nothing, as transposing a vector does not."""
+    """Return whether the layout changes nothing, as transposing a vector does not."""
     view = view_for(shape, layout or "contiguous")
     return not view.offset and view.of(torch.empty(view.size, device="meta")).is_contiguous()

@@ -10,9 +10,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import PLAIN_FORMATS
+from npu_kit.core.records import Call
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import Unsupported
 
@@ -84,6 +84,12 @@ class Backend:
     def variants(self, op: str) -> list[str]:
         """The names of the device's kernels for `op`. The first is the default."""
         return ["torch"]
+
+    def with_variant(self, case: Case) -> Case:
+        """Return the case with the name of the kernel that it runs. `fused` stands for the one that is not torch's."""
+        variants = self.variants(case.operator.name)
+        fused = next((variant for variant in variants if variant != "torch"), "fused")
+        return case.model_copy(update={"variant": fused if case.variant == "fused" else case.variant or variants[0]})
 
     def kernel(self, case: Case, call: Call) -> Kernel:
         """The device's own kernel, in torch's conventions. Raises `Unsupported` for a call outside its limits."""

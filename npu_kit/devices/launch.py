@@ -1,7 +1,7 @@
-"""Run a kernel on a device, and watch what it does to memory."""
+"""Launch a case's kernel on a device: place its tensors, hand them to the runner, and observe what happens."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.cases.call import Call, Damage, Observed, on_cpu
 from npu_kit.cases.case import Case
 from npu_kit.cases.interface import has_no_backward, interface_of
+from npu_kit.cases.parsing import PLAIN_FORMATS
+from npu_kit.core.records import Call, Incident, Kind, Observed, gradient_name, on_cpu
+from npu_kit.core.runner import run_with_history
 from npu_kit.devices.base import Backend, Kernel
-from npu_kit.devices.placing import PREFILL, Placed, Writable
-from npu_kit.dtypes import same_bits
-from npu_kit.errors import Unsupported
-from npu_kit.ops.importing import as_one_process
+from npu_kit.devices.placing import PREFILL, Placed
+from npu_kit.dtypes import bits_of, same_bits
+from npu_kit.errors import BadInput, Unsupported, own_code
+from npu_kit.ops.importing import as_one_process, import_named
 
 # With these words torch itself says that a step leaves autograd.
 _LEAVES_AUTOGRAD = re.compile(
@@ -29,6 +31,7 @@ LISTENERS: list[Callable[[Case | None], object]] = []  # told of each case as it
 
 @contextmanager
 def launching(case: Case) -> Iterator[None]:
+    """Tell the listeners that a case's kernel starts, and that it ends."""
     for listener in LISTENERS:
         listener(case)
     try:
@@ -39,126 +42,79 @@ def launching(case: Case) -> Iterator[None]:
             listener(None)
 
 
-def other_values(x: Any) -> Any:
-    """For another call with the same shapes. They are as legal as these, and as far from overflow."""
-    if x is None or not x.is_floating_point():
-        return x
-    return (x.float().flip(list(range(x.dim()))) * 0.75).to(x.dtype)
+def _kernel_for(case: Case, call: Call, backend: Backend) -> Kernel:
+    """Return the user's kernel, or else the device's own."""
+    if case.kernel is None:
+        return call.op.formula if case.operator.is_from_call else backend.kernel(case, call)
+    return case.operator.adapted(import_named(case.kernel) if isinstance(case.kernel, str) else case.kernel)
 
 
 class Launch:
-    """`observe` runs the kernel on fresh copies of the call's tensors."""
+    """A kernel, and how it is called for one case. `observe` runs it, and a reproducer is written from it.
 
-    def __init__(self, case: Case, call: Call, backend: Backend, kernel: Kernel) -> None:
-        self.case, self.call, self.backend, self.kernel = case, call, backend, kernel
-        self.interface = interface_of(kernel)
-        self.formats: dict[str, int] = {}  # as read back
-        self.notes: list[str] = []
-        self.fallbacks: list[str] = []
-        self.differentiates = False  # whether the last run went on to a backward pass
+    Its operands are the call's inputs, and then `out` if the case has the form `out`.
+    """
+
+    def __init__(self, case: Case, call: Call, backend: Backend) -> None:
+        self.case, self.call, self.backend = (case := backend.with_variant(case)), call, backend
+        self.kernel = _kernel_for(case, call, backend)
+        self.interface, kind = interface_of(self.kernel), backend.device.type
+        self.roles: dict[str, str] = {spec.name: spec.role for spec in case.inputs} if case.needs_roles else {}
+        self.written = {*call.op.written, *(call.names[at] for at in self.interface.writes if at < len(call.names))}
+        self.written |= {name for name in call.names if name.lower() in case.reuses or name == case.overwritten}
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        self.autocast = {"device_type": kind, "dtype": torch.get_autocast_dtype(kind)} if is_on else None
+        # The last two change as it runs.
+        self.differentiates = call.grad_outputs is not None and case.has_backward
         self.placed: dict[str, tuple[str, str | None, int | None]] = {}  # each tensor's role, layout and format
-        self.roles = {spec.name: spec.role for spec in case.inputs} if case.needs_roles else {}
-        declared = {call.names[at] for at in self.interface.writes if at < len(call.names)}
-        self.reused = {*declared, *call.op.written} | {name for name in call.names if name.lower() in case.reuses}
 
-    @torch.inference_mode(False)
-    def observe(self) -> Observed:
-        backward = self.call.grad_outputs is not None and self.case.has_backward
-        with launching(self.case), self.backend.running() as fallbacks:
-            if self.case.call_history == "other_inputs":
-                self._run(self._other_call(), backward=backward)
-            observed = self._run(self.call, backward=backward, history=self.case.call_history)
-            observed.autocast = self._autocast()
-        self.fallbacks += fallbacks
-        self.differentiates = observed.grads is not None
-        return observed
-
-    def _other_call(self) -> Call:
-        grads = self.call.grad_outputs and list(map(other_values, self.call.grad_outputs))
-        return replace(self.call, inputs=list(map(other_values, self.call.inputs)), grad_outputs=grads)
-
-    def _autocast(self) -> torch.dtype | None:
-        """The dtype of the caller's autocast, if that changes what the kernel computes."""
-        kind = self.backend.device.type
-        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-            return None
-        with torch.autocast(kind, enabled=False):
-            plain = self._run(self.call, backward=False).outputs
-        return (
-            None if same_bits(plain, self._run(self.call, backward=False).outputs) else torch.get_autocast_dtype(kind)
-        )
-
-    def _place(self, name: str, role: str, values: Tensor, *, written: bool = False) -> Placed:
-        layout, wanted = (self.case.setting_for(key, name, role) for key in ("layout", "format"))
-        placed = Placed(name, values, self.backend, layout, wanted, written=written)
-        self.placed[name] = role, layout, wanted
-        if placed.format is not None:
-            self.formats[name] = placed.format
-            if placed.format != wanted:
-                self.notes.append(f"{name} was cast to format {wanted}, but has format {placed.format}.")
-        return placed
-
-    def _place_inputs(self, call: Call) -> list[Placed | None]:
-        placed: list[Placed | None] = []
-        for name, x in zip(call.names, call.inputs, strict=True):
-            written = name == self.case.overwritten or name in self.reused
-            own = None if x is None else self._place(name, self.roles.get(name, "data"), x, written=written)
-            placed.append(placed[0] if placed and call.could_share(x) and self.placed[name][1] == "shared" else own)
-        return placed
-
-    def _run(self, call: Call, *, backward: bool, history: str | None = None) -> Observed:
-        self.differentiates, placed = backward, self._place_inputs(call)
-        leaves: list[Any] = [None if p is None else p.tensor.detach() if backward else p.tensor for p in placed]
-        live = [x for name, x in zip(call.names, leaves, strict=True) if backward and name not in call.op.frozen]
-        wanted = [x.requires_grad_() for x in live if x is not None and x.is_floating_point()]
-        with torch.set_grad_enabled(backward):
-            may_write = backward and (self.case.kernel is not None or self.case.overwritten or self.reused)
-            arguments = [Writable.apply(x) if may_write and x is not None and x.requires_grad else x for x in leaves]
-        target = arguments[call.names.index(self.case.overwritten)] if self.case.overwritten else None
+    @property
+    def operands(self) -> list[tuple[str, str, Any, bool]]:
+        """The name, the role and the values of each operand, and whether the kernel may write to it."""
+        call = self.call
+        inputs = zip(call.names, call.inputs, strict=True)
+        operands = [(name, self.roles.get(name, "data"), x, name in self.written) for name, x in inputs]
         if self.case.form == "out":
-            prefilled = torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype)
-            placed.append(out := self._place("out", "out", prefilled, written=True))
-            target = out.tensor
-        positional, keywords = self.arguments(arguments, target)
-        try:
-            with torch.set_grad_enabled(backward):
-                if history == "same_memory":
-                    self._call_on_other_values(placed, arguments, positional, keywords)
-                returned = self.kernel(*positional, **keywords)
-        except RuntimeError as error:
-            if not (backward and _LEAVES_AUTOGRAD.match(str(error))):
-                raise
-            observed = self._run(call, backward=False, history=history)
-            observed.notes.append("Judged forward only: the kernel leaves autograd, by way of numpy or out=.")
-            return observed
-        outputs = list(returned) if isinstance(returned, tuple | list) else [returned]
-        outputs = outputs if target is None else [target]
-        if call.op.written and not call.op.as_written:  # whatever it returns
-            outputs = [arguments[call.names.index(name)] for name in call.op.written]
-        readable = (Tensor, np.ndarray, np.generic)
-        observed = Observed([on_cpu("outputs", y)[0] if isinstance(y, readable) else y for y in outputs])
-        if backward and not observed.mismatch(call, any_float=True):
-            observed.outputs = [y.clone() for y in observed.outputs]  # a backward pass may reuse their memory
-            if history == "interleaved":
-                self._run(self._other_call(), backward=True)
-            self._differentiate(call, observed, outputs, leaves, wanted)
-        observed.damage = [Damage(p.name, p.written) for p in dict.fromkeys(placed) if p and p.was_damaged()]
-        return observed
+            operands.append(("out", "out", torch.full(call.output_shapes[0], PREFILL, dtype=call.dtype), True))
+        return operands
 
-    @torch.no_grad()
-    def _call_on_other_values(self, placed: list[Any], arguments: list[Any], positional: Any, keywords: Any) -> None:
-        """The very same tensors hold other values first, as a weight does before an optimizer's step."""
-        now = [x if x is None else x.clone() for x in self.call.inputs]
-        for values in (list(map(other_values, now)), now):
-            for memory, argument, x in zip(placed, arguments, values, strict=False):
-                if memory:
-                    memory.refill(x)
-                    torch.autograd.graph.increment_version(argument)
-            if values is not now:
-                self.kernel(*positional, **keywords)
+    def is_shared(self, name: str, role: str, x: Tensor | None) -> bool:
+        """Return whether an operand lies in the first input's memory."""
+        is_asked = (
+            role != "out" and name != self.call.names[0] and self.case.setting_for("layout", name, role) == "shared"
+        )
+        return is_asked and self.call.could_share(x)
 
-    def arguments(self, inputs: list[Any], target: Any) -> tuple[list[Any], dict[str, Any]]:
-        """What the kernel is called with. `target` is the tensor that the case's form writes to."""
+    @property
+    def trained(self) -> list[int]:
+        """The positions of the inputs that require a gradient."""
+        floats = (at for at, x in enumerate(self.call.inputs) if x is not None and x.is_floating_point())
+        return [at for at in floats if self.call.names[at] not in self.call.op.frozen]
+
+    @property
+    def target(self) -> int | None:
+        """The position of the operand that the case's form writes the result to."""
+        if self.case.form == "out":
+            return len(self.call.names)
+        return self.call.names.index(self.case.overwritten) if self.case.overwritten else None
+
+    @property
+    def outputs_at(self) -> list[int]:
+        """The positions of the operands that hold the outputs afterwards. It is empty if the kernel returns them."""
+        return [*map(self.call.names.index, self.call.op.outputs_in)] or [self.target] * (self.target is not None)  # type: ignore[list-item]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of the runner."""
+        constants = () if self.case.backward == "all" else self.call.op.constants
+        return {
+            "autocast": self.autocast,
+            "writable": self.case.kernel is not None or bool(self.written),
+            "optional": [at for at, name in enumerate(self.call.names) if name in constants],
+        }
+
+    def arguments(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return what the kernel is called with."""
         call, form, parameters = self.call, self.case.form, self.interface.parameters
         keywords = self.interface.options(call.options, {name: o.default for name, o in call.op.options.items()})
         if form == "inplace":
@@ -168,31 +124,113 @@ class Launch:
         elif form != "plain":
             if "out" not in parameters:
                 raise Unsupported("The kernel has no parameter 'out'.")
-            keywords["out"] = target
-        return self.interface.bind(inputs, keywords)
+            keywords["out"] = operands[self.target or 0]
+        return self.interface.bind(operands[: len(call.names)], keywords)
 
-    def _differentiate(
-        self, call: Call, observed: Observed, outputs: list[Any], leaves: list[Any], wanted: list[Tensor]
-    ) -> None:
-        seeded = [
-            (y, self._place(f"grad {name}", "grad", grad.to(y.dtype)).tensor)
-            for name, y, grad in zip(call.op.output_names, outputs, call.grad_outputs or (), strict=True)
-            if grad is not None and getattr(y, "requires_grad", False)
-        ]
-        if not seeded or (self.case.kernel is not None and has_no_backward([y for y, _ in seeded])):
-            lack = "the kernel has no backward pass" if seeded else "the kernel's outputs have no gradients"
-            observed.notes.append(f"Judged forward only: {lack}.")
-            return
-        found = torch.autograd.grad([y for y, _ in seeded], wanted, [g for _, g in seeded], allow_unused=True)
-        by_leaf = {id(x): dx for x, dx in zip(wanted, found, strict=True)}
-        observed.grads = [
-            self._gradient(name, x, by_leaf[id(x)], observed) if id(x) in by_leaf else None
-            for name, x in zip(call.names, leaves, strict=True)
-        ]
+    def __call__(self, *operands: Any) -> Any:
+        """Call the kernel on its operands, and return its outputs."""
+        positional, keywords = self.arguments(operands)
+        returned = self.kernel(*positional, **keywords)
+        return [operands[at] for at in self.outputs_at] or returned
 
-    def _gradient(self, name: str, x: Tensor, found: Tensor | None, observed: Observed) -> Tensor | None:
-        """A missing one counts as zero, but for a table that models do not train."""
-        if found is None and name in self.call.op.constants and self.case.backward != "all":
-            observed.notes.append(f"The kernel has no gradient for {name}. backward='all' demands one.")
+    @torch.inference_mode(False)
+    def observe(self) -> Observed:
+        """Run the kernel on fresh copies of the tensors, as often as the case repeats it. Nothing it does is raised."""
+        distinct: dict[bytes, Observed] = {}
+        try:
+            for _ in range(self.case.repeats):
+                with launching(self.case), self.backend.running() as fallbacks:
+                    observed = replace(self._run(self.case.call_history), autocast=self._effective_autocast())
+                incidents = [*observed.incidents, *[Incident.of_fallbacks(fallbacks)] * bool(fallbacks)]
+                observed = replace(observed, incidents=incidents)
+                if self.case.repeats == 1 or observed.mismatch(self.call):
+                    return observed
+                # A kernel may hand out the same buffer again.
+                observed = replace(observed, outputs=[y.clone() for y in observed.outputs])
+                bits = (bits_of(y.contiguous()).numpy().tobytes() for y in observed.results if y is not None)
+                distinct.setdefault(b"".join(bits) + repr(incidents).encode(), observed)
+        except BadInput:
+            raise
+        except (Exception, SystemExit) as error:
+            return Observed(incidents=[Incident.of_error(error)])
+        first, *others = distinct.values()
+        incidents = [incident for run in distinct.values() for incident in run.incidents]
+        return replace(first, incidents=incidents, runs=self.case.repeats, other_results=others)
+
+    def _effective_autocast(self) -> torch.dtype | None:
+        """Return the dtype of the caller's autocast, if that changes what the kernel computes."""
+        if not self.autocast:
             return None
-        return (torch.zeros_like(x) if found is None or found._is_zerotensor() else found.to_dense()).cpu()
+        plain, cast = (self._run(forward_only=True, autocast=self.autocast | {"enabled": on}) for on in (False, True))
+        return None if same_bits(plain.outputs, cast.outputs) else self.autocast["dtype"]  # type: ignore[return-value]
+
+    def _run(self, history: str | None = None, *, forward_only: bool = False, **changes: Any) -> Observed:
+        call, backward = self.call, self.differentiates and not forward_only
+        memory: dict[str, Placed] = {}
+        notes: list[str] = []
+        has_returned = False
+
+        @own_code()
+        def place(name: str, role: str, values: Any, written: bool = False) -> Any:
+            if values is None:
+                return None
+            layout, wanted = (self.case.setting_for(key, name, role) for key in ("layout", "format"))
+            self.placed[name] = role, layout, wanted
+            if role != "grad" and self.is_shared(name, role, values):
+                return memory[call.names[0]].tensor
+            memory[name] = Placed(name, values, self.backend, layout, wanted, written=written)
+            return memory[name].tensor
+
+        def upstream(outputs: list[Any]) -> list[Any] | None:
+            nonlocal has_returned
+            has_returned = True
+            if Observed([y if torch.is_tensor(y) else _as_tensor(y) for y in outputs]).mismatch(call, any_float=True):
+                return None
+            given = zip(call.op.output_names, outputs, call.grad_outputs or (), strict=True)
+            seeded = {name: (y, g) for name, y, g in given if g is not None and getattr(y, "requires_grad", False)}
+            if not seeded or (self.case.kernel is not None and has_no_backward([y for y, _ in seeded.values()])):
+                lack = "the kernel has no backward pass" if seeded else "the kernel's outputs have no gradients"
+                notes.append(f"Judged forward only: {lack}.")
+                return None
+            grads = {name: place(gradient_name(name), "grad", g.to(y.dtype)) for name, (y, g) in seeded.items()}
+            return list(map(grads.get, call.op.output_names))
+
+        operands, trained = [place(*operand) for operand in self.operands], self.trained if backward else []
+        operands = [x.detach().requires_grad_() if at in trained else x for at, x in enumerate(operands)]
+        try:
+            outputs, grads = run_with_history(
+                history, self, operands, upstream if backward else None, **self.options | changes
+            )
+        except RuntimeError as error:
+            if has_returned or not (backward and _LEAVES_AUTOGRAD.match(str(error))):
+                raise
+            self.differentiates = False
+            note = "Judged forward only: the kernel leaves autograd, by way of numpy or out=."
+            return replace(observed := self._run(history), notes=[*observed.notes, note])
+        for name in (call.names[at] for at in trained if grads and grads[at] is None):
+            notes.append(f"The kernel has no gradient for {name}. backward='all' demands one.")
+        grads = grads and on_cpu("gradients", grads[: len(call.names)])
+        observed = Observed(list(map(_as_tensor, outputs)), grads, notes=notes)
+        with own_code():
+            return self._with_memory_facts(observed, memory)
+
+    def _with_memory_facts(self, observed: Observed, memory: dict[str, Placed]) -> Observed:
+        """Add what the kernel did to memory, and which storage formats its tensors really had."""
+        damaged = [placed for name, placed in memory.items() if self.placed[name][0] != "grad" and placed.was_damaged()]
+        overwritten, overrun = ([p.name for p in damaged if p.written == written] for written in (False, True))
+        incidents = [Incident.of_damage(overwritten, overrun)] * bool(damaged)
+        formats = {name: placed.format for name, placed in memory.items() if placed.format is not None}
+        notes = [
+            f"{name} was cast to format {self.placed[name][2]}, but has format {got}."
+            for name, got in formats.items()
+            if got != self.placed[name][2]
+        ]
+        if lacking := {self.placed[name][2] or 0 for name in formats} - {*PLAIN_FORMATS, *formats.values()}:
+            words = f"No tensor got the storage format {min(lacking)}, so it was not tested. The numbers are right."
+            incidents.append(Incident(Kind.REFUSED, words))
+        return replace(observed, incidents=incidents, formats=formats, notes=[*notes, *observed.notes])
+
+
+def _as_tensor(y: Any) -> Any:
+    """Return a tensor or an array as a CPU tensor. Anything else stays as it is, for the judge to refuse."""
+    return on_cpu("outputs", y)[0] if isinstance(y, Tensor | np.ndarray | np.generic) else y

@@ -1,12 +1,11 @@
-"""A tensor on the device, in memory that shows what a kernel did to it."""
+"""Place a tensor on the device, in memory that shows what a kernel did to it."""
 
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from npu_kit.cases.layouts import GUARD, View, view_for, view_like
+from npu_kit.core.runner import in_buffer, was_changed
 from npu_kit.devices.base import Backend
 from npu_kit.dtypes import bits_of
 from npu_kit.errors import Unsupported
@@ -16,7 +15,7 @@ _LARGE = 2**26  # elements: a larger input is checksummed, since a spare copy co
 
 
 def memory_for(values: Tensor, layout: str | None, *, written: bool, formatted: bool) -> tuple[View | None, float]:
-    """The view that shows the values, unless they lie in plain memory, and the number that surrounds them.
+    """Return the view that shows the values, unless they lie in plain memory, and the number that surrounds them.
 
     NaN shows a stray read. Around a written tensor it is a number that no activation would leave as it is.
     """
@@ -37,7 +36,7 @@ def _checksum(tensor: Tensor) -> bytes:
 
 
 class Placed:
-    """Without a `layout`, the tensor keeps the strides of `values`."""
+    """A copy of `values` on the device. Without a `layout`, it keeps the strides of `values`."""
 
     def __init__(
         self,
@@ -52,8 +51,8 @@ class Placed:
         if layout == "expanded" and written:
             raise Unsupported(f"{name} is written to, so it cannot be expanded.")
         self.name, self.written, self.format = name, written, None
-        self.view, self._gap = memory_for(values, layout, written=written, formatted=storage_format is not None)
-        self._before = self._holding(values)
+        self.view, gap = memory_for(values, layout, written=written, formatted=storage_format is not None)
+        self._before = in_buffer(values, self.view.size, self.view.arguments, gap) if self.view else values.contiguous()
         is_large = self._before.numel() > _LARGE and not written
         self._checksum = _checksum(self._before) if is_large else None
         self._memory = backend.to_device(self._before if is_large else self._before.clone())
@@ -63,29 +62,10 @@ class Placed:
             self._memory, self.format = backend.cast_format(self._memory, storage_format)
         self.tensor = self.view.of(self._memory) if self.view else self._memory
 
-    def _holding(self, values: Tensor) -> Tensor:
-        return self.view.holding(values, self._gap) if self.view else values.contiguous()
-
-    def refill(self, values: Tensor) -> None:
-        self._memory.data.copy_(self._holding(values))
-
     def was_damaged(self) -> bool:
-        """Anywhere; or, for a tensor that is to be written, outside its bounds."""
+        """Return whether the memory has changed. For a tensor that is to be written, only that around it counts."""
         if self._checksum is not None:
             return _checksum(self._memory) != self._checksum
-        differs = bits_of(self._memory.detach().cpu().contiguous()) != bits_of(self._before)
-        if self.written:
-            (self.view.of(differs) if self.view else differs).fill_(False)
-        return bool(differs.any())
-
-
-class Writable(torch.autograd.Function):
-    """The same memory as a tensor that is no leaf. Autograd would not let a kernel write to a leaf."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        return x.data
-
-    @staticmethod
-    def backward(context: Any, *grads: Tensor) -> Tensor:
-        return grads[0]
+        if self.written and not self.view:
+            return False
+        return was_changed(self._memory, self._before, self.view.arguments if self.view and self.written else None)

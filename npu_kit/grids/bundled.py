@@ -38,7 +38,7 @@ def bundled_files() -> Iterator[tuple[Path, bytes]]:
 
 def bundled_template(op: str) -> Path:
     """Return the path of the bundled notebook for an op."""
-    name = "verify" if find_op(op).as_written else "any_op" if ":" in op else find_op(op).name
+    name = "verify" if find_op(op).is_from_call else "any_op" if ":" in op else find_op(op).name
     return BUNDLED / "notebooks" / f"{name}.ipynb"
 
 

@@ -63,7 +63,7 @@ class Hunt:
         """Yield each distinct legal case after the name of its family. Simple cases come first."""
         families = {
             "ordinary values": iter(
-                [*[self.base, self.default][:: -1 if self.op.as_written else 1], if_legal(self.base, backward=False)]
+                [*[self.base, self.default][:: -1 if self.op.is_from_call else 1], if_legal(self.base, backward=False)]
             ),
             "options": self._options(),
             "awkward sizes": self._sizes(),

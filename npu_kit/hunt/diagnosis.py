@@ -8,11 +8,12 @@ from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput
 from npu_kit.hunt.lengths import elements_of, steps_of
 from npu_kit.hunt.repeating import with_repeating_inputs
-from npu_kit.hunt.script import reproducer
 from npu_kit.hunt.shrink import Shrinker
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.explaining import Explanation, explain
 from npu_kit.judging.checking import run_case
-from npu_kit.judging.result import Evidence, Result
+from npu_kit.judging.result import Result
+from npu_kit.reproducers.script import reproducer
 
 _WITNESSES = 6  # other failures that an explanation is tested on
 _PLAIN = ("ordinary values", "options", "awkward sizes", "mixtures")
@@ -27,7 +28,7 @@ class Failure:
 
     @property
     def rank(self) -> tuple[bool, bool]:
-        """The best lead has a wrong output, which would explain a wrong gradient, and elements to point at."""
+        """The failure's worth as a lead. The best has a wrong output and elements to point at."""
         failing = [figures for figures in self.result.figures.values() if not figures.passed]
         if self.result.cause:
             return False, False
@@ -36,7 +37,7 @@ class Failure:
 
 class Smallest(Result):
     def __bool__(self) -> bool:
-        """`if found.smallest:` asks whether there is one."""
+        """Return True, since `if found.smallest:` asks whether there is one."""
         return True
 
 
@@ -48,18 +49,18 @@ class Finding:
     hints: list[str]
 
 
-def tried(case: Case) -> Result | None:
-    """None for a variation of an example that its reference refuses, and that is therefore no legal call."""
+def tried(case: Case, *, may_refuse: bool = False) -> Result | None:
+    """Run a case, and look for no cause. Return None for a variation of an example that its reference refuses."""
     try:
-        return run_case(case, thorough=False)
+        return run_case(case, explains=False, may_refuse=may_refuse)
     except BadInput:
-        if not case.operator.as_written:
+        if not case.operator.is_from_call:
             raise
         return None
 
 
 def diagnose(failed: list[Failure], families: dict[str, list[Result]], pinned: set[str]) -> Iterator[Finding]:
-    """Where ordinary memory passes, a failure in other memory is a fault of its own."""
+    """Yield a finding for each fault. Where ordinary memory passes, a failure in other memory is its own fault."""
     ordinary = all(result.passed for result in families["ordinary values"])
     groups: dict[bool, list[Failure]] = {}
     for failure in failed:
@@ -75,6 +76,7 @@ def as_it_is(failure: Failure) -> Finding:
 
 
 def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
+    """Shrink the best lead, and explain it with the other failures as witnesses."""
     lead = min(failed, key=lambda failure: failure.rank)
     lead = _if_unrepeatable(lead) or lead
     shrinker = Shrinker(lead.case, lead.result, tried, pinned)
@@ -89,18 +91,18 @@ def _finding(failed: list[Failure], pinned: set[str]) -> Finding:
         found = explain(_witnesses(lead, failed), conditions, may_be_noise=may_be_noise, has_size=shrinker.has_size)
     smallest = run_case(shrinker.case, shrinker.result.launch.call if shrinker.result.launch else None)
     if smallest.verdict is not lead.result.verdict:  # a race need not show again
-        smallest = replace(shrinker.result)
-    smallest.cause = found.cause
+        smallest = shrinker.result
+    smallest = replace(smallest, cause=found.cause)
     script = reproducer(with_repeating_inputs(smallest), math.inf)
     return Finding(found.cause, Smallest(**vars(smallest)), script, found.hints)
 
 
 def _if_unrepeatable(lead: Failure) -> Failure | None:
-    """A race shows up in whichever case it happens to hit."""
+    """Repeat the failed case, and return it if its results vary. A race shows in whichever case it hits."""
     if lead.result.cause or lead.case.call_history:
         return None
     case = lead.case.changed(repeats=12)
-    result = run_case(case, thorough=False)
+    result = run_case(case, explains=False)
     if result.passed:
         result = replace(
             lead.result, cause="The kernel is not repeatable: a call failed once, and then passed 12 times."
@@ -109,7 +111,7 @@ def _if_unrepeatable(lead: Failure) -> Failure | None:
 
 
 def _witnesses(lead: Failure, failed: list[Failure]) -> list[Evidence]:
-    """Small failures that differ from each other: sizes tell tiles apart, and values tell formulas apart."""
+    """Choose small failures that differ from each other. Sizes tell tiles apart, and values tell formulas apart."""
     usable = [
         f
         for f in failed

@@ -4,23 +4,22 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npu_kit.backends import find_backend
 from npu_kit.budget.threads import torch_threads
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
-from npu_kit.cases.interface import interface_of
 from npu_kit.cases.parsing import lower_keys
+from npu_kit.core.records import Call
+from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose, tried
 from npu_kit.hunt.lengths import if_legal
 from npu_kit.hunt.sweeping import arity_of, subject_of
-from npu_kit.judging.checking import kernel_for, variant_of
+from npu_kit.judging.notes import notes_on
 from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, overall_verdict, seen
-from npu_kit.judging.verdicts import notes_on
 from npu_kit.judging.verifying import case_of
 from npu_kit.ops import Op
 from npu_kit.ops.own.example import Example
@@ -29,8 +28,10 @@ _NOTES = 8  # of those that single cases have
 _SWEEP = "every 16-bit input"
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Audit(Outcome):
+    """The verdict on a kernel over many cases, with the smallest case that fails."""
+
     title: str
     verdict: Verdict
     cause: str | None
@@ -71,7 +72,7 @@ class Audit(Outcome):
 
     @property
     def sensitivity(self) -> float | None:
-        """Of the op's ordinary case. Each of the others has its own."""
+        """The sensitivity of the op's ordinary case. Each of the others has its own."""
         return next((result.sensitivity for result in self.results if result.passed), None)
 
     def __repr__(self) -> str:
@@ -112,54 +113,44 @@ def audit(
     failed: list[Failure] = []
     with torch_threads(1):  # small cases run many times slower when their threads have to share cores
         for family, trial in _trials(hunt):
-            if (result := tried(trial)) is None:
+            # No kernel has to take two dtypes, and most refuse by raising.
+            if (result := tried(trial, may_refuse=bool(trial.weight_dtype) and "weight_dtype" not in pinned)) is None:
                 continue
-            is_refusal = result.verdict is Verdict.ERROR and not result.lost_device
-            if is_refusal and trial.weight_dtype and "weight_dtype" not in pinned:
-                result.verdict = Verdict.UNSUPPORTED  # no kernel has to take two dtypes, and most refuse by raising
-            families.setdefault(family, []).append(result)
+            families.setdefault(family, []).append(result.without_tensors())
             if result.verdict in (Verdict.FAIL, Verdict.ERROR):
                 failed.append(Failure(family, trial, result))
-            else:
-                result.evidence = result.launch = None
             if result.lost_device:
                 break
-        title = f"{tier.lower()} audit of {subject_of(families['ordinary values'][0])}"
-        found = Audit(title, *_verdict(families), families)
-        if failed and failed[-1].result.lost_device:  # nothing more can be tried, so nothing can be shrunk
-            found.verdict, findings = Verdict.ERROR, [as_it_is(failed[-1])]
-            found.notes.append(f"The audit ended at its case {len(found.results)}. The others were not tried.")
-        else:
-            findings = list(diagnose([f for f in failed if f.result.verdict is found.verdict], families, pinned))
-        for finding in findings:
-            if found.smallest is None:
-                found.cause, found.smallest, found.reproducer = finding.cause, finding.smallest, finding.reproducer
-                found.notes += finding.hints
-            else:
-                found.notes.append(f"Another fault: {finding.cause} See {finding.smallest.as_python()}")
-    for failure in failed:
-        failure.result.evidence = failure.result.launch = None
-    found.notes += _notes(found, hunt)
-    found.seconds = time.perf_counter() - started
-    return found
+        is_cut_short = bool(failed) and failed[-1].result.lost_device  # then nothing can be shrunk
+        verdict, cause = (Verdict.ERROR, None) if is_cut_short else _verdict(families)
+        leads = [failure for failure in failed if failure.result.verdict is verdict]
+        findings = [as_it_is(failed[-1])] if is_cut_short else list(diagnose(leads, families, pinned))
+    found = Audit(f"{tier.lower()} audit of {subject_of(families['ordinary values'][0])}", verdict, cause, families)
+    notes = [f"The audit ended at its case {len(found.results)}. The others were not tried."] * is_cut_short
+    if findings:
+        first, *others = findings
+        found = replace(found, cause=first.cause, smallest=first.smallest, reproducer=first.reproducer)
+        notes += [*first.hints, *(f"Another fault: {f.cause} See {f.smallest.as_python()}" for f in others)]
+    return replace(found, notes=notes + _notes(found, hunt), seconds=time.perf_counter() - started)
 
 
 def _forms(case: Case) -> list[str]:
-    backend = find_backend(case.device)
+    """Return the forms besides the plain one for which the kernel has a parameter."""
     try:
-        call = Call(case.operator, case.placeholders, case.options)
-        parameters = interface_of(kernel_for(case.changed(variant=variant_of(case, backend)), call, backend)).parameters
+        launch = Launch(case, Call(case.operator, case.placeholders, case.options), find_backend(case.device))
     except Unsupported:
         return []
+    parameters = launch.interface.parameters
     return ["out", "aliased"] * ("out" in parameters) + ["inplace"] * ("inplace" in parameters)
 
 
 def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
+    """Yield the hunt's cases with their families, and then a sweep if the op has one 16-bit input."""
     yield from hunt.cases()
     case = hunt.default
     if (
         case.dtype != "float32"
-        and not case.operator.as_written
+        and not case.operator.is_from_call
         and arity_of(case) == 1
         and not hunt.pinned & {"shape", "values"}
     ):
@@ -170,6 +161,7 @@ def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
 
 
 def _verdict(families: dict[str, list[Result]]) -> tuple[Verdict, str | None]:
+    """Return the audit's verdict, and the cause of the first case that has it."""
     results = [result for results in families.values() for result in results]
     verdict, ordinary = overall_verdict(result.verdict for result in results), families["ordinary values"]
     if verdict.passed and any(result.verdict is Verdict.INCONCLUSIVE for result in ordinary[:2]):
@@ -182,6 +174,7 @@ def _verdict(families: dict[str, list[Result]]) -> tuple[Verdict, str | None]:
 
 
 def _notes(found: Audit, hunt: Hunt) -> list[str]:
+    """Return the notes on the audit as a whole, and the commonest notes of its cases."""
     results = found.results
     occurred = {name for result in results for name in result.known}
     absent = dict.fromkeys(name for result in results for name in result.known_absent if name not in occurred)
@@ -190,7 +183,7 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     ]
     notes += [f"Not tried, since too large: {name} of {min(ns)} and more." for name, ns in hunt.too_large.items()]
     notes += ["Not tried: out= and in-place forms, since the kernel has no such parameter."] * (not hunt.forms)
-    general = Counter(note for r in results for note in r.notes if note not in notes_on(r))
+    general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures, r.verdict))
     notes += [note for note, _ in general.most_common(_NOTES)]
     if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):
         notes.append(f"In {ties} cases a tie was broken otherwise than torch does.")

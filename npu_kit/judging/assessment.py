@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Arithmetic, Rounding
-from npu_kit.budget.reference import PIECE, Axis, Box, Part, Problem, parts, plan
+from npu_kit.budget.estimate import Arithmetic, Escapes, Rounding
+from npu_kit.budget.reference import PIECE, Axis, Box, Problem
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.budget.threads import torch_threads
-from npu_kit.cases.call import Call, Observed
+from npu_kit.core.pieces import Part, parts, plan
+from npu_kit.core.records import Call, Observed, gradient_name
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import NoBudgetRule
 from npu_kit.ops.op import Formula, Grade, Inputs
@@ -27,7 +28,7 @@ Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor'
 
 @dataclass(frozen=True)
 class BudgetSettings:
-    """What a kernel is held to. From `slack` on, the fields spell a deviation or a suspected fault."""
+    """The budget that a kernel is held to. From `slack` on, the fields describe a deviation or a suspected fault."""
 
     require: Grade | None = None
     hf32: bool = False
@@ -49,13 +50,14 @@ class BudgetSettings:
         grade, dtype = self.grade(call, backward=backward), self.coarsest(call.dtype)
         store = dtype if grade == "stepwise" else torch.float32
         step = torch.float32 if call.op.marks_only and not self.every_step else store
-        arithmetic = Arithmetic(
-            step,
-            store,
+        arithmetic = replace(
+            own := call.op.arithmetic,
+            step=step,
+            store=store,
+            escapes=Escapes(),
             dtype=dtype,
-            is_users=call.op.is_users,
-            as_written=call.op.as_written and not (self.require or self.autocast or call.op.is_one_call),
-            rounds_inside=call.op.is_one_call and grade == "stepwise",
+            as_written=own.as_written and not (self.require or self.autocast),
+            rounds_inside=own.rounds_inside and grade == "stepwise",
             inputs=Rounding.STORED if self.autocast else Rounding.NONE,
             hf32=self.hf32 and dtype is torch.float32,
             first_wins=grade == "exact",
@@ -64,7 +66,7 @@ class BudgetSettings:
         return replace(arithmetic, **self.arithmetic)
 
     def coarsest(self, dtype: torch.dtype) -> torch.dtype:
-        """Under autocast, even a float32 result has been through the narrow dtype."""
+        """Return the coarser of a dtype and autocast's: even a float32 result has been through the narrow dtype."""
         if self.autocast is None or not dtype.is_floating_point:
             return dtype
         return max(dtype, self.autocast, key=lambda each: torch.finfo(each).eps)
@@ -72,7 +74,7 @@ class BudgetSettings:
 
 @dataclass
 class Assessment:
-    """By tensor: an output under its name, a gradient as `grad x`."""
+    """The figures and points of each tensor: of an output under its name, and of a gradient as `grad x`."""
 
     figures: dict[str, Figures] = field(default_factory=dict)
     points: dict[str, Points] = field(default_factory=dict)
@@ -80,7 +82,7 @@ class Assessment:
 
     @cached_property
     def failing(self) -> list[Figures]:
-        """Outputs before gradients, since a wrong output explains a wrong gradient; then the worst first."""
+        """The tensors that fail, the worst first. Outputs come first, since they explain a wrong gradient."""
         return sorted((f for f in self.figures.values() if not f.passed), key=lambda f: (f.is_gradient, -f.max_z))
 
     @property
@@ -89,8 +91,18 @@ class Assessment:
 
     @property
     def judged_share(self) -> float:
-        """Of the tensor of which least was judged."""
+        """The share that was judged, of the tensor for which it is smallest."""
         return min((f.judged / f.count for f in self.figures.values() if f.count), default=1.0)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The tensors behind a result, and the budget that they were held to."""
+
+    call: Call
+    observed: Observed
+    settings: BudgetSettings
+    assessment: Assessment
 
 
 def _length(axis: Axis, inputs: Inputs) -> int:
@@ -99,25 +111,26 @@ def _length(axis: Axis, inputs: Inputs) -> int:
     )
 
 
-def problem_of(call: Call, standard: BudgetSettings, *, backward: bool) -> Problem:
+def problem_of(call: Call, settings: BudgetSettings, *, backward: bool) -> Problem:
+    """Describe a call in the terms that the budget needs."""
     op = call.op
     inputs, options = (
-        op.separable(call.inputs, call.options) if standard.formula is None else (call.inputs, call.options)
+        op.separable(call.inputs, call.options) if settings.formula is None else (call.inputs, call.options)
     )
-    if standard.on_input:
+    if settings.on_input:
         inputs = [
-            standard.on_input(x) if x is not None and x.is_floating_point() and x.itemsize > 1 else x for x in inputs
+            settings.on_input(x) if x is not None and x.is_floating_point() and x.itemsize > 1 else x for x in inputs
         ]
     axes = op.axes(inputs, options)
     rows = math.inf if op.is_pointwise else math.prod(_length(axis, inputs) for axis in axes)
     return Problem(
-        partial(op.for_budget(standard.formula or op.formula), **{**options, **standard.options}),
+        partial(op.for_budget(settings.formula or op.formula), **{**options, **settings.options}),
         inputs,
         call.grad_outputs if backward else None,
         call.output_shapes,
-        replace(standard.arithmetic_of(call, backward=False), rows=rows),
-        replace(standard.arithmetic_of(call, backward=True), rows=rows),
-        axes if standard.formula is None else (),  # a wrong formula may couple any axes
+        replace(settings.arithmetic_of(call, backward=False), rows=rows),
+        replace(settings.arithmetic_of(call, backward=True), rows=rows),
+        axes if settings.formula is None else (),  # a wrong formula may couple any axes
         op.work(inputs, options),
     )
 
@@ -126,30 +139,33 @@ def problem_of(call: Call, standard: BudgetSettings, *, backward: bool) -> Probl
 def assess(
     call: Call,
     observed: Observed,
-    standard: BudgetSettings,
+    settings: BudgetSettings,
     observer: Observer | None = None,
     *,
     stop_early: bool = False,
 ) -> Assessment:
-    """With `stop_early`, the figures end at the first failed element and only `passed` can be relied on."""
-    problem = problem_of(call, standard, backward=observed.grads is not None)
+    """Score every element of the results against its budget.
+
+    With `stop_early`, the figures end at the first failed element and only `passed` can be relied on.
+    """
+    problem = problem_of(call, settings, backward=observed.grads is not None)
     frozen = [at for at, grad in enumerate(observed.grads or ()) if grad is None]
     problem = replace(problem, frozen=frozen, returned=observed.outputs)
-    results = [*observed.outputs, *(observed.grads or ())]
-    tallies = _tallies(call, problem, standard, results)
+    results = observed.results
+    tallies = _tallies(call, problem, settings, results)
     cut = plan(problem)
 
     def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
         if (tally := tallies.get(part.position)) is None:
             return None
         got = results[part.position][part.box]
-        if standard.on_result:
-            got = standard.on_result(got, part.estimate.value, len(call.inputs) == 1 and not tally.figures.is_gradient)
-        exact = standard.grade(call, backward=tally.figures.is_gradient) == "exact"
+        if settings.on_result:
+            got = settings.on_result(got, part.estimate.value, len(call.inputs) == 1 and not tally.figures.is_gradient)
+        exact = settings.grade(call, backward=tally.figures.is_gradient) == "exact"
         if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
             raise NoBudgetRule(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
-        tally.most_rows = min(tally.most_rows, part.estimate.sources if call.op.as_written else math.inf)
-        return tally, part.box, got, score(got, part.estimate, exact=exact, slack=standard.slack, dtype=tally.dtype)
+        tally.most_rows = min(tally.most_rows, math.inf if call.op.has_known_rows else part.estimate.sources)
+        return tally, part.box, got, score(got, part.estimate, exact=exact, slack=settings.slack, dtype=tally.dtype)
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
     threads = cores if small and problem.work > 4 * PIECE else 1
@@ -166,7 +182,7 @@ def assess(
     among = BLIND * max((tally.rms for tally in tallies.values() if tally.figures.is_gradient), default=0)
     for tally in tallies.values():
         # A sum over all the rows has no more independent errors than there are rows.
-        if tally.figures.is_gradient and tally is not of_first_input and not call.op.as_written:
+        if tally.figures.is_gradient and tally is not of_first_input and call.op.has_known_rows:
             tally.most_rows = of_first_input.independent_rows if of_first_input else 1
         assessment.figures[tally.figures.name] = tally.figures
         assessment.points[tally.figures.name] = points = tally.finish(among * tally.figures.is_gradient)
@@ -178,27 +194,27 @@ def assess(
     return assessment
 
 
-def _tallies(call: Call, problem: Problem, standard: BudgetSettings, results: list[Any]) -> dict[int, Tally]:
-    names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
+def _tallies(call: Call, problem: Problem, settings: BudgetSettings, results: list[Any]) -> dict[int, Tally]:
+    """Return an empty tally for each result that is present, by its position."""
     axes, outputs = call.op.axes(problem.inputs, call.options), len(call.output_shapes)
     # An element that cancels to nearly nothing is still judged, if its budget is a few roundings of what went in.
-    share = min(1 / 8, 64 * torch.finfo(standard.coarsest(call.dtype)).eps)
+    share = min(1 / 8, 64 * torch.finfo(settings.coarsest(call.dtype)).eps)
     sizes = [
         min(1.0, max(map(_typical_size, given), default=0) or 1) for given in (call.inputs, call.grad_outputs or ())
     ]
     tallies = {}
-    for position, (name, result) in enumerate(zip(names, results, strict=False)):
+    for position, (name, result) in enumerate(zip(call.result_names, results, strict=False)):
         if result is not None:
             places = range(result.dim()) if call.op.is_pointwise else [(*a.outputs, *a.inputs)[position] for a in axes]
             rows = [place for place in places if place is not None]
             rows = rows or list(range(result.dim() * (position > outputs)))  # the gradient of a weight, by element
             figures = Figures(name, position >= outputs, dtype_name(result.dtype), tuple(result.shape))
-            is_wide = standard.require is None and call.is_widened_loss(name, result)
-            dtype = standard.coarsest(call.dtype if is_wide else result.dtype)
+            is_wide = settings.require is None and call.is_widened_loss(name, result)
+            dtype = settings.coarsest(call.dtype if is_wide else result.dtype)
             dtype = torch.float32 if dtype is torch.float64 else dtype
-            tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], standard.slack)
-            tallies[position].is_deep = call.op.as_written and dtype in (torch.float16, torch.bfloat16)
-            if call.op.as_written and not call.op.is_one_call:  # a small loss, say, has not cancelled
+            tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], settings.slack)
+            tallies[position].is_deep = not call.op.has_known_rows and dtype in (torch.float16, torch.bfloat16)
+            if not call.op.may_cancel:  # a small loss, say, has not cancelled
                 tallies[position].cancels_below = sizes[1] / 8 if figures.is_gradient else 0
     return tallies
 
@@ -212,11 +228,12 @@ def _typical_size(x: Tensor | None) -> float:
 
 
 def _inputs_at(call: Call, figures: Figures, index: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the values at these indices of up to four inputs that have the result's shape."""
     operands = call.op.operands(call.inputs, call.options)
     if figures.is_gradient:
-        own = figures.name.removeprefix("grad ")
+        own = call.names[call.result_names.index(figures.name) - len(call.op.output_names)]
         upstream = zip(call.op.output_names, call.grad_outputs or (), strict=False)
-        operands = {own: operands[own], **operands, **{f"grad {name}": g for name, g in upstream if g is not None}}
+        operands = {own: operands[own], **operands, **{gradient_name(name): g for name, g in upstream if g is not None}}
     at = tuple(torch.from_numpy(index).T)
     alike = {name: x for name, x in operands.items() if x.shape == figures.shape and len(index)}
     return {name: x[at].double().cpu().numpy().reshape(-1) for name, x in list(alike.items())[:4]}

@@ -48,7 +48,7 @@ def _is_among(fact: object, words: list[str]) -> bool:
 
 
 def unsaturate(got: Tensor, want: Tensor, is_direct: bool) -> Tensor:
-    """Inf wherever the largest finite value stands for an overflow, and NaN wherever 0 stands for that.
+    """Put Inf wherever the largest finite value stands for an overflow, and NaN wherever 0 stands for that.
 
     Unless the result comes directly from one input, those numbers may have gone through further steps.
     """
@@ -75,22 +75,22 @@ class Behaviour(BaseModel):
     rel: Bound = 0.0
     of_rms: Bound = 0.0  # a share of the tensor's rms
 
-    def applied_to(self, standard: BudgetSettings) -> BudgetSettings:
-        arithmetic = dict(standard.arithmetic)
+    def applied_to(self, settings: BudgetSettings) -> BudgetSettings:
+        arithmetic = dict(settings.arithmetic)
         if self.operands:
             arithmetic["operand_floor"] = underflow_variance(DTYPES[self.operands]) * 12 * self.hf32
             arithmetic["on_operand"] = lambda x, dtype=DTYPES[self.operands]: x.to(dtype).double()
         if self.accumulator:
             arithmetic["accumulator"] = DTYPES[self.accumulator]
         if self.saturates:
-            standard = replace(standard, on_result=unsaturate)
+            settings = replace(settings, on_result=unsaturate)
         return replace(
-            standard,
-            options=standard.options | self.options,
-            require="stepwise" if self.every_step else self.require or standard.require,
-            every_step=self.every_step or standard.every_step,
-            hf32=self.hf32 or standard.hf32,
-            slack=standard.slack + Slack(self.abs, self.rel, self.of_rms),
+            settings,
+            options=settings.options | self.options,
+            require="stepwise" if self.every_step else self.require or settings.require,
+            every_step=self.every_step or settings.every_step,
+            hf32=self.hf32 or settings.hf32,
+            slack=settings.slack + Slack(self.abs, self.rel, self.of_rms),
             arithmetic=arithmetic,
         )
 
@@ -139,7 +139,10 @@ class KnownIssue(BaseModel):
     remedy: str
 
     def covers(self, facts: dict[str, Any]) -> bool:
-        """`facts` holds a case's keywords and its environment. A user's kernel is covered only if `when` names it."""
+        """Return whether the entry applies to a case's keywords and environment.
+
+        A user's kernel is covered only if `when` names it.
+        """
         device = facts["device"]
         if not {device, device.partition(":")[0]} & set(self.device):
             return False
@@ -153,7 +156,8 @@ class KnownIssue(BaseModel):
             SpecifierSet(s).contains(facts["versions"].get(p, ""), prereleases=True) for p, s in self.versions.items()
         )
 
-    def excuse(self, op: Op) -> AllowedDeviation:
+    def deviation(self, op: Op) -> AllowedDeviation:
+        """Return the wider budget that this entry grants the op."""
         behaves = self.behaves or _UNSTATED
         try:
             settings = op.settings(behaves.options)
@@ -165,7 +169,7 @@ class KnownIssue(BaseModel):
         )
 
     def typos(self) -> Iterator[BadInput]:
-        """They are no errors, since an op of the user's may yet be defined. But such an entry may never apply."""
+        """Yield a complaint for each unknown word. They are only warnings, since an op may yet be defined."""
         ops = CATALOGUE | OWN_OPS
         named = [ops[name] for name in self.op if name in ops] or list(ops.values())
         tensors = {name.lower() for op in named for name in op.output_names}
@@ -193,7 +197,7 @@ def known_issue_files() -> list[Path]:
 
 
 class _Loader(Composer, yaml.CSafeLoader):
-    """As YAML 1.2 has it, `on` and `no` are words, and a key may not be repeated. Keys may be in any letter case."""
+    """Read YAML as version 1.2 does: `on` and `no` are words, and no key is repeated. Keys may be in any case."""
 
     yaml_implicit_resolvers = {
         first: [pair for pair in resolvers if not pair[0].endswith("bool") or first in "tTfF"]
@@ -230,6 +234,7 @@ _bundled_text = cache(read_text)
 
 
 def known_issues() -> Iterable[KnownIssue]:
+    """Yield the bundled entries and the user's. Raise `BadInput` for a file that cannot be read."""
     for path in known_issue_files():
         try:
             issues = _parse(path, (_bundled_text if path in _BUNDLED else read_text)(path))

@@ -18,7 +18,7 @@ class Loss:
 
     @classmethod
     def of(cls, quantised: Tensor, full: Tensor) -> "Loss | None":
-        """Over the elements that are finite on both sides. None if those are all zero."""
+        """Measure the loss over the elements that are finite on both sides. Return None if those are all zero."""
         if not isinstance(full, Tensor) or full.shape != quantised.shape:
             raise BadInput(f"unquantised must be a tensor with the first result's shape, {tuple(quantised.shape)}.")
         quantised, full = (x.detach().cpu().double().flatten() for x in (quantised, full))

@@ -4,9 +4,9 @@ import math
 
 import psutil
 
-from npu_kit.budget.reference import plan
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
+from npu_kit.core.pieces import plan
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend
 from npu_kit.errors import NoRoom
 from npu_kit.judging.assessment import BudgetSettings, problem_of
@@ -17,6 +17,7 @@ _BEYOND_ANY_MACHINE = 2**46  # bytes: even the plan for such a case could be too
 
 
 def _for_tensors(case: Case, call: Call) -> int:
+    """Return the bytes of the inputs and results, and of their copies."""
     inputs = [x for x in call.inputs if x is not None]
     given = sum(x.numel() * x.element_size() for x in inputs)
     returned = sum(map(math.prod, call.output_shapes)) * inputs[0].element_size()
@@ -24,35 +25,45 @@ def _for_tensors(case: Case, call: Call) -> int:
     return (given + returned) * copies + given * (2 * bool(case.layout or case.format) + (case.form != "plain"))
 
 
-def _for_judging(case: Case, call: Call) -> int:
-    op, backward = call.op, bool(case.backward and call.op.backward_grade)
+def _for_judging(call: Call, backward: bool) -> int:
+    """Return the bytes that the budget needs for one piece."""
+    op, backward = call.op, bool(backward and call.op.backward_grade)
     steps = op.steps(call.inputs, call.options)
-    if op.work(call.inputs, call.options) * steps < _SURELY_FITS or _for_tensors(case, call) > _BEYOND_ANY_MACHINE:
+    if op.work(call.inputs, call.options) * steps < _SURELY_FITS:
         return 0
     cut = plan(problem_of(call, BudgetSettings(), backward=False))
-    shared = sum(x.numel() for at, x in enumerate(call.inputs) if x is not None and at in cut.shared)
+    shared = sum(
+        x.numel() for at, x in enumerate(call.inputs, len(op.output_names)) if x is not None and at in cut.summed
+    )
     return (
         int(8 * _LIVE_TENSORS[backward] * cut.work * (steps if backward else 1 + steps / 32)) + 32 * shared * backward
     )
 
 
 def memory_needed(case: Case) -> int:
-    """Bytes on the host, roughly."""
+    """Return roughly how many bytes a case needs on the host."""
     call = Call(case.operator, case.placeholders, case.options)
-    return _for_tensors(case, call) + _for_judging(case, call)
+    tensors = _for_tensors(case, call)
+    return tensors + (_for_judging(call, bool(case.backward)) if tensors < _BEYOND_ANY_MACHINE else 0)
 
 
-def ensure_fits(case: Case, backend: Backend | None, given: Call | None = None) -> None:
-    """For tensors that are `given`, only judging them needs more memory."""
-    call = given or Call(case.operator, case.placeholders, case.options)
-    tensors = 0 if given else _for_tensors(case, call)
-    on_host = tensors + _for_judging(case, call)
-    if on_host < 8 * _SURELY_FITS:
-        return
-    places = [("this machine", on_host, psutil.virtual_memory().available)]
-    for where, needed, free in places + ([(backend.name, tensors, backend.free_memory())] if backend else []):
-        if needed > free:
-            raise NoRoom(
-                f"The case does not fit in memory: it needs about {needed / 2**30:,.1f} GiB, "
-                f"and {where} has {free / 2**30:.1f} GiB free."
-            )
+def ensure_case_fits(case: Case, backend: Backend) -> None:
+    """Raise `NoRoom` unless the case can be drawn, run and judged."""
+    if (needed := memory_needed(case)) >= 8 * _SURELY_FITS:
+        _ensure("this machine", needed, psutil.virtual_memory().available)
+        call = Call(case.operator, case.placeholders, case.options)
+        _ensure(backend.name, _for_tensors(case, call), backend.free_memory())
+
+
+def ensure_judging_fits(call: Call) -> None:
+    """Raise `NoRoom` unless a call whose tensors already exist can be judged."""
+    if (needed := _for_judging(call, call.grad_outputs is not None)) >= 8 * _SURELY_FITS:
+        _ensure("this machine", needed, psutil.virtual_memory().available)
+
+
+def _ensure(where: str, needed: int, free: int) -> None:
+    if needed > free:
+        raise NoRoom(
+            f"The case does not fit in memory: it needs about {needed / 2**30:,.1f} GiB, "
+            f"and {where} has {free / 2**30:.1f} GiB free."
+        )

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from npu_kit import view
 from npu_kit.budget.tally import Figures, Points
 from npu_kit.cases.allowance import covering
-from npu_kit.cases.call import Call, Observed
 from npu_kit.errors import BadInput
-from npu_kit.judging.assessment import Assessment, BudgetSettings
+from npu_kit.judging.assessment import Assessment, Evidence
 from npu_kit.judging.loss import Loss
 
 if TYPE_CHECKING:
@@ -28,7 +26,7 @@ _STORED_AS = {"wrong_non_finite": "spoilt"}  # the keys under which run folders 
 
 
 class Verdict(str, Enum):
-    """A StrEnum, on Python 3.10 too."""
+    """What was found out about a call. A verdict is also its own word, so `result.verdict == "pass"` works."""
 
     PASS = "pass"
     KNOWN = "known"
@@ -45,11 +43,12 @@ class Verdict(str, Enum):
         return self in (Verdict.PASS, Verdict.KNOWN)
 
     def fails_run(self, strict: bool = False) -> bool:
+        """Return whether a case with this verdict fails the run that it is part of."""
         return self.rank < (Verdict.PASS if strict else Verdict.KNOWN).rank
 
     @property
     def rank(self) -> int:
-        """The worst has the lowest."""
+        """The verdict's place among the others. The worst has the lowest."""
         return WORST_FIRST.index(self)
 
     @property
@@ -60,12 +59,12 @@ class Verdict(str, Enum):
             "fail": "further off than sound rounding can explain",
             "inconclusive": "too little could be judged, so it is no pass",
             "unsupported": "this device or kernel cannot run the case, so nothing was judged",
-            "error": "the kernel raised, crashed or hung, so nothing was judged",
+            "error": "the kernel raised, crashed or hung, or npu_kit itself failed, so nothing was judged",
         }[self.value]
 
     @property
     def place(self) -> int:
-        """In a list for people. An error comes first there, since it hides whatever else is wrong."""
+        """The verdict's place in a list for people. An error comes first, since it hides whatever else is wrong."""
         return -1 if self is Verdict.ERROR else self.rank
 
 
@@ -73,7 +72,10 @@ WORST_FIRST = [Verdict(word) for word in ("fail", "error", "inconclusive", "know
 
 
 def overall_verdict(verdicts: Iterable[Verdict]) -> Verdict:
-    """Of cases that were picked to be hard, some cannot be judged. Unless most of them were, the whole is no pass."""
+    """Return one verdict for many cases. Any failure or error decides it.
+
+    Some cases that were picked to be hard cannot be judged. For a pass, more than half must have passed.
+    """
     counts = Counter(verdicts)
     worst = min(counts.keys() - {Verdict.INCONCLUSIVE}, key=WORST_FIRST.index, default=Verdict.INCONCLUSIVE)
     if worst in (Verdict.FAIL, Verdict.ERROR) or counts.keys() == {Verdict.UNSUPPORTED}:
@@ -82,16 +84,17 @@ def overall_verdict(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that 100% means all."""
+    """Format a share as a percentage. It is rounded down, so that 100% means all."""
     return f"{math.floor(1000 * share) / 10:g}%"
 
 
 def seen(sensitivity: float) -> str:
+    """Put a sensitivity into words."""
     return f"an error of {sensitivity:.1e} would have been seen".replace("e-0", "e-")
 
 
 class Outcome:
-    """What `check`, `judge`, `audit` and `sweep` all return."""
+    """The base of all that `check`, `judge`, `audit`, `sweep` and `watch` return: a verdict and its cause."""
 
     verdict: Verdict
     cause: str | None
@@ -101,34 +104,28 @@ class Outcome:
         return self.verdict.passed
 
     def __bool__(self) -> bool:
-        """So that `assert nk.check(...)` means what it says."""
+        """Return `passed`, so that `assert nk.check(...)` means what it says."""
         return self.passed
 
     def raise_on_failure(self, *, strict: bool = False) -> None:
-        """Raise an AssertionError with the whole story, unless this passed. `strict` also refuses `known`."""
+        """Raise an AssertionError with the whole text, unless this passed. `strict` also refuses `known`."""
         __tracebackhide__ = True
         if not self.passed or (strict and self.verdict is Verdict.KNOWN):
             raise AssertionError(str(self))
 
     def _repr_html_(self) -> str:
-        return view("html")(self)
+        from npu_kit.report.display import outcome_html
+
+        return outcome_html(self)
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """The tensors behind a result, and what they were held to."""
-
-    call: Call
-    observed: Observed
-    standard: BudgetSettings
-    assessment: Assessment
-
-
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Result(Outcome):
+    """The verdict on one call, with its cause and its figures. Once the judge has built it, it does not change."""
+
     case: dict[str, Any]  # the keywords of `check` that differ from the defaults, with op, dtype and shape
     environment: dict[str, Any]
-    verdict: Verdict = Verdict.PASS
+    verdict: Verdict
     cause: str | None = None
     notes: list[str] = field(default_factory=list)
     required: dict[str, str] = field(default_factory=dict)  # the grade, for "forward" and "backward"
@@ -139,8 +136,7 @@ class Result(Outcome):
     formats: dict[str, int] = field(default_factory=dict)  # storage formats, as read back
     known: list[str] = field(default_factory=list)  # names of the known issues that explain it
     known_absent: list[str] = field(default_factory=list)  # of those that cover the case, but did not occur
-    unjudged: list[str] = field(default_factory=list)  # the tensors for whose sake it is inconclusive
-    without_them: tuple[Verdict, str | None] = (Verdict.PASS, None)  # the verdict and cause of the other tensors
+    left_out: list[str] = field(default_factory=list)  # gradients that `watch` counts as not judged
     sampled: dict[str, float] = field(default_factory=dict)  # if only some rows were judged: their share, by tensor
     loss: Loss | None = None  # of a quantisation scheme, whatever the kernel
     time_axis: int | None = None  # of a recurrent op's first output, and of the gradient of x
@@ -186,13 +182,14 @@ class Result(Outcome):
 
     @property
     def title(self) -> str:
-        rest = {key: value for key, value in self.case.items() if key not in ("op", "dtype", "shape", "device")}
-        shape = "x".join(map(str, self.case["shape"])) or "scalar"
-        words = [self.op, self.case["dtype"], shape, *(f"{key}={value}" for key, value in rest.items())]
-        return f"{' '.join(words)} on {self.environment['device']}" + (" (emulated)" if self.emulated else "")
+        return title_of(self.case, self.environment)
+
+    def without_tensors(self) -> Result:
+        """Return a copy that holds on to none of the call's tensors."""
+        return replace(self, evidence=None, launch=None)
 
     def as_python(self) -> str:
-        """The line that runs this case again."""
+        """Return the line that runs this case again."""
         keywords = ", ".join(f"{key}={value!r}" for key, value in self.case.items() if key != "op")
         if self.has_own_inputs:
             return f"nk.verify({self.case.get('kernel', self.op).rpartition(':')[2]}, {self.op}, ...)  # {keywords}"
@@ -201,10 +198,12 @@ class Result(Outcome):
     @property
     def reproducer(self) -> str | None:
         """For a failure or an error, a script that shows it."""
-        return view("script")(self, math.inf) if self.verdict in (Verdict.FAIL, Verdict.ERROR) else None
+        from npu_kit.reproducers.script import reproducer
+
+        return reproducer(self, math.inf) if self.verdict in (Verdict.FAIL, Verdict.ERROR) else None
 
     def worst(self, count: int = 5) -> list[dict[str, Any]]:
-        """The elements furthest from the truth, with their inputs. Of a large tensor, at most one for each block."""
+        """Return the elements furthest from the truth, with their inputs. A large tensor gives at most one a block."""
         rows = [
             {
                 "tensor": name,
@@ -220,26 +219,12 @@ class Result(Outcome):
         return sorted(rows, key=lambda row: (row["tensor"] not in wrong_outputs, -row["z"], -row["ulps"]))[:count]
 
     def record(self) -> dict[str, Any]:
-        """As strict JSON data: NaN and Inf are the strings "nan", "inf" and "-inf"."""
+        """Return the result as strict JSON data. NaN and Inf are the strings "nan", "inf" and "-inf"."""
+        keys = ["op", "verdict", "passed", "cause", "case", "environment", "emulated", "notes", "required", "reached"]
+        keys += ["max_z", "judged_share", "rules", "formats", "known", "known_absent", "sampled", "lacked_memory"]
         record = {
             "format_version": FORMAT_VERSION,
-            **{
-                key: getattr(self, key)
-                for key in ("op", "verdict", "passed", "cause", "case", "environment", "emulated")
-            },
-            **{key: getattr(self, key) for key in ("notes", "required", "reached", "max_z", "judged_share", "rules")},
-            **{
-                key: getattr(self, key)
-                for key in (
-                    "formats",
-                    "known",
-                    "known_absent",
-                    "sampled",
-                    "lacked_memory",
-                    "sensitivity",
-                    "seconds",
-                )
-            },
+            **{key: getattr(self, key) for key in (*keys, "sensitivity", "seconds")},
             "is_verified": self.has_own_inputs,
             "figures": {
                 name: {_STORED_AS.get(k, k): v for k, v in vars(f).items()} for name, f in self.figures.items()
@@ -279,14 +264,26 @@ class Result(Outcome):
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
     def plot(self, tensor: str | None = None) -> Figure:
-        """The error against the budget, of one output or gradient: by default the worst."""
-        return view("plot")(self, tensor)
+        """Plot the error against the budget, of one output or gradient: by default the worst."""
+        from npu_kit.report.plots import plot_result
+
+        return plot_result(self, tensor)
 
     def plot_loss(self) -> Figure:
-        """What the quantisation scheme loses against full precision."""
+        """Plot what the quantisation scheme loses against full precision."""
+        from npu_kit.report.loss import plot_loss
+
         if not self.loss:
             raise BadInput("There is no loss to plot: it needs a pass of a quantised op, or verify's unquantised=.")
-        return view("loss")(self.loss, self.title)
+        return plot_loss(self.loss, self.title)
+
+
+def title_of(case: dict[str, Any], environment: dict[str, Any]) -> str:
+    """Describe a case and its device in one line."""
+    rest = {key: value for key, value in case.items() if key not in ("op", "dtype", "shape", "device")}
+    shape = "x".join(map(str, case["shape"])) or "scalar"
+    words = [case["op"], case["dtype"], shape, *(f"{key}={value}" for key, value in rest.items())]
+    return f"{' '.join(words)} on {environment['device']}" + " (emulated)" * bool(environment["emulated"])
 
 
 def _plain(value: Any) -> Any:

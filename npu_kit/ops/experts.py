@@ -206,9 +206,7 @@ OPS = (
         marks_only=True,
         frozen=("bias",),
         rivals={
-            "does not renormalise the weights": lambda *inputs, **options: moe_gating(
-                *inputs, **options | {"renormalise": False}
-            ),
+            "does not renormalise the weights": _without_renormalising,
             "leaves the bias in the weights": partial(moe_gating, keeps_bias=True),
         },
         hard_cases=({"values": "integers(-2, 2)", "absent": "bias"}, {"shape": (16, 256), "k": 8, "scores": "sigmoid"}),

@@ -1,8 +1,8 @@
-"""What describes an op: a formula, its inputs and options, and the faults that kernels for it tend to have."""
+"""The description of an op. A `Reference` is its mathematics, and an `Op` adds how to draw inputs for it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +11,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import BadInput, unknown
@@ -74,7 +75,7 @@ class Term:
 
 
 def terms(*names: str | Term, rank: int) -> list[Term]:
-    """The names are those of the last axes."""
+    """Return a term for each axis. The names are those of the last axes."""
     named = [name if isinstance(name, Term) else Term(name) for name in names]
     return [*(Term(f"axis-{axis} index") for axis in range(rank - len(named))), *named[max(0, len(named) - rank) :]]
 
@@ -84,112 +85,94 @@ def one_of(*words: str) -> Option:
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
-    """The defaults describe an op that maps one tensor to another, element by element."""
+class Reference:
+    """All that the judge knows of an op. The defaults describe a map from one tensor to another, element by element."""
 
     name: str
     formula: Formula
-    shape: Shape = (64, 257)  # of the first input, by default
-    dtype: str = "float32"  # by default
-    values: str = "normal(0, 3)"  # of the first input, by default
+    _: KW_ONLY
     input_names: tuple[str, ...] = ("x",)
     output_names: tuple[str, ...] = ("y",)
     output_dtypes: tuple[torch.dtype | None, ...] = ()  # None, or none at all, means the inputs'
     any_output_dtype: bool = False  # float32, float16 or bfloat16, whatever the inputs' are
+    losses: tuple[str, ...] = ()  # outputs that a kernel may return in float32, with the accuracy of the inputs' dtype
     options: Mapping[str, Option] = field(default_factory=dict)  # passed to the formula and the kernel
-    sizes: Mapping[str, Option] = field(default_factory=dict)  # shape the other inputs, and are not passed on
-    grade: Grade = "fused"
-    backward_grade: Grade | None = "fused"  # None for an op without gradients
-    marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
-    rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
-    weaknesses: Mapping[str, Formula] = field(default_factory=dict)  # the same, for one that is right but unstable
-    handwritten: Mapping[str, Sequence[Formula]] = field(default_factory=dict)  # "it computes <this>", step by step
-    sound_variants: Mapping[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # "it <does this>", soundly -> the formula's keywords
     constants: tuple[str, ...] = ()  # floating-point inputs for which a kernel need have no gradient
     frozen: tuple[str, ...] = ()  # and those whose gradient is not asked for at all
     written: tuple[str, ...] = ()  # inputs that it changes in place. What they hold afterwards is among its outputs
-    may_sort: bool = False  # a kernel could sort the terms of its sums
-    is_pointwise: bool = False  # no sum couples its results, though an axis may
-    hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
+    outputs_in: tuple[str, ...] = ()  # the inputs from which the outputs are read, whatever a kernel returns
     time_axis: Callable[[Options], int] | None = None  # of the first input and output, for a recurrent op
 
-    is_users: ClassVar[bool] = False  # see `Arithmetic`
-    as_written: ClassVar[bool] = False
-    is_one_call: ClassVar[bool] = False  # of ATen, whose steps are not the user's to write
+    # Where a sound kernel rounds.
+    grade: Grade = "fused"
+    backward_grade: Grade | None = "fused"  # None for an op without gradients
+    marks_only: bool = False  # `stepwise` rounds only the values that the formula marks as stored
+    sound_variants: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # "it <does this>" -> formula keywords
+    may_sort: bool = False  # a kernel could sort the terms of its sums
+    is_pointwise: bool = False  # no sum couples its results, though an axis may
 
-    def describe(self, shape: Shape, settings: Options) -> list[Input]:
-        """The inputs of a case whose first input has this shape. `settings` holds the options and the sizes."""
-        return [Input("x", shape, values=self.values)]
+    # Candidates for the cause of a failure.
+    rivals: Mapping[str, Formula] = field(default_factory=dict)  # "it <does this>" -> that wrong formula
+    weaknesses: Mapping[str, Formula] = field(default_factory=dict)  # the same, for one that is right but unstable
+    handwritten: Mapping[str, Sequence[Formula]] = field(default_factory=dict)  # "it computes <this>", step by step
+
+    arithmetic: ClassVar[Arithmetic] = Arithmetic()  # how the budget reads the formula. The grade fills in the rest
+    has_grades: ClassVar[bool] = True  # a result says which is the best grade that the kernel reaches
+    has_known_rows: ClassVar[bool] = True  # `axes` says which errors are independent. Else the budget counts them
+    may_cancel: ClassVar[bool] = True  # a few tiny outputs have cancelled by chance. Else they may be a small loss
 
     def names(self, options: Options) -> tuple[str, ...]:
         return self.input_names
 
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
-        """Raises `BadInput` unless the inputs fit together. It reads only their shapes and dtypes."""
+        """Return the outputs' shapes, from only the inputs' shapes and dtypes. Raise `BadInput` unless those fit."""
         return [tuple(inputs[0].shape)]
 
     def dtypes_of_outputs(self, inputs: Inputs, options: Options) -> Sequence[torch.dtype | None]:
         return self.output_dtypes or [None] * len(self.output_names)
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
+        """Return the axes along which the results are independent, so that the call can be cut."""
         return leading_axes(inputs, coupled=0)
 
     def summed_axes(self, inputs: Inputs, options: Options) -> list[Axis]:
-        """Those that the outputs sum over, while the gradients along them are independent."""
+        """Return the axes that the outputs sum over, while the gradients along them are independent."""
         return []
 
     def work(self, inputs: Inputs, options: Options) -> int:
-        """Elements in the formula's largest intermediate."""
+        """Return the number of elements in the formula's largest intermediate."""
         return inputs[0].numel()
 
     def steps(self, inputs: Inputs, options: Options) -> int:
-        """How many intermediates of that size the formula goes through, counted in simple ops."""
+        """Return how many intermediates of that size the formula goes through, counted in simple ops."""
         return 1
 
     def parts(self, inputs: Inputs, options: Options) -> set[str]:
-        """The names of the ops that a device runs for it."""
+        """Return the names of the ops that a device runs for it."""
         return {self.name}
 
     def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-        """The same call, in a form that stays the same when it is cut along `axes`."""
+        """Return the same call, in a form that stays the same when it is cut along `axes`."""
         return inputs, options
 
     def unquantised(self, inputs: Inputs, options: Options, outputs: Inputs, drawn: Mapping[str, Tensor]) -> Any:
-        """For a quantised op: the numbers that its outputs stand for, and the same at full precision.
+        """Return the numbers that a quantised op's outputs stand for, and the same at full precision.
 
         `drawn` holds the tensors from which inputs were derived, unless the inputs were given.
         """
         return None
 
     def for_budget(self, formula: Formula) -> Formula:
-        """The op's formula, or a rival, as the budget runs it."""
+        """Return the op's formula, or a rival, as the budget runs it."""
         return formula
 
-    def adapted(self, kernel: Formula) -> Formula:
-        """A user's kernel as a function of the inputs."""
-        return kernel
-
     def operands(self, inputs: Inputs, options: Options) -> dict[str, Tensor]:
-        """Named tensors to show beside a result of the same shape."""
+        """Return named tensors to show beside a result of the same shape."""
         return {name: x for name, x in zip(self.names(options), inputs, strict=True) if x is not None}
 
     def terms(self, tensor: str, rank: int, options: Options) -> list[Term]:
-        """Of an input's or an output's axes, for saying where it is wrong."""
+        """Return the names of an input's or an output's axes, for saying where it is wrong."""
         return terms("element", rank=1) if rank == 1 else terms("row", "column", rank=rank)
-
-    def settings(self, given: Options) -> dict[str, Any]:
-        """Every option and size, parsed, with defaults for those not given."""
-        known = {**self.options, **self.sizes}
-        for name in given:
-            if name not in known:
-                raise (
-                    unknown(f"option of {self.name}", name, known)
-                    if known
-                    else BadInput(f"{self.name} has no options, but got {name!r}.")
-                )
-        return {name: o.parse(name, given[name]) if name in given else o.default for name, o in known.items()}
 
     def expect(self, condition: object, complaint: str) -> None:
         if not condition:
@@ -219,10 +202,43 @@ class Op:
         return dim % x.dim()
 
 
-class Plain(Op):
-    """Its formula is plain torch in the case's dtypes, as a user's is. It serves as torch's kernel too."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op(Reference):
+    """A reference for which cases can be drawn."""
 
-    is_users = True
+    shape: Shape = (64, 257)  # of the first input, by default
+    dtype: str = "float32"  # by default
+    values: str = "normal(0, 3)"  # of the first input, by default
+    sizes: Mapping[str, Option] = field(default_factory=dict)  # shape the other inputs, and are not passed on
+    hard_cases: Sequence[Mapping[str, Any]] = ()  # keywords of `check` that an audit adds to its own
+
+    is_from_call: ClassVar[bool] = False  # made from a caller's own tensors: no device has a kernel under its name
+
+    def describe(self, shape: Shape, settings: Options) -> list[Input]:
+        """Return the inputs of a case whose first input has this shape. `settings` holds the options and the sizes."""
+        return [Input("x", shape, values=self.values)]
+
+    def settings(self, given: Options) -> dict[str, Any]:
+        """Return every option and size, parsed, with defaults for those not given."""
+        known = {**self.options, **self.sizes}
+        for name in given:
+            if name not in known:
+                raise (
+                    unknown(f"option of {self.name}", name, known)
+                    if known
+                    else BadInput(f"{self.name} has no options, but got {name!r}.")
+                )
+        return {name: o.parse(name, given[name]) if name in given else o.default for name, o in known.items()}
+
+    def adapted(self, kernel: Formula) -> Formula:
+        """Return a user's kernel as a function of the inputs."""
+        return kernel
+
+
+class Plain(Op):
+    """An op whose formula is plain torch in the case's dtypes, as a user's is. It serves as torch's kernel too."""
+
+    arithmetic = Arithmetic(sees_dtypes=True)
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return []
@@ -231,7 +247,7 @@ class Plain(Op):
         return max(*(x.numel() for x in inputs if x is not None), *map(math.prod, self.output_shapes(inputs, options)))
 
     def expect_table(self, name: str, x: Tensor | None, shape: Sequence[int | None]) -> list[Any] | None:
-        """Its values, unless it is a placeholder. A None in `shape` is any length."""
+        """Check a table of integers. Return its values, or None for a placeholder. None in `shape` is any length."""
         self.expect(x is not None and x.dim() == len(shape), f"{name} must be a tensor of rank {len(shape)}")
         assert x is not None
         self.expect_dtype(name, x, torch.int32, torch.int64)
@@ -240,7 +256,7 @@ class Plain(Op):
 
 
 def leading_axes(inputs: Inputs, *, coupled: int, outputs: int = 1) -> list[Axis]:
-    """All but the last `coupled` axes, where inputs broadcast against each other and outputs keep those axes."""
+    """Return all but the last `coupled` axes, where inputs broadcast against each other and outputs keep those axes."""
     rank = max(x.dim() for x in inputs if x is not None)
     lacks = [rank if x is None else rank - x.dim() for x in inputs]
     return [
@@ -250,6 +266,6 @@ def leading_axes(inputs: Inputs, *, coupled: int, outputs: int = 1) -> list[Axis
 
 
 def initial_weights(fan: int) -> str:
-    """As torch's layers start."""
+    """Return the distribution from which torch's layers draw their initial weights."""
     bound = 1 / math.sqrt(max(fan, 1))
     return f"uniform({-bound}, {bound})"

@@ -97,6 +97,7 @@ OPS = (
         grade="stepwise",
         backward_grade=None,
         written=("param", "mean", "square"),
+        outputs_in=("param", "mean", "square"),
         is_pointwise=True,
         rivals={claim: partial(adamw, fault=fault) for fault, claim in _FAULTS.items()},
         hard_cases=({"step": 1, "values": {"mean": "constant(0)", "square": "constant(0)"}},),

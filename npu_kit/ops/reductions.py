@@ -234,6 +234,7 @@ OPS = (
         cross_entropy,
         input_names=("logits", "target"),
         output_names=("loss",),
+        losses=("loss",),
         options={"reduction": one_of("mean", "sum", "none"), "ignore_index": Option(-100, (0, -1))},
         sizes={"ignored": Option(0.2, (0.0, 1.0))},
         grade="stepwise",

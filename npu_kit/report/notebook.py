@@ -91,7 +91,7 @@ def cpu_path(case: Mapping[str, Any], saved: str | None = None) -> Result | None
     elif size_of(on_cpu) > _CPU_WORK:
         print("Not run: the case is large. The device is still judged against float64, piece by piece.")
     else:
-        result = run_case(on_cpu, thorough=False)
+        result = run_case(on_cpu, explains=False)
         print(f"torch's CPU kernel, {result.op} in {on_cpu.dtype}: {result.verdict}. {result.cause or ''}".strip())
         return result
     return None

@@ -13,7 +13,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.values import parse_values
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import run_case
-from npu_kit.judging.result import Outcome, Result, Verdict
+from npu_kit.judging.result import Outcome, Result, Verdict, title_of
 from npu_kit.ops import Op
 from npu_kit.report import style
 from npu_kit.report.charts import Boxes, Chart, Dots, Line, Panel
@@ -142,7 +142,7 @@ def trend_of(parameter: str, settings: list[float], results: list[Result]) -> Tr
     fixed = {key: value for key, value in first.case.items() if all(other.case.get(key) == value for other in rest)}
     shapes = zip(*(result.case["shape"] for result in results), strict=True)
     fixed["shape"] = [sizes[0] if len(set(sizes)) == 1 else "N" for sizes in shapes]
-    return Trend(parameter, settings, results, f"{Result(fixed, first.environment).title}, by {parameter}")
+    return Trend(parameter, settings, results, f"{title_of(fixed, first.environment)}, by {parameter}")
 
 
 def parameters_of(op: Op) -> list[str]:

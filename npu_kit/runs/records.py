@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, StrictFloat, StrictInt, ValidationError
 
-from npu_kit import view
 from npu_kit.errors import BadInput, first_complaint, path_of
-from npu_kit.hunt.script import reproducer
 from npu_kit.judging.result import FORMAT_VERSION, Result, Verdict
 from npu_kit.ops.op import Grade
+from npu_kit.reproducers.script import reproducer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +90,9 @@ def record_of(result: Result, script: Callable[[Result], str | None] = reproduce
     """
     record = result.record()
     if result.verdict is not Verdict.PASS and result.figures:
-        record["plot"] = view("sketch")(result)
+        from npu_kit.report.sketch import sketch_of_result
+
+        record["plot"] = sketch_of_result(result)
     if result.verdict in (Verdict.FAIL, Verdict.ERROR):
         record["reproducer"] = script(result)
     return record
@@ -142,6 +143,7 @@ def stub_of(record: Record) -> Result:
     return Result(
         case,
         {"device": "unknown", "emulated": record.get("emulated", False), **record.get("environment", {})},
+        Verdict(record["verdict"]),
         has_own_inputs=record.get("is_verified", False),
     )
 

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from npu_kit import view
 from npu_kit.runs.folder import remove_reports, write_about
 from npu_kit.runs.junit import write_junit
 
 
 def write_reports(folder: Path) -> Path:
     """Write the folder's junit.xml and report.html, and return the path of report.html."""
+    from npu_kit.report.page import write_report
+
     write_junit(folder)
-    return view("report")(folder)
+    return write_report(folder)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from npu_kit.capture.findings import CALLS
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, save
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.dtypes import DTYPES
@@ -27,7 +27,7 @@ _ROWS = 4  # of the first input, so that the file is small enough to send
 
 
 def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """As keywords of `check`. Where torch has no kernel, its variant would be only the op's own formula."""
+    """Yield each kernel as keywords of `check`. The variant `torch` is left out where it is only the formula."""
     for op in ops:
         variants = find_backend(device).variants(op)
         for variant in variants[len(variants) > 1 and op not in TORCH_KERNELS :]:
@@ -47,27 +47,29 @@ def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) ->
 
 
 def named(record: Record, job: Job) -> Record:
-    """Also the record of a worker that died."""
+    """Give a record its job's id and title, also if its worker died."""
     if job.id not in ASSUMPTIONS:
         return record | {"id": job.id, "case": job.case().keywords(brief=True)}
     return record | {"id": job.id, "op": ASSUMPTION, "title": f"The assumption that {job.id}", "reproducer": None}
 
 
 def _tested(name: str, case: Case) -> Record:
+    """Test one assumption about the card, and return its record."""
     backend = find_backend(case.device)
-    result = Result({"op": ASSUMPTION, "dtype": "any", "shape": []}, backend.environment(), has_own_inputs=True)
+    about = {"op": ASSUMPTION, "dtype": "any", "shape": []}
+    result = partial(Result, about, environment := backend.environment(), has_own_inputs=True)
     try:
         with backend.running():
-            ASSUMPTIONS[name](Card(result.environment))
+            ASSUMPTIONS[name](Card(environment))
     except Unsupported as error:
-        result.verdict, result.cause = Verdict.UNSUPPORTED, str(error)
+        return record_of(result(Verdict.UNSUPPORTED, str(error)))
     except Exception as error:
-        result.verdict, result.cause = Verdict.FAIL if isinstance(error, AssertionError) else Verdict.ERROR, str(error)
-    return record_of(result)
+        return record_of(result(Verdict.FAIL if isinstance(error, AssertionError) else Verdict.ERROR, str(error)))
+    return record_of(result(Verdict.PASS))
 
 
 def _saved(folder: Path, name: str, case: Case) -> Record:
-    call = Call.draw(case)
+    call = drawn_call(case)
     grads = list(call.grad_outputs) if call.grad_outputs else None
     drawn = Recorded(case.operator.name, case.options, list(call.inputs), [], grads, variant=str(case.variant))
     result, recorded = drawn.replay(case.device)

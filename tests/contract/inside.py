@@ -17,11 +17,10 @@ import npu_kit as nk
 from npu_kit.ascend.limits import variants_of
 from npu_kit.ascend.npu_kernels import NPU_KERNELS
 from npu_kit.backends import find_backend
-from npu_kit.cases.call import Call
+from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import Unsupported
-from npu_kit.judging.checking import kernel_for, variant_of
 from npu_kit.ops import CATALOGUE
 
 TABLE = yaml.safe_load(Path(__file__).with_name("launches.yml").read_text())
@@ -41,9 +40,8 @@ def logged(work):
 def launched(**keywords):
     """Each entry point's launches. Most of them compute nothing, so nothing is judged."""
     case = Case.parse(**{"device": "npu", **keywords})
-    backend, call, found = find_backend(case.device), Call.draw(case), {}
-    case = case.model_copy(update={"variant": variant_of(case, backend)})
-    launch = Launch(case, call, backend, kernel_for(case, call, backend))
+    backend, call, found = find_backend(case.device), drawn_call(case), {}
+    launch = Launch(case, call, backend)
     for each in logged(launch.observe):
         found.setdefault(each["name"].removeprefix("aclnn"), []).append(each)
     return found, launch

@@ -10,8 +10,8 @@ from npu_kit.ascend import formats, limits
 from npu_kit.ascend.chips import Chip
 from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.emu.kernels import KERNELS
-from npu_kit.cases.call import Call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend, Kernel, unit_of
 from npu_kit.errors import Unsupported
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from npu_kit import view
 from npu_kit.capture.drift.float64_copies import WideCopies
 from npu_kit.capture.drift.reruns import Halfway, Rerun, Widened
 from npu_kit.capture.findings import Findings
@@ -112,7 +111,9 @@ class Drift:
 
     def plot(self, count: int = 12) -> Figure:
         """Plot the `count` largest shares, by op and by module."""
-        return view("drift")(self, count)
+        from npu_kit.report.shares import plot_shares
+
+        return plot_shares(self, count)
 
 
 def _summed(pairs: Iterable[tuple[Any, float]]) -> dict[Any, float]:

@@ -14,8 +14,9 @@ from npu_kit.capture.files.msprobe import DumpJudge
 from npu_kit.capture.findings import CALLS, MAX_SAVED_BYTES, Finding, Findings
 from npu_kit.capture.live.session import parse_grade
 from npu_kit.capture.places import Place
-from npu_kit.capture.recorded import UNKNOWN_DEVICE, Recorded
+from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, load
+from npu_kit.core.records import UNKNOWN_DEVICE
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import run_case
 from npu_kit.judging.result import Result, Verdict

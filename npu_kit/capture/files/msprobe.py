@@ -15,6 +15,8 @@ from npu_kit.capture.readers.names import READERS, computes, in_order, plain_nam
 from npu_kit.capture.readers.recording import add_backward, record
 from npu_kit.capture.recorded import Recorded
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Incident, Kind
+from npu_kit.dtypes import dtype_name
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.reading.reading import NotCovered, Reading, only_if
 
@@ -25,7 +27,7 @@ _MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, Runti
 
 
 class DumpJudge:
-    """`settings` holds fields of `Recorded` that a dump does not say. `cases` gathers the grid."""
+    """Judges the entries of dumps. `settings` holds fields of `Recorded` that a dump does not say."""
 
     def __init__(self, findings: Findings, **settings: Any) -> None:
         self._findings, self._settings = findings, settings
@@ -59,11 +61,10 @@ class DumpJudge:
             self._findings.add(finding, self._lost(name, reading, f"The entry cannot be read: {why}."))
 
     def _lost(self, name: str, reading: Reading | None, cause: str) -> Result:
-        if reading is None:
-            return Result(
-                {"op": name, "dtype": "unknown", "shape": []}, self._settings["environment"], Verdict.ERROR, cause
-            )
-        return Recorded(reading.op, {}, [reading.first], [], **self._settings).result(Verdict.ERROR, cause)
+        case: dict[str, Any] = {"op": name, "dtype": "unknown", "shape": []}
+        if reading:
+            case = {"op": reading.op, "dtype": dtype_name(reading.first.dtype), "shape": list(reading.first.shape)}
+        return Result(case, self._settings["environment"], Verdict.ERROR, cause)
 
     def _recorded(self, dump: Dump, entry: Entry, name: str) -> Recorded:
         arguments, keywords = _arguments(dump, entry, load=True)
@@ -78,7 +79,7 @@ class DumpJudge:
             arriving, leaving = (_flat(dump.values(entry.backward[key], load=True)) for key in ("input", "output"))
         except Unreadable as error:
             cause = f"Its forward pass is within the budget, but its backward pass cannot be read: {error}."
-            return replace(forward, imposed=(Verdict.ERROR, cause))
+            return replace(forward, incidents=[Incident(Kind.RAISED, cause)])
         given = in_order(name, arguments, keywords) if entry.library != "Module" else arguments[:1]
         in_place = name + "_" == entry.name or keywords.get("inplace") or any(value is True for value in given[1:2])
         attempts = []
@@ -118,7 +119,7 @@ def _returned(dump: Dump, entry: Entry, reading: Reading, *, load: bool) -> list
 def _attributions(
     name: str, reading: Reading, given: list[Any], arriving: list[Any], leaving: list[Any]
 ) -> Iterator[dict[int, Tensor]]:
-    """The ways in which the saved gradients can be those of the arguments, each by the argument's `id`.
+    """Yield the ways in which the saved gradients can be those of the arguments, each by the argument's `id`.
 
     msprobe hooks the last autograd node of a call. For an op of one node, that gives the arguments' gradients in
     order. For one that torch builds from several it gives something else, at times of the very same shapes.
@@ -141,7 +142,7 @@ def _fitting(arguments: list[Any], grads: list[Any], needed: list[Tensor]) -> It
 
 
 def _only_moved(arriving: list[Any], leaving: list[Any]) -> bool:
-    """After a write to a view, the last node is that of the view."""
+    """Return whether the gradient was only rearranged. After a write to a view, the last node is the view's."""
     if arriving[0] is None or leaving[0] is None:
         return False
     return torch.equal(*(grads[0].flatten().sort().values for grads in (arriving, leaving)))

@@ -19,7 +19,7 @@ from npu_kit.capture.live.registrations import reference_of
 from npu_kit.capture.readers.names import READERS, plain_name, read, tensors_in
 from npu_kit.capture.readers.recording import record
 from npu_kit.capture.recorded import Recorded
-from npu_kit.judging.rows import LARGE
+from npu_kit.core.sampling import LARGE
 from npu_kit.ops.own.primitive import Arguments, Primitive, Schema, schema_of
 from npu_kit.reading.reading import NotCovered, Reading, ensure_readable, only_if
 

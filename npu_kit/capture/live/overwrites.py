@@ -1,4 +1,4 @@
-"""A kernel may give the right result, and spoil an argument that later calls read."""
+"""Notice a kernel that gives the right result, but overwrites an argument that later calls read."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from npu_kit.capture.readers.names import tensors_in
 from npu_kit.capture.recorded import Recorded
-from npu_kit.cases.call import Damage
+from npu_kit.core.records import Incident
 from npu_kit.dtypes import same_bits
-from npu_kit.judging.result import Verdict
 from npu_kit.ops.own.primitive import schema_of
 
 _UNDECLARED = re.compile("running_(mean|var)|found_inf|noise|reserve|workspace")  # in some of torch's own schemas
@@ -22,6 +21,7 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def declared_writes(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.UntypedStorage]:
+    """Return the storages that an ATen call may write to, by its schema."""
     schema = schema_of(function)
     given = dict(zip(schema.names, args, strict=False)) | kwargs
     written = [x for name, x in given.items() if name in (*schema.written, *schema.outs) or _UNDECLARED.fullmatch(name)]
@@ -31,9 +31,9 @@ def declared_writes(function: Any, args: Any, kwargs: dict[str, Any]) -> list[to
 def fail_if_overwritten(
     recorded: Recorded, arguments: Iterable[tuple[str, Tensor, Tensor]], declared: Collection[torch.UntypedStorage]
 ) -> None:
-    """Each argument is its name, the program's tensor, and the copy from before the call."""
+    """Add an incident for each changed argument. An argument is its name, the program's tensor and the earlier copy."""
     for name, x, before in arguments:
         if _is_plain(x) and x.untyped_storage() not in (before.untyped_storage(), *declared):
             now = x.detach().resolve_neg().cpu()
             if not same_bits([now], [before]):
-                recorded.imposed = Verdict.FAIL, f"The kernel {Damage(name, is_beside=False)}."
+                recorded.incidents.append(Incident.of_damage([name]))

@@ -1,4 +1,4 @@
-"""Calls that have a reference as a whole: the catalogue's ops, and what users have registered.
+"""Judge the calls that have a reference as a whole: the catalogue's ops, and what users have registered.
 
 Many never reach the dispatcher in one piece. Each is judged with its gradients, and stands for its ATen calls.
 """
@@ -25,8 +25,8 @@ from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import read, tensors_in
 from npu_kit.capture.readers.recording import add_backward, ensure_mask_is_covered, only_read, record
 from npu_kit.capture.recorded import Recorded
+from npu_kit.core.records import Incident
 from npu_kit.errors import BadInput
-from npu_kit.judging.result import Result, Verdict
 from npu_kit.reading.reading import Reading, ensure_readable, only_if
 
 
@@ -62,7 +62,7 @@ class WholeCalls:
         self._over: deque[Tap] = deque()
 
     def call(self, whole: Whole, frame: FrameType) -> Any:
-        """Runs the function exactly once."""
+        """Run the function exactly once, and judge the call if it is due for that."""
         watcher, group = self.watcher, None
         try:
             with torch._C.DisableTorchFunction():
@@ -94,7 +94,7 @@ class WholeCalls:
         return self.watcher.groups.count(whole.name, site, None, form, is_small=is_small)
 
     def _run(self, group: Group, whole: Whole, *, claims_backward: bool) -> Any:
-        """The ATen calls within it are left to the dispatcher if the call as a whole is not covered."""
+        """Run the call. If it is not covered as a whole, the ATen calls within it are left to the dispatcher."""
         thread, first_node = self.watcher.thread, torch._C._autograd._get_sequence_nr()
         thread.whole, seen = None if group.not_covered else group, thread.seen
         try:
@@ -110,7 +110,7 @@ class WholeCalls:
         return result
 
     def _read(self, whole: Whole) -> tuple[Reading, list[Tensor]]:
-        """On copies, which come with it."""
+        """Read the call on copies of its tensors. Return the reading and the copies."""
         if not whole.reference:
             first, out = read(whole.name, *whole.given).first, whole.kwargs.get("out")
             only_if(out is None or out.dtype == first.dtype, "out has another dtype")
@@ -157,9 +157,7 @@ class WholeCalls:
                 with torch.autocast("cpu", enabled=False):
                     recorded = record(reading, outputs, autocast=autocast, strided=is_strided)
                 self._describe(recorded, group, device)
-                if fallbacks:
-                    cause = f"{fallbacks[0]} fell back to the CPU, so the device was not tested."
-                    recorded.imposed = Verdict.INCONCLUSIVE, cause
+                recorded.incidents += [Incident.of_fallbacks(fallbacks)] * bool(fallbacks)
                 fail_if_overwritten(recorded, only_read(reading, recorded, originals), written)
                 sample = _Sample(group, is_due, reading, copies, recorded)
                 if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
@@ -171,7 +169,7 @@ class WholeCalls:
         return result
 
     def _note_raised(self, group: Group, reading: Reading, device: torch.device, error: Exception) -> None:
-        """A call that torch's CPU kernel refuses too is the program's mistake, and no finding."""
+        """Add a finding for a kernel's exception, unless torch's CPU kernel refuses the call too."""
         recorded = Recorded(reading.op, reading.options, reading.arranged(reading.first.dtype, autocast=False), [])
         self._describe(recorded, group, device)
 
@@ -179,8 +177,7 @@ class WholeCalls:
             with suppress(BadInput):
                 if not recorded.replay("cpu")[0].figures:
                     return
-                verdict = Verdict.UNSUPPORTED if isinstance(error, NotImplementedError) else Verdict.ERROR
-                recorded.imposed = verdict, f"The kernel raised {type(error).__name__}: {error}"
+                recorded.incidents.append(Incident.of_error(error))
                 self.watcher.findings.add(group.finding, recorded.judge(), recorded)
 
         self.watcher.apart(conclude)
@@ -215,25 +212,9 @@ class WholeCalls:
             group.backward_tries = 0
             group.has_backward |= is_all and bool(recorded.grad_inputs)
         if sample.is_due or recorded.grad_inputs:
-            try:
-                findings.add(group.finding, *self._verdict_on(group, recorded))
-            except Exception as error:
-                cause = f"npu_kit could not judge this call. {type(error).__name__}: {error}"
-                findings.add(group.finding, recorded.result(Verdict.INCONCLUSIVE, cause), recorded)
-
-    def _verdict_on(self, group: Group, recorded: Recorded) -> tuple[Result, Recorded]:
-        """Real gradients may cancel to nothing, as that of the keys' bias does. Such a one is counted as left out."""
-        result, recorded = self.watcher.findings.verdict_on(recorded, group.finding.judged)
-        if (
-            result.unjudged
-            and all(result.figures[name].is_gradient for name in result.unjudged)
-            and not recorded.imposed
-        ):
-            group.blind_to, (result.verdict, result.cause) = " and ".join(result.unjudged), result.without_them
-            result.notes.append(f"Left out, since too little of it could be judged: {group.blind_to}.")
-            for name in result.unjudged:
-                del result.figures[name], result.points[name]
-        return result, recorded
+            result, recorded = findings.verdict_on(recorded, group.finding.judged, may_skip_blind_gradients=True)
+            group.blind_to = " and ".join(result.left_out) or group.blind_to
+            findings.add(group.finding, result, recorded)
 
     def close(self) -> None:
         for tap in list(self._waiting):

@@ -1,16 +1,13 @@
-"""Cut the evidence of a failure down, along the axes on which the op's results are independent."""
+"""Crop the evidence of a failure, so that many explanations can be tested on it quickly."""
 
-from dataclasses import replace
-
-from npu_kit.budget.reference import PIECE, cropped
-from npu_kit.cases.call import Observed
-from npu_kit.judging.assessment import assess
+from npu_kit.budget.reference import PIECE
+from npu_kit.core.slicing import Cut, cuts_of, separable, shapes_of, take
+from npu_kit.judging.assessment import Evidence, assess
 from npu_kit.judging.causes.fitting import wrong_points
-from npu_kit.judging.result import Evidence
 
 
 def piece_of(evidence: Evidence) -> Evidence:
-    """Around the worst element, and small enough to test many rivals on."""
+    """Return the evidence around the worst element, of about one piece in size."""
     for _ in evidence.assessment.failing[0].shape:
         call, points = evidence.call, wrong_points(evidence)[0]
         if (work := call.op.work(call.inputs, call.options)) <= PIECE:
@@ -23,39 +20,24 @@ def piece_of(evidence: Evidence) -> Evidence:
 
 
 def where_it_fails(evidence: Evidence) -> Evidence:
+    """Return the evidence within the box that holds the failed elements."""
     figures = evidence.assessment.failing[0]
     sides = [slice(first, last + 1) for first, last in zip(figures.failed_from, figures.failed_to, strict=True)]
     return piece_of(_cropped(evidence, sides) if sides else evidence)
 
 
 def _cropped(evidence: Evidence, sides: list[slice], *, only_longest: bool = False) -> Evidence:
-    """`sides` are in the first tensor that fails. An axis along which the op couples elements stays whole."""
-    call, observed, figures = evidence.call, evidence.observed, evidence.assessment.failing[0]
-    inputs, options = call.op.separable(call.inputs, call.options)
-    shapes = [*call.output_shapes, *(() if x is None else x.shape for x in inputs)]
-    position = [*call.op.output_names, *(f"grad {name}" for name in call.names)].index(figures.name)
-    cuts = []
-    for axis in call.op.axes(inputs, options):
-        places = (*axis.outputs, *axis.inputs)
-        lengths = [1 if at is None or not shape else shape[at] for at, shape in zip(places, shapes, strict=True)]
-        own = places[position]
-        if own is not None and None not in axis.outputs and set(lengths) <= {1, lengths[position]}:
-            cuts.append(
-                (lengths[position], sides[own], [at if n > 1 else None for at, n in zip(places, lengths, strict=True)])
-            )
-    boxes = [[slice(None)] * len(shape) for shape in shapes]
-    grads, outputs = list(observed.grads or [None] * len(inputs)), len(call.output_shapes)
-    for _, side, cut_at in sorted(cuts, key=lambda cut: -cut[0])[: 1 if only_longest else None]:
-        for tensor, at in enumerate(cut_at):
-            if at is not None:
-                boxes[tensor][at] = side
-            elif tensor >= outputs and any(place is not None for place in cut_at):
-                grads[tensor - outputs] = None  # it is a sum over all the slices
-    of_outputs, of_inputs = [tuple(box) for box in boxes[:outputs]], [tuple(box) for box in boxes[outputs:]]
-    upstream = call.grad_outputs and cropped(call.grad_outputs, of_outputs)
-    call = replace(call, inputs=cropped(inputs, of_inputs), options=dict(options), grad_outputs=upstream)
-    observed = Observed(
-        cropped(observed.outputs, of_outputs), cropped(grads, of_inputs) if figures.is_gradient else None
-    )
-    assessment = assess(call, observed, evidence.standard) if cuts else evidence.assessment
-    return Evidence(call, observed, evidence.standard, assessment) if cuts and not assessment.passed else evidence
+    """Crop to `sides` of the first tensor that fails. An axis along which the op couples elements stays whole."""
+    call, figures = separable(evidence.call), evidence.assessment.failing[0]
+    axes = [axis for axis in call.op.axes(call.inputs, call.options) if None not in axis.outputs]
+    rows, position = dict[Cut, slice](), call.result_names.index(figures.name)
+    for cut in sorted(cuts_of(axes, shapes_of(call.output_shapes, call.inputs)), key=lambda cut: -cut.slices):
+        if (at := cut.places[position]) is not None and not (rows and only_longest):
+            unit = figures.shape[at] // cut.slices
+            rows[cut] = slice(sides[at].start // unit, -(-sides[at].stop // unit))
+    if not rows:
+        return evidence
+    observed = evidence.observed if figures.is_gradient else evidence.observed.of_pass(backward=False)
+    call, observed = take(call, observed, rows)
+    assessment = assess(call, observed, evidence.settings)
+    return evidence if assessment.passed else Evidence(call, observed, evidence.settings, assessment)

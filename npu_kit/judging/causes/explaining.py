@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes import patterns
+from npu_kit.judging.causes.candidates import candidates
 from npu_kit.judging.causes.cropping import piece_of, where_it_fails
 from npu_kit.judging.causes.fitting import CandidateCause, Kind, breaks_down, wrong_points
-from npu_kit.judging.causes.suspects import suspects
-from npu_kit.judging.result import Evidence
 
 _NUMBER = re.compile(r"(\d[\d.e-]*\d|\d)")
 _MOST_NAMED = 3
@@ -29,7 +29,7 @@ class Explanation:
 def explain(
     failures: Sequence[Evidence], conditions: Sequence[str] = (), *, may_be_noise: bool = True, has_size: bool = False
 ) -> Explanation:
-    """The first failure is explained, and the others choose between its explanations.
+    """Explain the first failure. The others choose between its explanations.
 
     `conditions` are what the caller saw to matter, such as "with out="; `has_size` says that one is a least size. The
     caller may also know that rounding is no cause.
@@ -60,33 +60,33 @@ def explain(
 
 
 def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str], list[str]]:
-    """The claims that no failure refutes, and those that fit too loosely or too seldom to be named."""
+    """Return the claims that no failure refutes, and those that fit too loosely or too seldom to be named."""
     found: list[CandidateCause] = []
     unproven: list[str] = []
-    for suspect in suspects(failures[0]):
-        if (found and not _is_rival(suspect, found[0])) or (suspect.kind is Kind.NOISE and not may_be_noise):
+    for candidate in candidates(failures[0]):
+        if (found and not _is_rival(candidate, found[0])) or (candidate.kind is Kind.NOISE and not may_be_noise):
             continue
-        if (fit := suspect.fits(failures[0])) is False:
+        if (fit := candidate.fits(failures[0])) is False:
             continue
-        fits = [fit, *map(suspect.fits, failures[1:])]
+        fits = [fit, *map(candidate.fits, failures[1:])]
         confirmed, refuted = fits.count(True), fits.count(False)
-        needed = _WITNESSES_OF_A_SIZE if suspect.kind >= Kind.UNSTABLE and not breaks_down(failures[0]) else 1
-        was_seen = suspect.kind is Kind.SPOILT and fit and confirmed > refuted  # a small failure may not show it
+        needed = _WITNESSES_OF_A_SIZE if candidate.kind >= Kind.UNSTABLE and not breaks_down(failures[0]) else 1
+        was_seen = candidate.kind is Kind.OUTPUT and fit and confirmed > refuted  # a small failure may not show it
         if (confirmed >= needed and not refuted) or was_seen:
-            found.append(suspect)
+            found.append(candidate)
         elif confirmed > refuted:
-            unproven.append(suspect.claim)
-    claims = _merged([suspect.claim for suspect in found])
+            unproven.append(candidate.claim)
+    claims = _merged([candidate.claim for candidate in found])
     return (claims, []) if 0 < len(claims) <= _MOST_NAMED else ([], (claims or _merged(unproven))[:_MOST_NAMED])
 
 
 def _is_rival(later: CandidateCause, first: CandidateCause) -> bool:
-    """Any other that fits says the same in other words, or says less."""
+    """Return whether a later cause contradicts the first. Any other says the same in other words, or says less."""
     return later.kind is first.kind is Kind.FORMULA or (later.kind is Kind.CONSTANT and first.kind <= Kind.SETTING)
 
 
 def _merged(claims: list[str]) -> list[str]:
-    """Those that differ only in a number become one: "a tile of 8 or 16"."""
+    """Merge the claims that differ only in a number: "a tile of 8 or 16"."""
     families: dict[tuple[str, ...], list[list[str]]] = {}
     for parts in map(_NUMBER.split, claims):
         families.setdefault(tuple(parts[::2]), []).append(parts)

@@ -12,8 +12,7 @@ import torch
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.tally import Points
 from npu_kit.errors import BadInput
-from npu_kit.judging.assessment import assess
-from npu_kit.judging.result import Evidence
+from npu_kit.judging.assessment import Evidence, assess
 from npu_kit.ops.op import Formula
 
 # True: it fits. False: it is refuted. None: its own budget is too wide here for a fit to mean anything.
@@ -26,13 +25,13 @@ MAX_WORK = 2**22  # elements: a rival runs in one piece
 
 
 class Kind(IntEnum):
-    """The most specific first."""
+    """The kinds of cause, the most specific first."""
 
     FORMULA = 0  # another formula
     SETTING = 1  # the right one, with another option or input
     REPLAY = 2  # other arithmetic, bit for bit
     CONSTANT = 3  # a fitted factor or offset
-    SPOILT = 4  # the right result, changed afterwards
+    OUTPUT = 4  # the right result, changed afterwards
     UNSTABLE = 5  # from here on, only a wider budget
     NOISE = 6  # one that predicts errors everywhere, and so no pattern
 
@@ -45,20 +44,22 @@ class CandidateCause:
 
 
 def wrong_points(evidence: Evidence) -> tuple[Points, np.ndarray]:
-    """The points of the first tensor that fails, and which of them are wrong."""
+    """Return the points of the first tensor that fails, and which of them are wrong."""
     figures = evidence.assessment.failing[0]
     points = evidence.assessment.points[figures.name]
     return points, points.z > (Z_LIMIT if figures.failed else min(figures.rms_limit, figures.max_z / 2))
 
 
 def breaks_down(evidence: Evidence) -> bool:
+    """Return whether most of the wrong results are NaN, Inf or zero."""
     points, wrong = wrong_points(evidence)
     return bool((~np.isfinite(points.got[wrong]) | (points.got[wrong] == 0)).mean() > 0.5)
 
 
 def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
-    """Only the pass that fails is judged again: a kernel's two passes may be wrong in different ways.
+    """Test whether the results pass once the budget's settings have these changes.
 
+    Only the pass that fails is judged again, since a kernel's two passes may be wrong in different ways.
     With `nearer`, the fit must come from other true values, and not just from a wider budget.
     """
     call, backward = evidence.call, evidence.assessment.failing[0].is_gradient
@@ -67,7 +68,7 @@ def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
         return False
     observed = evidence.observed.of_pass(backward=backward)
     try:
-        again = assess(evidence.call, observed, replace(evidence.standard, **changes), stop_early=True)
+        again = assess(evidence.call, observed, replace(evidence.settings, **changes), stop_early=True)
     except _UNDEFINED:
         return False
     if not again.passed:
@@ -93,12 +94,12 @@ def supposing(claim: str, kind: Kind, **changes: Any) -> CandidateCause:
 
 
 def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> Fit:
-    """Whether torch, running the formula step by step in `dtype` or the inputs' own, gets the kernel's very bits."""
+    """Test whether torch, running the formula in `dtype` or the inputs' own, gets the kernel's very bits."""
     call, figures, (points, wrong) = evidence.call, evidence.assessment.failing[0], wrong_points(evidence)
-    names = [*call.op.output_names, *(f"grad {name}" for name in call.names)]
+    names = call.result_names
     try:
         own = call.run_plainly(formula, [name == figures.name or None for name in names[-len(call.names) :]], dtype)
-        replayed = [*own.outputs, *(own.grads or ())][names.index(figures.name)]
+        replayed = own.results[names.index(figures.name)]
     except _UNDEFINED:
         return False
     got = replayed.detach().to(getattr(torch, figures.dtype)).double().numpy()[tuple(points.index.T)]
@@ -109,7 +110,7 @@ def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> 
 
 
 def looks_like_rounding(evidence: Evidence) -> bool:
-    """An approximation errs alike at neighbouring inputs. Rounding does not."""
+    """Return whether the errors look random. An approximation errs alike at neighbouring inputs."""
     points = wrong_points(evidence)[0]
     if len(evidence.call.inputs) > 1 or evidence.assessment.failing[0].is_gradient or "x" not in points.inputs:
         return True

@@ -1,4 +1,4 @@
-"""Explanations in which the kernel had the right result and spoilt it. They need no second run of the formula."""
+"""Causes in which the kernel had the right result, and then changed it. They need no second run of the formula."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,11 +9,11 @@ import numpy as np
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.tally import Points
 from npu_kit.devices.placing import PREFILL
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.fitting import CandidateCause, Kind, wrong_points
-from npu_kit.judging.result import Evidence
 
 
-def _shown(claim: str, test: Callable[[Points, np.ndarray], Any], kind: Kind = Kind.SPOILT) -> CandidateCause:
+def _shown(claim: str, test: Callable[[Points, np.ndarray], Any], kind: Kind = Kind.OUTPUT) -> CandidateCause:
     def fits(evidence: Evidence) -> bool:
         points, wrong = wrong_points(evidence)
         with np.errstate(all="ignore"):
@@ -22,7 +22,7 @@ def _shown(claim: str, test: Callable[[Points, np.ndarray], Any], kind: Kind = K
     return CandidateCause(claim, fits, kind)
 
 
-def spoilt_results(evidence: Evidence) -> Iterator[CandidateCause]:
+def output_faults(evidence: Evidence) -> Iterator[CandidateCause]:
     points, wrong = wrong_points(evidence)
     name = evidence.assessment.failing[0].name
     with np.errstate(all="ignore"):
@@ -64,7 +64,7 @@ def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_clamped(points: Points, wrong: np.ndarray) -> bool:
-    """Every wrong result is the largest or the smallest of all, and its truth lies beyond."""
+    """Return whether every wrong result is the largest or the smallest of all, and its truth lies beyond."""
     got, want, low, high = points.got[wrong], points.want[wrong], np.fmin.reduce(points.got), np.fmax.reduce(points.got)
     beyond = ((got == high) & (want > high)) | ((got == low) & (want < low))
     return bool(low < high and len(got) > 2 and (beyond & np.isfinite(got) & (got != 0)).all())
@@ -76,7 +76,7 @@ def _is_flushed(points: Points, wrong: np.ndarray) -> bool:
 
 
 def _is_cut(points: Points, wrong: np.ndarray, toward: int) -> bool:
-    """Within one ulp, and on one side wherever the budget is narrow enough to tell."""
+    """Return whether the errors are within one ulp, and on one side wherever the budget is narrow enough to tell."""
     side = {0: np.sign(points.want), -1: 1, 1: -np.sign(points.want)}[toward]
     shortfall, margin = (points.want - points.got) * side, Z_LIMIT * points.sigma
     telling = np.isfinite(shortfall) & (margin < 4 * points.ulp) & (points.error > 0.1 * points.ulp)

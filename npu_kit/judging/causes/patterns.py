@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 
 from npu_kit.budget.tally import Figures
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.fitting import wrong_points
-from npu_kit.judging.result import Evidence
 from npu_kit.ops.op import Term
 from npu_kit.ops.reductions import TILES
 

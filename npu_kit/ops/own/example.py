@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import DTYPES, same_bits
 from npu_kit.errors import BadInput, NoBudgetRule
@@ -166,7 +167,8 @@ class Example(Op):
     arguments: Arguments = field(kw_only=True)
     places: dict[str, str] = field(kw_only=True)  # see `Outline`
     _outlines: dict[Any, Outline] = field(default_factory=dict)  # the example's under None, and the latest other
-    is_users = as_written = True
+    arithmetic = Arithmetic(sees_dtypes=True, as_written=True)
+    is_from_call, has_grades, has_known_rows, may_cancel = True, False, False, False
 
     @classmethod
     def of(
@@ -265,7 +267,7 @@ class Example(Op):
         return [tuple(y.shape) for y in self._outline(inputs).results.values()]
 
     def dtypes_of_outputs(self, inputs: Inputs, options: Options) -> Sequence[torch.dtype | None]:
-        return [None if y.dtype is torch.float64 else y.dtype for y in self._outline(inputs).results.values()]
+        return [y.dtype for y in self._outline(inputs).results.values()]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return []

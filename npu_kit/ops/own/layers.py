@@ -112,7 +112,7 @@ def _converted(x: Tensor, *settings: Any) -> Tensor:
 def _at_its_grade(op: Op, formula: Formula, inputs: Sequence[Any], options: dict[str, Any]) -> Tensor:
     """Run a layer as one step of a reference. It may round inside only as far as the catalogue's op may."""
     outer, dtype = inputs[0].arithmetic, inputs[0].dtype
-    inner = replace(outer, as_written=False, is_users=False, dtype=dtype)
+    inner = replace(outer, as_written=False, sees_dtypes=False, dtype=dtype)
 
     def hold_to(grade: str | None) -> None:
         inner.store = dtype if grade == "stepwise" or outer.rounds_inside else torch.float32

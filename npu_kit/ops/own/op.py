@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import BadInput
@@ -35,7 +36,7 @@ class _Outline:
 class OwnOp(Op):
     patterns: Mapping[str, Pattern] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
-    is_users = True
+    arithmetic = Arithmetic(sees_dtypes=True)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.formula(*inputs, **options)

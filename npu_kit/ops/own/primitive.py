@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
 from npu_kit.errors import BadInput
 from npu_kit.ops.op import Inputs, Op, Options, Shape
@@ -118,7 +119,7 @@ def _decoded(value: Any, tensors: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Spelled:
+class AtenCall:
     """The call as a function from its tensors to its results. It changes none of them."""
 
     schema: Schema
@@ -160,10 +161,11 @@ class Spelled:
 class Primitive(Op):
     """Nothing says how a kernel for it rounds inside, so each of its steps may round to the dtype."""
 
-    formula: Spelled
+    formula: AtenCall
     shapes: Sequence[Shape] = ()  # of the results
     independent: Sequence[Axis] = field(default=())
-    is_users = as_written = is_one_call = True
+    arithmetic = Arithmetic(sees_dtypes=True, rounds_inside=True)
+    is_from_call, has_grades, has_known_rows = True, False, False
 
     @classmethod
     def of(
@@ -185,7 +187,7 @@ class Primitive(Op):
         new = [f"y{at}" for at, y in enumerate(results[: len(results) - len(changed)]) if y is not None]
         op = cls(
             schema.name,
-            Spelled(schema, template, tuple(tensors), tuple(y is not None for y in results)),
+            AtenCall(schema, template, tuple(tensors), tuple(y is not None for y in results)),
             input_names=tuple(tensors),
             output_names=(*(["y"] if new == ["y0"] else new), *changed),
             output_dtypes=tuple(y.dtype for y in outputs),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.dtypes import dtype_name, flush_subnormals, keep_bits
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.fitting import (
     MAX_WORK,
     CandidateCause,
@@ -22,8 +23,7 @@ from npu_kit.judging.causes.fitting import (
     supposing,
     wrong_points,
 )
-from npu_kit.judging.causes.output_faults import spoilt_results
-from npu_kit.judging.result import Evidence
+from npu_kit.judging.causes.output_faults import output_faults
 from npu_kit.ops.op import Formula
 
 _SHORT_TYPES = (torch.float16, torch.bfloat16)
@@ -45,7 +45,12 @@ def _other_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
                     f"ignores the option {name}, and computes {name}={other}", Kind.SETTING, options={name: other}
                 )
     for position, (name, x) in enumerate(zip(call.names, call.inputs, strict=True)):
-        if position and x is not None and x.is_floating_point() and not (op.as_written and len(call.inputs) > 6):
+        if (
+            position
+            and x is not None
+            and x.is_floating_point()
+            and not (op.arithmetic.as_written and len(call.inputs) > 6)
+        ):
             for like in (torch.zeros_like, torch.ones_like):
                 yield supposing(
                     f"ignores its input {name}", Kind.SETTING, formula=_with_input(op.formula, position, like)
@@ -64,7 +69,7 @@ def _other_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
 
 
 def _scaled_input(evidence: Evidence) -> Iterator[CandidateCause]:
-    """The factor is fitted to the first output, by a few steps of Gauss-Newton."""
+    """Yield a wrong scale of the first input. The factor is fitted to the first output, by Gauss-Newton."""
     call, got = evidence.call, evidence.observed.outputs[0]
     if got is None or not got.is_floating_point() or not 8 < call.op.work(call.inputs, call.options) <= MAX_WORK:
         return
@@ -82,7 +87,7 @@ def _scaled_input(evidence: Evidence) -> Iterator[CandidateCause]:
             factor += ((slope * (got - y)).nansum() / slope.square().nansum()).item()
     if 1e-6 < abs(factor - 1) < 100:
         claim = f"has a wrong scale: its results are those of {call.names[0]} times {factor:.6g}"
-        yield supposing(claim, Kind.SPOILT, formula=_with_input(call.op.formula, 0, lambda x: x * factor))
+        yield supposing(claim, Kind.OUTPUT, formula=_with_input(call.op.formula, 0, lambda x: x * factor))
 
 
 def _coarser(evidence: Evidence) -> list[torch.dtype]:
@@ -90,7 +95,7 @@ def _coarser(evidence: Evidence) -> list[torch.dtype]:
 
 
 def _other_arithmetic(evidence: Evidence) -> Iterator[CandidateCause]:
-    """Replayed exactly."""
+    """Yield other ways to round and to add. Each is replayed exactly."""
     dtype = evidence.call.dtype
     for bits, like in ((10, "HF32, TF32"), (11, "HF32"), (7, "bfloat16")):
         for truncate in (False, True) if 2.0**-bits > torch.finfo(dtype).eps else ():
@@ -116,8 +121,8 @@ def _added_in(dtype: torch.dtype, rows: Tensor) -> Tensor:
     return reduce(lambda total, term: (total + term).to(dtype), rows.float().unbind(-1)).double()
 
 
-def _spelled(evidence: Evidence) -> Iterator[CandidateCause]:
-    """As written by hand, with torch's ops in the case's dtype or in float32."""
+def _handwritten_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
+    """Yield formulas as people write them by hand, replayed with torch's ops in the case's dtype or in float32."""
     call = evidence.call
     if call.op.work(call.inputs, call.options) > MAX_WORK:
         return
@@ -126,10 +131,11 @@ def _spelled(evidence: Evidence) -> Iterator[CandidateCause]:
         for words, formulas in call.op.handwritten.items():
             claim = f"computes {words} in {dtype_name(dtype)}{steps}"
             yield from (CandidateCause(claim, partial(replays, formula, dtype), Kind.REPLAY) for formula in formulas)
-    is_written_out = call.op.as_written or call.dtype in _SHORT_TYPES
-    if call.op.steps(call.inputs, call.options) < 64 and is_written_out and not call.op.is_one_call:
+    arithmetic = call.op.arithmetic
+    is_written_out = arithmetic.as_written or (call.dtype in _SHORT_TYPES and not arithmetic.rounds_inside)
+    if call.op.steps(call.inputs, call.options) < 64 and is_written_out:
         claim = f"runs the formula in {dtype_name(call.dtype)}, with a rounding at each step (the stepwise grade)"
-        if call.op.as_written:
+        if arithmetic.as_written:
             claim = (
                 "gives the very bits that torch's CPU kernels give for the reference, so one of those is this far off"
             )
@@ -146,7 +152,9 @@ def _wider_budgets(evidence: Evidence) -> Iterator[CandidateCause]:
     if dtype in _SHORT_TYPES and looks_like_rounding(evidence):
         verb = "overflows or underflows" if breaks_down(evidence) else "rounds"
         claim = f"has only the precision of the stepwise grade, as when it {verb} intermediate values in {name}"
-        claim += " that the reference keeps wider, which require='stepwise' accepts" * evidence.call.op.as_written
+        claim += (
+            " that the reference keeps wider, which require='stepwise' accepts" * evidence.call.op.arithmetic.as_written
+        )
         yield supposing(claim, Kind.NOISE, require="stepwise", every_step=True)
         yield supposing(_NARROW.format(name), Kind.NOISE, require="stepwise", arithmetic={"accumulator": dtype})
     for low in _coarser(evidence):
@@ -168,7 +176,7 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options: Any) -> Any:
-    """The budget reads a cast to a 16-bit type as one rounding, and keeps the true value."""
+    """Run a formula between casts. The budget reads each as one rounding, and keeps the true value."""
 
     def cast(x: Any) -> Any:
         return x.to(dtype) if x is not None and x.is_floating_point() else x
@@ -177,11 +185,11 @@ def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options
     return tuple(map(cast, outputs)) if isinstance(outputs, tuple | list) else cast(outputs)
 
 
-def suspects(evidence: Evidence) -> Iterator[CandidateCause]:
-    """The most specific first."""
+def candidates(evidence: Evidence) -> Iterator[CandidateCause]:
+    """Yield every candidate cause of a failure, the most specific first."""
     yield from _other_formulas(evidence)
-    yield from _spelled(evidence)
-    yield from spoilt_results(evidence)
+    yield from _handwritten_formulas(evidence)
+    yield from output_faults(evidence)
     yield from _other_arithmetic(evidence)
     yield from _scaled_input(evidence)
     yield from _wider_budgets(evidence)

@@ -1,0 +1,123 @@
+"""Evaluate a large call piece by piece, so that memory stays flat."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_kit.budget.adding import Terms, drift_of
+from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding
+from npu_kit.budget.reference import PIECE, Box, Problem, evaluate
+from npu_kit.budget.sums import with_shared
+from npu_kit.budget.threads import map_ahead
+from npu_kit.core.slicing import Cut, Rows, box_of, cuts_of, shapes_of, take_from
+
+_KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
+
+
+@dataclass(frozen=True)
+class Part:
+    """The truth about one box of one result."""
+
+    position: int  # the outputs count first, and then the inputs' gradients
+    box: Box
+    estimate: Estimate
+
+
+@dataclass
+class Plan:
+    """How a call is cut into pieces."""
+
+    work: float  # elements in the largest intermediate of one piece
+    steps: dict[Cut, int] = field(default_factory=dict)  # how many slices of an axis make a piece
+    summed: dict[int, int] = field(default_factory=dict)  # a result's position -> how many slices add to it
+
+
+def plan(problem: Problem, piece: int = PIECE) -> Plan:
+    """Cut one axis after another, until a piece has about `piece` elements."""
+    result, outputs = Plan(problem.work), len(problem.output_shapes)
+    sizes = [0.0] * outputs + [0.0 if x is None or not x.is_floating_point() else x.numel() for x in problem.inputs]
+    for cut in cuts_of(problem.axes, shapes_of(problem.output_shapes, problem.inputs)):
+        # Every piece reads the shared inputs again, so a piece should not be much smaller than they are.
+        target = max(piece, 2 * sum(size for size, at in zip(sizes, cut.places, strict=True) if at is None))
+        if result.work <= target:
+            continue
+        step = result.steps[cut] = max(1, int(cut.slices * target / result.work))
+        result.work *= step / cut.slices
+        for position, at in enumerate(cut.places):
+            if at is None:
+                result.summed[position] = result.summed.get(position, 1) * cut.slices
+            else:
+                sizes[position] *= step / cut.slices
+    return result
+
+
+def parts(
+    problem: Problem, cut: Plan, then: Callable[[Part], Any] = lambda part: part, threads: int = 1
+) -> Generator[Any, None, None]:
+    """Yield `then` of the truth about every element of every result, each exactly once."""
+    shapes = shapes_of(problem.output_shapes, problem.inputs)
+
+    def piece(rows: Rows) -> tuple[list[Any], list[Part]]:
+        inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
+        grads = problem.grad_outputs and take_from(problem.grad_outputs, rows)
+        truths = enumerate(evaluate(problem, inputs, grads, take_from(problem.returned, rows)))
+        found = [Part(at, box_of(shapes[at], at, rows), truth) for at, truth in truths if truth is not None]
+        return [then(p) for p in found if p.position not in cut.summed], [p for p in found if p.position in cut.summed]
+
+    ranges = ([slice(start, start + step) for start in range(0, c.slices, step)] for c, step in cut.steps.items())
+    pieces = (dict(zip(cut.steps, sides, strict=True)) for sides in itertools.product(*ranges))
+    sums: dict[int, _SumOfPieces] = {}
+    many_results = 4 * max(map(math.prod, problem.output_shapes)) > problem.work
+    for finished, shares in map_ahead(piece, pieces, threads, busy=many_results):
+        yield from finished
+        for share in shares:
+            if share.position not in sums:
+                sums[share.position] = _SumOfPieces(shapes[share.position], cut.summed[share.position])
+            sums[share.position].add(share.box, share.estimate)
+    for position, summed in sums.items():
+        yield from map(then, summed.parts(position, problem.backward))
+
+
+class _SumOfPieces:
+    """A result to which every piece adds, such as the gradient of an input that all of them read."""
+
+    def __init__(self, shape: Sequence[int], count: int) -> None:
+        self.count, self.pieces = count, 0
+        self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
+        self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
+
+    def add(self, box: Box, share: Estimate) -> None:
+        if self._terms is not None and share.terms is not None and share.value.shape == self.value.shape:
+            self._terms.append(share.terms.reshape(*self.value.shape, -1))
+        else:
+            self._terms = None
+        self.pieces += 1
+        self.value[box] += share.value
+        self.squares[box] += share.square
+        self.sizes[box] += share.tame.abs()
+        if share.variance is not None:
+            self.variance[box] += share.variance
+
+    def parts(self, position: int, arithmetic: Arithmetic) -> Iterator[Part]:
+        whole = tuple(slice(0, length) for length in self.value.shape)
+        long = next((axis for axis, length in enumerate(self.value.shape) if length > 1), None)
+        boxes = [whole]
+        if long is not None:
+            step = max(1, self.value.shape[long] * PIECE // max(self.value.numel(), 1))
+            boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
+        for box in boxes:
+            result = Estimate(self.value[box], None, Rounding.STEP)
+            of_pieces = with_shared(
+                self.variance[box], self.squares[box], result.square, self.count, each=self.count / max(self.pieces, 1)
+            )
+            terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
+            if self._terms:
+                rows = torch.cat([some[box] for some in self._terms], -1)
+                terms.sizes, terms.measure = rows.abs().sum(-1), partial(drift_of, rows, rescaled=True)
+            yield Part(position, box, terms.widen(result, arithmetic, of_pieces))

@@ -1,0 +1,122 @@
+"""Run a kernel forward and backward.
+
+Every check runs its kernel here, and a reproducer holds the source of the definitions that it uses. So they may use
+only torch and each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+Kernel = Callable[..., Any]
+Upstream = Callable[[list[Any]], Sequence[Any] | None]  # the outputs -> the gradients that arrive at them
+Results = tuple[list[Any], list[Any] | None]
+
+
+def run(
+    kernel: Kernel,
+    inputs: Sequence[Any],
+    upstream: Upstream | None = None,
+    autocast: dict[str, Any] | None = None,
+    writable: bool = False,
+    optional: Collection[int] = (),
+) -> Results:
+    """Return the outputs and, after a backward pass, the gradient of each input that requires one.
+
+    A missing gradient counts as zero, unless its input is `optional`.
+    """
+    precision = torch.autocast(**(autocast or {"device_type": "cpu", "enabled": False}))
+    leaves = {at: x for at, x in enumerate(inputs) if upstream and x is not None and x.requires_grad}
+    with precision, torch.set_grad_enabled(bool(upstream)):
+        returned = kernel(*(Writable.apply(x) if writable and at in leaves else x for at, x in enumerate(inputs)))
+        outputs = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+        if not upstream:
+            return outputs, None
+        kept = [y.detach().to("cpu", copy=True) if torch.is_tensor(y) else y for y in outputs]  # backward may reuse y
+        pairs = [(y, g) for y, g in zip(outputs, upstream(outputs) or (), strict=False) if g is not None]
+        if not (pairs := [(y, g.to(y.dtype)) for y, g in pairs if y.requires_grad]):
+            return kept, None
+        found = torch.autograd.grad([y for y, _ in pairs], [*leaves.values()], [g for _, g in pairs], allow_unused=True)
+    grads: list[Any] = [None] * len(inputs)
+    for (at, x), grad in zip(leaves.items(), found, strict=True):
+        if grad is not None or at not in optional:
+            grads[at] = torch.zeros_like(x) if grad is None or grad._is_zerotensor() else grad.to_dense()
+    return kept, grads
+
+
+class Writable(torch.autograd.Function):
+    """Return the same memory as a tensor that is no leaf. Autograd would not let a kernel write to a leaf."""
+
+    @staticmethod
+    def forward(context: Any, x: Any) -> Any:
+        return x.data
+
+    @staticmethod
+    def backward(context: Any, *grads: Any) -> Any:
+        return grads[0]
+
+
+def run_with_history(
+    history: str | None, kernel: Kernel, inputs: Sequence[Any], upstream: Upstream | None = None, **options: Any
+) -> Results:
+    """Call `run`, with another call of the kernel before it or between its two passes."""
+
+    def other_call() -> None:
+        run(kernel, other_values(inputs), upstream and (lambda y: other_values(upstream(y) or ())), **options)
+
+    def interleaved(outputs: list[Any]) -> Any:
+        other_call()
+        return upstream and upstream(outputs)
+
+    def in_same_memory(*arguments: Any) -> Any:
+        values = [x if x is None else x.detach().to("cpu", copy=True) for x in arguments]
+        with torch.no_grad():
+            refill(arguments, other_values(values))
+            kernel(*arguments)
+            refill(arguments, values)
+        return kernel(*arguments)
+
+    if history == "other_inputs":
+        other_call()
+    between = interleaved if upstream and history == "interleaved" else upstream
+    return run(in_same_memory if history == "same_memory" else kernel, inputs, between, **options)
+
+
+def other_values(tensors: Sequence[Any]) -> list[Any]:
+    """Return new tensors of the same shapes. Their values are as legal as these, and as far from overflow."""
+
+    def other(x: Any) -> Any:
+        values = x.detach().to("cpu", copy=True)
+        if x.is_floating_point():
+            values = (values.float().flip(list(range(x.dim()))) * 0.75).to(x.dtype)
+        return values.to(x.device).requires_grad_(x.requires_grad)
+
+    return [x if x is None else other(x) for x in tensors]
+
+
+def refill(tensors: Sequence[Any], values: Sequence[Any]) -> None:
+    """Write new values into the tensors' own memory, as an optimizer's step does."""
+    for x, new in zip(tensors, values, strict=True):
+        if x is not None:
+            once = tuple(slice(None) if stride else slice(1) for stride in x.stride())  # an expanded axis has one row
+            (x.data[once] if 0 in x.stride() else x.data).copy_(new[once])
+            torch.autograd.graph.increment_version(x)
+
+
+def in_buffer(values: Any, size: int, view: tuple[Any, ...], gap: float) -> Any:
+    """Return a flat buffer of which `as_strided(*view)` shows the values. All other elements are `gap`."""
+    buffer = torch.full((size,), gap if values.is_floating_point() else 0, dtype=values.dtype)
+    refill([buffer.as_strided(*view)], [values])
+    return buffer
+
+
+def was_changed(memory: Any, before: Any, outside: tuple[Any, ...] | None = None) -> bool:
+    """Return whether any bit of the memory differs from the CPU copy `before`, apart from the view `outside`."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[before.element_size()]
+    differs = memory.detach().cpu().contiguous().view(integers) != before.contiguous().view(integers)
+    if outside:
+        differs.as_strided(*outside).fill_(False)
+    return bool(differs.any())

@@ -1,0 +1,45 @@
+"""What a caller asks of the judge."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from npu_kit.cases.case import Case
+from npu_kit.judging.known import AllowedDeviation, known_issues
+from npu_kit.ops.op import Grade
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a kernel is held to, and how much the judge finds out besides the verdict."""
+
+    require: Grade | None = None
+    hf32: bool = False
+    deviations: tuple[AllowedDeviation, ...] = ()  # the known issues that cover the case, and the user's allowance
+    needs_gradients: bool = False  # without a judged gradient there is no pass
+    may_refuse: bool = False  # the case is optional, so an exception from the kernel means `unsupported`
+    may_skip_blind_gradients: bool = False  # a real gradient may cancel to nothing. The caller counts it as left out
+    sample_seed: int | None = None  # with one, a large call passes if a sample of its rows does
+
+    explains: bool = True  # find the cause of a failure, and the best grade that it reaches
+    grades: bool = True  # find the best grade of a pass too
+    rules: bool = True  # ask other tools' rules about a pass too
+    precs: tuple[float, float] = (1e-4, 1e-3)  # the tolerances of torch_npu's rule
+
+    @classmethod
+    def of(cls, case: Case, environment: dict[str, Any], **changes: Any) -> Policy:
+        """Return the policy that a case's keywords ask for on a device."""
+        op = case.operator
+        facts = case.keywords() | environment | {"op": op.name, "strided": case.is_strided, "blocked": case.is_blocked}
+        deviations = [issue.deviation(op) for issue in known_issues() if issue.covers(facts)]
+        asked: dict[str, Any] = {
+            "require": case.require,
+            "hf32": bool(case.hf32),
+            "deviations": (*deviations, *([AllowedDeviation.of(case.allow)] if case.allow else [])),
+            # A caller's own tensors ask for gradients by requiring them.
+            "needs_gradients": isinstance(case.backward, str)
+            or bool(case.backward and op.is_from_call and op.backward_grade),
+            "precs": (case.prec, case.prec16),
+        }
+        return cls(**asked | changes)

@@ -1,0 +1,108 @@
+"""Every second chance that a failed result gets: the variants of sound kernels, known issues and allowances."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial, reduce
+
+import torch
+
+from npu_kit.budget.adding import in_sorted_order
+from npu_kit.budget.tally import Figures
+from npu_kit.core.records import Call
+from npu_kit.dtypes import DTYPES, flush_subnormals
+from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
+from npu_kit.judging.blindness import doubts_about
+from npu_kit.judging.known import AllowedDeviation
+
+_SORTED_BITS, _SORTED_Z = 4, 5000  # no order of adding explains a failure beyond these
+
+
+def under_sound_variant(evidence: Evidence) -> tuple[str, Evidence] | None:
+    """Find a sound variant of the formula under which the failed pass is right. Return its note, and the new evidence.
+
+    A variant that explains the outputs holds for the gradients too, whether they are right or wrong.
+    """
+    failed_pass = evidence.observed.of_pass(backward=evidence.assessment.failing[0].is_gradient)
+    for note, call, settings in _sound_variants(evidence):
+        if assess(call, failed_pass, settings, stop_early=True).passed:
+            return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
+    return None
+
+
+def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSettings]]:
+    """Yield what sound kernels do otherwise than the formula: a note, the call as they read it, and their budget."""
+    call, settings = evidence.call, evidence.settings
+    if _has_subnormals(call):
+        flushing = replace(settings, on_input=lambda x: flush_subnormals(x, x.dtype))
+        grads = call.grad_outputs and [g if g is None else flush_subnormals(g, g.dtype) for g in call.grad_outputs]
+        # A backward pass that only selects among the upstream gradient does no arithmetic that could flush it.
+        for as_read in [replace(call, grad_outputs=grads), *[call] * bool(grads)]:
+            yield "The kernel reads subnormal inputs as zero.", as_read, flushing
+    if settings.require is None and call.dtype.itemsize == 2:
+        for words, options in call.op.sound_variants.items():
+            yield f"The kernel {words}. require='fused' refuses that.", call, replace(settings, options=options)
+        if call.op.arithmetic.as_written and _torch_rounds_more(evidence):
+            note = "torch's own kernels for the reference round between their inner steps, so the kernel may too."
+            yield note, call, replace(settings, arithmetic={"rounds_inside": True})
+    worst = evidence.assessment.failing[0]
+    if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS and worst.max_z < _SORTED_Z:
+        for key in (torch.clone, torch.neg, torch.abs, lambda x: -x.abs()):
+            arithmetic = {"on_sum": partial(in_sorted_order, key=key)}
+            yield "The kernel sorts the terms of its sums.", call, replace(settings, arithmetic=arithmetic)
+
+
+def _has_subnormals(call: Call) -> bool:
+    blocks = (block for x in call.tensors if x.dtype in DTYPES.values() for block in x.reshape(-1).split(2**20))
+    return any(((block != 0) & (block.abs() < torch.finfo(block.dtype).tiny)).any() for block in blocks)
+
+
+def _torch_rounds_more(evidence: Evidence) -> bool:
+    """Return whether the reference, as torch runs it on the CPU, is itself outside the budget of one rounding an op."""
+    call = evidence.call
+    with suppress(RuntimeError):  # the CPU lacks the dtype
+        own = call.run_plainly(call.op.formula, evidence.observed.grads)
+        return not assess(call, own, evidence.settings).figures[evidence.assessment.failing[0].name].passed
+    return False
+
+
+def under_deviations(
+    evidence: Evidence, deviations: Sequence[AllowedDeviation]
+) -> tuple[dict[str, Figures], list[AllowedDeviation]]:
+    """Judge each failed tensor by the one deviation that explains it, or by all of them together.
+
+    Return the figures by which each tensor is then judged, and the deviations that were used. If a tensor stays
+    outside them all, the figures are the evidence's own.
+    """
+    figures, used = dict(evidence.assessment.figures), dict[AllowedDeviation, None]()
+
+    @cache
+    def under(*chosen: AllowedDeviation) -> Assessment:
+        settings = reduce(lambda settings, each: each.behaves.applied_to(settings), chosen, evidence.settings)
+        return assess(evidence.call, evidence.observed, settings)
+
+    for name in (each.name for each in evidence.assessment.failing):
+        usable = tuple(deviation for deviation in deviations if deviation.reaches(name))
+        fitting = []
+        for chosen in (each for each in [*zip(usable), usable] if each and under(*each).figures[name].passed):
+            if not doubts_about({name: under(*chosen).figures[name]}, is_widened=True):
+                fitting = [chosen]
+                break
+            fitting.append(chosen)
+        if not fitting:
+            return evidence.assessment.figures, []
+        figures[name], used = under(*fitting[0]).figures[name], used | dict.fromkeys(fitting[0])
+    return figures, list(used)
+
+
+def absent_issues(evidence: Evidence, deviations: Sequence[AllowedDeviation]) -> list[str]:
+    """Return the names of the known issues that a passing result shows not to have occurred.
+
+    On some inputs another formula gives the same numbers, and then a pass says nothing about that issue.
+    """
+
+    def could_be(deviation: AllowedDeviation) -> bool:
+        settings = deviation.behaves.applied_to(evidence.settings)
+        return assess(evidence.call, evidence.observed, settings, stop_early=True).passed
+
+    return [each.name for each in deviations if each.name and not (each.behaves.options and could_be(each))]

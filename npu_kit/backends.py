@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import torch
 
 from npu_kit.ascend.chips import CHIPS, EMULATED
-from npu_kit.ascend.emu.backend import EmuBackend
+from npu_kit.ascend.emu_backend import EmuBackend
 from npu_kit.devices.base import Backend
 from npu_kit.errors import BadInput, unknown, why_torch_npu_fails
 

@@ -15,8 +15,7 @@ from torch.nn import functional
 from torch_npu.testing import common_utils, decorator, testcase
 
 import npu_kit as nk
-from npu_kit.ascend.limits import FUSED
-from npu_kit.ascend.npu_kernels import NPU_KERNELS
+from npu_kit.ascend.fused import VARIANTS
 from npu_kit.ascend.stand_in.state import PLAIN_CALLS, SWITCHES
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
@@ -412,12 +411,12 @@ def test_decorators_multiply_and_skip_tests():
     ],
 )
 def test_watch_reads_an_inference_call_as_the_case_that_made_it(op, options):
-    program = {"torch": torch, "torch_npu": torch_npu, "Any": object}
-    exec(inspect.getsource(NPU_KERNELS[FUSED[op]]), program)  # watch passes over calls that npu_kit's own files make
+    (launch,) = (fused.launch for fused in VARIANTS.values() if fused.op == op)
+    exec(inspect.getsource(launch), program := {"torch": torch})  # watch skips the calls that npu_kit's own files make
     call = drawn_call(Case.parse(op, dtype="bfloat16", **options))
     inputs = [x.npu() for x in call.inputs]
     with nk.watch(quiet=True) as found:
-        program[FUSED[op]](*inputs, **call.options)
+        program[launch.__name__](*inputs, **call.options)
     (result,) = (result for result in found.results if result.op == op)
     assert found.verdict == "pass" and result.emulated, found
     assert all(result.case.get(key, call.options[key]) == call.options[key] for key in call.options.keys() - {"scale"})

@@ -15,7 +15,7 @@ from npu_kit.ascend import formats
 from npu_kit.ascend.chips import CHIPS, chip_of
 from npu_kit.ascend.emu import attention, core
 from npu_kit.ascend.emu.kernels import KERNELS
-from npu_kit.ascend.limits import variants_of
+from npu_kit.ascend.fused import variants_of
 from npu_kit.backends import available_devices, find_backend
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 
@@ -239,6 +239,7 @@ def test_an_audit_counts_what_the_manual_excludes():
     )
 
 
+@pytest.mark.slow
 def test_tf32_is_read_for_each_unit_whichever_way_it_was_set():
     script = """
 import torch

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 TESTS = Path(__file__).parent
-FOUNDING = TESTS.parents[1] / "shared" / "founding-tests"
-pytestmark = pytest.mark.skipif(
+pytestmark = needs_the_stand_in = pytest.mark.skipif(
     find_spec("torch_npu") is not None or torch.__version__ < "2.12",
     reason="the stand-in needs torch 2.12, and no torch_npu",
 )
@@ -35,12 +34,15 @@ def test_the_npu_backend_and_the_hardware_tests_pass_on_the_stand_in(tmp_path):
     assert_all_pass(TESTS / "inside_stand_in.py", TESTS / "test_hardware.py", cwd=tmp_path)
 
 
-@pytest.mark.skipif(not FOUNDING.exists(), reason="torch_npu's own tests are not part of the project")
-def test_torch_npus_own_tests_pass_unchanged(tmp_path):
-    """glu's is left out: it draws 9 GB."""
-    assert_all_pass(*(FOUNDING / f"test_{op}.py" for op in ("gelu", "gru", "lstm_cell", "relu")), cwd=tmp_path)
+@pytest.mark.slow
+def test_a_test_file_in_torch_npus_style_runs_unchanged_and_can_fail(tmp_path):
+    done = emulate(TESTS / "torch_npu_style.py", "-v", cwd=tmp_path)
+    outcomes = dict(re.findall(r"^(test_\w+) .*?(ok|FAIL|ERROR)$", done.stderr, re.MULTILINE | re.DOTALL))
+    assert outcomes.pop("test_gelu_is_not_the_erf_form") == "FAIL" and done.returncode == 1, done.stderr
+    assert list(outcomes.values()) == ["ok"] * 5, done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_arguments_its_chip_and_its_exit_status(tmp_path):
     (tmp_path / "my script.py").write_text(
         "import sys, torch, torch_npu\n"
@@ -57,6 +59,7 @@ def test_a_script_gets_its_arguments_its_chip_and_its_exit_status(tmp_path):
     assert "plain CPU kernels (calls): aten::cumsum (2), aten::sqrt (1)." in done.stderr
 
 
+@pytest.mark.slow
 def test_watch_sees_fused_ops_on_the_stand_in(tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch, torch_npu\n"

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.ascend.limits import FUSED
+from npu_kit.core.records import Call
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
@@ -58,7 +58,7 @@ def test_rounding_modes_bracket_a_value_and_saturate(name, number):
 def test_formula_and_emulated_kernel_are_sound(op):
     options = {"scores": "sigmoid"} if op == "moe_gating" else {}
     dtype, chip = "float32" if op == "adamw" else "bfloat16", "950" if op == "mx_quant" else "a2"
-    assert nk.check(op, dtype=dtype, device=f"emu:{chip}", variant=FUSED[op], **options).verdict == "pass"
+    assert nk.check(op, dtype=dtype, device=f"emu:{chip}", variant="fused", **options).verdict == "pass"
     for dtype in ("float32", "float16", "bfloat16"):
         assert nk.check(op, dtype=dtype, device="cpu").verdict == "pass"
 

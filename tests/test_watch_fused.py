@@ -9,6 +9,7 @@ import pytest
 
 from npu_kit.capture.saved import reopen
 
+pytestmark = pytest.mark.slow
 FUSED_CALLS = Path(__file__).with_name("watch_fused_calls.py")
 
 

@@ -14,13 +14,13 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from npu_kit.ascend import limits
+from npu_kit.ascend.base import AscendBackend
 from npu_kit.ascend.chips import Chip, chip_of
 from npu_kit.ascend.fallbacks import noticing_fallbacks
-from npu_kit.ascend.npu_kernels import NPU_KERNELS
-from npu_kit.cases.case import Case
 from npu_kit.core.records import Call
-from npu_kit.devices.base import Backend, Kernel, unit_of
+from npu_kit.cases.calls import drawn_call
+from npu_kit.cases.case import Case
+from npu_kit.devices.base import Kernel, unit_of
 from npu_kit.errors import DeviceLost, NoRoom, Unsupported
 
 FORMAT_VARIABLE = "NPU_KIT_INTERNAL_FORMAT"  # 1 sets allow_internal_format, which cannot be read back or restored
@@ -65,10 +65,8 @@ def _cann_version() -> str:
     return _read("utils.get_cann_version") or "unknown"
 
 
-class NpuBackend(Backend):
+class NpuBackend(AscendBackend):
     """It reads the precision switches, and leaves them as the user set them."""
-
-    has_formats = True
 
     def __init__(self, index: int) -> None:
         super().__init__(f"npu:{index}", torch.device("npu", index))
@@ -89,7 +87,7 @@ class NpuBackend(Backend):
 
     def environment(self) -> dict[str, Any]:
         with self._current():
-            return super().environment() | {"family": self._chip.family}
+            return super().environment()
 
     def chip(self) -> str:
         return torch_npu.npu.get_device_name(self.device.index) + (" (emulated)" if self.emulated else "")
@@ -118,24 +116,16 @@ class NpuBackend(Backend):
         unit = unit_of(op)
         return bool(unit and self._chip.hf32_bits and math_type(unit) in (_ALLOW_EITHER, _USE_HF32))
 
-    def variants(self, op: str) -> list[str]:
-        return limits.variants_of(op)
-
     def kernel(self, case: Case, call: Call) -> Kernel:
-        limits.require_dtype(call.dtype, self._chip)
-        name = limits.choose_kernel(case, call, self._chip, jit_compile=not torch_npu.npu.is_jit_compile_false())
-        if name == call.op.name:
+        fused = self._choose(case, call, jit_compile=not torch_npu.npu.is_jit_compile_false())
+        if not (fused and fused.launch):
             return super().kernel(case, call)
-        if not hasattr(torch_npu, own := name.partition("__")[0]):
+        if not hasattr(torch_npu, own := fused.name.partition("__")[0]):
             raise Unsupported(f"torch_npu {torch_npu.__version__} has no {own}.")
-        return NPU_KERNELS[name]
-
-    def to_device(self, tensor: Tensor) -> Tensor:
-        limits.require_dtype(tensor.dtype, self._chip)
-        return tensor.to(self.device)
+        return fused.launch
 
     def cast_format(self, tensor: Tensor, storage_format: int) -> tuple[Tensor, int]:
-        limits.require_format(storage_format, tensor.dim())
+        self._require_format(storage_format, tensor.dim())
         if os.environ.get(FORMAT_VARIABLE) == "1":
             torch_npu.npu.config.allow_internal_format = True
         cast = torch_npu.npu_format_cast(tensor, storage_format)

@@ -9,14 +9,14 @@ from typing import Any
 
 from yaml import Node, ScalarNode, SequenceNode
 
-from npu_kit.ascend.limits import FUSED
+from npu_kit.ascend.fused import VARIANTS
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput, unknown
 from npu_kit.grids.grid_file import GridFile, is_null
 from npu_kit.ops import CATALOGUE, find_op
 
 MAX_CASES = 1_000_000
-_VARIANTS = ("torch", "fused", *FUSED.values())
+_VARIANTS = ("torch", "fused", *VARIANTS)
 _OF_A_REFERENCE = ("reference", "example")
 _RANGE = re.compile(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})")
 _NUMBER = re.compile(r"[-+]?([\d_]*\.?\d+\.?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)

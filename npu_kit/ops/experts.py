@@ -37,6 +37,10 @@ def moe_gating(
     return weights.to(logits.dtype), experts.to(torch.int32)
 
 
+def _without_renormalising(*inputs: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    return moe_gating(*inputs, **{**options, "renormalise": False})
+
+
 def moe_permute(x: Tensor, experts: Tensor, num_experts: int = 8) -> tuple[Tensor, Tensor, Tensor]:
     """Sort the tokens by expert, stably. Return the rows, the place of each choice, and each expert's count."""
     order = experts.flatten().argsort(stable=True)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from npu_kit.ascend.chips import CHIPS, NEW_CHIP
 from npu_kit.ascend.formats import pack
-from npu_kit.ascend.limits import LIMITS
+from npu_kit.ascend.fused import limits_of
 from npu_kit.errors import Unsupported
 from npu_kit.judging.checking import check
 from npu_kit.judging.result import Result
@@ -33,7 +33,7 @@ class Card:
         return [torch.randn(shape).half().to(self.name) for shape in shapes]
 
     def needs(self, kernel: str) -> None:
-        if reason := LIMITS[kernel].missing(self.chip, torch.float16):
+        if (limits := limits_of(kernel)) and (reason := limits.missing(self.chip, torch.float16)):
             raise Unsupported(f"{kernel} {reason}.")
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from npu_kit.ascend.fused import VARIANTS
 from npu_kit.backends import find_backend
 from npu_kit.capture.findings import CALLS
 from npu_kit.capture.places import Place
@@ -31,9 +32,9 @@ def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
     for op in ops:
         variants = find_backend(device).variants(op)
         for variant in variants[len(variants) > 1 and op not in TORCH_KERNELS :]:
-            options = {"scores": "sigmoid"} if op == "moe_gating" else {}  # Ascend renormalises no softmax
-            for dtype in ["float32"] if variant == "npu_apply_adam_w" else DTYPES:  # it rounds its scalars to the dtype
-                yield {"op": op, "variant": variant, "dtype": dtype, **options}
+            own = VARIANTS[variant].survey if variant in VARIANTS else {}
+            for dtype in [own["dtype"]] if "dtype" in own else DTYPES:
+                yield {"op": op, "variant": variant, "dtype": dtype, **own}
 
 
 def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) -> Iterator[Job]:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,7 @@ from test_rules import results, streamed
 from torch_npu.testing import testcase
 
 import npu_kit as nk
-from npu_kit.ascend.limits import variants_of
-from npu_kit.ascend.npu_kernels import NPU_KERNELS
+from npu_kit.ascend.fused import VARIANTS, variants_of
 from npu_kit.backends import find_backend
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
@@ -106,10 +106,11 @@ def test_a_kernel_reaches_its_entry_point(row, dtype):
     ],
 )
 def test_a_planted_argument_is_noticed(monkeypatch, op, kernel, right, wrong):
-    source, names = inspect.getsource(NPU_KERNELS[kernel]), dict(NPU_KERNELS[kernel].__globals__)
+    fused = VARIANTS[kernel]
+    source, names = inspect.getsource(fused.launch), {"torch": torch}
     assert source.count(right) == 1
     exec(source.replace(right, wrong), names)
-    monkeypatch.setitem(NPU_KERNELS, kernel, names[kernel])
+    monkeypatch.setitem(VARIANTS, kernel, replace(fused, launch=names[fused.launch.__name__]))
     with pytest.raises(AssertionError):
         for row in TABLE:
             if (row["op"], row.get("variant")) == (op, "fused"):

@@ -16,6 +16,12 @@ Box = tuple[slice, ...]
 Operands = Literal["float32", "hf32", "float16"]  # what the cube makes of float32 operands
 
 
+def expect(condition: object, complaint: str) -> None:
+    """Raise RuntimeError unless `condition` holds, as a kernel does for an argument that it refuses."""
+    if not condition:
+        raise RuntimeError(f"{complaint} (emulated).")
+
+
 def tiles(shape: Sequence[int], whole: Sequence[int] = (), size: int = TILE) -> Iterator[Box]:
     """Boxes that cover `shape`, of about `size` elements, with the axes in `whole` uncut."""
     room, cuts = size // max(math.prod(shape[axis] for axis in whole), 1), []

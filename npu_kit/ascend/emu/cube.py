@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.ascend.emu.core import Core
+from npu_kit.ascend.emu.core import Core, expect
 
 
 def matmul(core: Core, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -15,7 +15,7 @@ def matmul(core: Core, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tens
     return core.store(wide if bias is None else wide + core.load(bias), a.dtype)
 
 
-def linear(core: Core, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(core: Core, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return matmul(core, x, weight.t(), bias)
 
 
@@ -68,6 +68,12 @@ def gru_steps(
         h = core.rounded(new * (1 - update) + h * update, dtype)
         steps.append((h, update, reset, new, h_new))
     return [core.store(torch.stack(values), dtype) for values in zip(*steps, strict=True)]
+
+
+def lstm_cell_biases(b_ih: Tensor | None, b_hh: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Return the biases that Ascend's kernel uses. It ignores b_hh without b_ih, and refuses b_ih alone."""
+    expect(b_ih is None or b_hh is not None, "npu_lstm_cell adds b_hh to b_ih, but b_hh is undefined")
+    return () if b_ih is None else (b_ih, b_hh)
 
 
 def lstm_cell(core: Core, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

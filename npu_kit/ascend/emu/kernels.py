@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.ascend.emu import cube, elementwise, inference, rows
+from npu_kit.ascend.emu import cube, elementwise, rows
 from npu_kit.ascend.emu.attention import Attention
 from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.emu.elementwise import GLU, SWIGLU, Gated, activation
-
-HALVES = (torch.float16, torch.bfloat16)
+from npu_kit.ascend.limits import HALVES
 
 
 class _Joined(torch.autograd.Function):
@@ -45,7 +44,7 @@ def _written(y: Tensor, out: Tensor | None) -> Tensor:
     return y if out is None else out.copy_(y)
 
 
-def _activate(name: str, core: Core, x: Tensor, approximate: str = "none") -> Tensor:
+def activate(name: str, core: Core, x: Tensor, approximate: str = "none") -> Tensor:
     f = activation(core, name, approximate)
     return _joined(partial(f.forward, core), lambda grad, x, y: f.backward(core, grad, y if f.from_output else x), x)
 
@@ -54,7 +53,7 @@ def _activate_any_form(
     name: str, core: Core, x: Tensor, approximate: str = "none", out: Tensor | None = None, inplace: bool = False
 ) -> Tensor:
     kept = x.clone() if inplace and x.requires_grad else x  # the backward pass needs the old values
-    return _written(_activate(name, core, kept, approximate), x if inplace else out)
+    return _written(activate(name, core, kept, approximate), x if inplace else out)
 
 
 def gate(gated: Gated, core: Core, x: Tensor, dim: int) -> Tensor:
@@ -65,12 +64,12 @@ def _glu(core: Core, x: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
     return _written(gate(GLU, core, x, dim), out)
 
 
-def _geglu(gelu: str, core: Core, x: Tensor, dim: int, approximate: str) -> Tensor:
+def geglu(gelu: str, core: Core, x: Tensor, dim: int, approximate: str) -> Tensor:
     """The fused kernel too rounds its gelu, which it returns."""
     return gate(Gated(activation(core, gelu, approximate), stores=HALVES), core, x, dim)
 
 
-def _rotary(fused: bool, core: Core, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+def rotary(fused: bool, core: Core, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     def backward(grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         return elementwise.rotary_backward(core, grad, saved[0], saved[1], saved[2], mode)
 
@@ -111,11 +110,6 @@ def _add_then_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps
     return rms_norm(core, core.store(wide, x.dtype), weight, eps)[0], core.store(wide, x.dtype)
 
 
-def _npu_add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps: float) -> tuple[Tensor, ...]:
-    with torch.no_grad():  # Ascend's has no backward kernel
-        return rows.add_rms_norm(core, x, residual, weight, eps)[::2]
-
-
 def _cross_entropy(core: Core, logits: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
     return _joined(
         lambda log_p: rows.nll_loss(core, log_p, target, reduction, ignore_index),
@@ -148,34 +142,27 @@ def _matmul(core: Core, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tens
 
 
 _ALL_FORMS = ("relu", "gelu", "silu", "sigmoid", "tanh", "exp", "log", "softplus", "mish")
-KERNELS: dict[str, Callable[..., Any]] = {  # named as in `limits.choose_kernel`; each takes a Core first
+KERNELS: dict[str, Callable[..., Any]] = {  # the variant "torch" of each catalogue op. Each takes a Core first
     **{name: partial(_activate_any_form, name) for name in _ALL_FORMS},
-    **{f"npu_{name}": partial(_activate, name) for name in ("fast_gelu", "silu", "mish")},
-    **inference.KERNELS,
-    "fast_gelu": partial(_activate, "fast_gelu"),
-    "npu_gelu": partial(_activate, "npu_gelu"),
+    "fast_gelu": partial(activate, "fast_gelu"),
     "glu": _glu,
     "swiglu": partial(gate, replace(SWIGLU, stores=HALVES)),
-    "npu_swiglu": partial(gate, SWIGLU),
-    "geglu": partial(_geglu, "gelu"),
-    "npu_geglu": partial(_geglu, "npu_gelu"),
-    "rotary": partial(_rotary, False),
-    "npu_rotary_mul": partial(_rotary, True),
+    "geglu": partial(geglu, "gelu"),
+    "rotary": partial(rotary, False),
     "softmax": partial(_softmax, False),
     "log_softmax": partial(_softmax, True),
     "sum": partial(_total, False),
     "mean": partial(_total, True),
     "layer_norm": _layer_norm,
     "add_rms_norm": _add_then_rms_norm,
-    "npu_add_rms_norm": _npu_add_rms_norm,
     "cross_entropy": _cross_entropy,
     "matmul": _matmul,
     "conv2d": cube.conv2d,
     "gru": lambda core, x, *rest, **options: cube.recurrent(core, x, rest[:1], rest[1:], **options),
     "lstm": lambda core, x, *rest, **options: cube.recurrent(core, x, rest[:2], rest[2:], **options),
-    **dict.fromkeys(("rms_norm", "npu_rms_norm"), lambda core, x, weight, eps: rms_norm(core, x, weight, eps)[0]),
-    **dict.fromkeys(("dynamic_quant", "npu_dynamic_quant"), rows.dynamic_quant),
-    **dict.fromkeys(("attention", "npu_fusion_attention"), attention),
-    **dict.fromkeys(("linear", "npu_linear"), cube.linear),
-    **dict.fromkeys(("lstm_cell", "npu_lstm_cell"), cube.lstm_cell),
+    "rms_norm": lambda core, x, weight, eps: rms_norm(core, x, weight, eps)[0],
+    "dynamic_quant": rows.dynamic_quant,
+    "attention": attention,
+    "linear": cube.linear,
+    "lstm_cell": cube.lstm_cell,
 }

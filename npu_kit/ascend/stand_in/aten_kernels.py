@@ -10,7 +10,6 @@ from torch import Tensor
 from npu_kit.ascend.emu import cube, kernels, rows
 from npu_kit.ascend.emu.core import Core, blank
 from npu_kit.ascend.emu.elementwise import GLU, activation, softplus
-from npu_kit.ascend.stand_in.state import SWITCHES
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -130,18 +129,15 @@ KERNELS: dict[str, Callable[..., Any]] = {  # each takes a Core first, and serve
 }
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return cube.linear(SWITCHES.core(), x, weight, bias)
-
-
-def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
+def _rms_norm(core: Core, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
     if x.shape[-len(shape) :] != tuple(shape):
         return NotImplemented
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    return kernels.rms_norm(SWITCHES.core(), x, weight, eps, len(shape))[0]
+    return kernels.rms_norm(core, x, weight, eps, len(shape))[0]
 
 
 def _attention(
+    core: Core,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -157,42 +153,41 @@ def _attention(
         return NotImplemented
     if q.shape[1] != k.shape[1] and (not enable_gqa or q.shape[1] % k.shape[1]):
         return NotImplemented
-    return kernels.attention(SWITCHES.core(), q, k, v, mask, is_causal, scale)
+    return kernels.attention(core, q, k, v, mask, is_causal, scale)
 
 
-def _recurrent(x: Tensor, states: Any, weights: list[Tensor], *settings: Any) -> Any:
+def _recurrent(core: Core, x: Tensor, states: Any, weights: list[Tensor], *settings: Any) -> Any:
     """Ascend's kernels ignore dropout. They have no projections, which torch's decomposition does have."""
     bias, num_layers, _dropout, _train, bidirectional, batch_first = settings
     states = [states] if isinstance(states, Tensor) else states
     if states[0].shape != states[-1].shape:
         return NotImplemented
     options = {"bias": bias, "num_layers": num_layers, "bidirectional": bidirectional, "batch_first": batch_first}
-    return cube.recurrent(SWITCHES.core(), x, states, weights, **options)
+    return cube.recurrent(core, x, states, weights, **options)
 
 
-def lstm_cell_biases(b_ih: Tensor | None, b_hh: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The kernel ignores b_hh without b_ih, and cannot take b_ih alone."""
-    if b_ih is not None and b_hh is None:
-        raise RuntimeError("npu_lstm_cell adds b_hh to b_ih, but b_hh is undefined (emulated).")
-    return () if b_ih is None else (b_ih, b_hh)
-
-
-def _lstm_cell(x: Tensor, state: list[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _lstm_cell(
+    core: Core, x: Tensor, state: list[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
     weights = (w.t().to(x.dtype) for w in (w_ih, w_hh))
-    return cube.lstm_cell(SWITCHES.core(), x, *weights, *state, *lstm_cell_biases(b_ih, b_hh))
+    return cube.lstm_cell(core, x, *weights, *state, *cube.lstm_cell_biases(b_ih, b_hh))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates.float() if bias is None else gates.float() + bias
 
 
-def _fused_lstm_cell(of_x: Tensor, of_h: Tensor, c: Tensor, b_ih: Any = None, b_hh: Any = None) -> tuple[Tensor, ...]:
+def _fused_lstm_cell(
+    core: Core, of_x: Tensor, of_h: Tensor, c: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, ...]:
     i, f, j, o = (_biased(of_x, b_ih) + _biased(of_h, b_hh)).chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * j.tanh()
     return (o.sigmoid() * c.tanh()).to(of_x.dtype), c.to(of_x.dtype), blank(of_x)
 
 
-def _fused_gru_cell(of_x: Tensor, of_h: Tensor, h: Tensor, b_ih: Any = None, b_hh: Any = None) -> tuple[Tensor, ...]:
+def _fused_gru_cell(
+    core: Core, of_x: Tensor, of_h: Tensor, h: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, ...]:
     (x_reset, x_update, x_new), (h_reset, h_update, h_new) = (
         _biased(of_x, b_ih).chunk(3, 1),
         _biased(of_h, b_hh).chunk(3, 1),
@@ -201,9 +196,11 @@ def _fused_gru_cell(of_x: Tensor, of_h: Tensor, h: Tensor, b_ih: Any = None, b_h
     return new.lerp(h.float(), (x_update + h_update).sigmoid()).to(of_x.dtype), blank(of_x)
 
 
-WHOLE: dict[str, Callable[..., Any]] = {  # ops that torch would decompose before they reach the device
-    "matmul.default": lambda a, b: cube.matmul(SWITCHES.core(), a, b),
-    "linear.default": _linear,
+WHOLE: dict[
+    str, Callable[..., Any]
+] = {  # ops that torch would decompose before they reach the device. Each takes a Core first
+    "matmul.default": cube.matmul,
+    "linear.default": cube.linear,
     "rms_norm.default": _rms_norm,
     "scaled_dot_product_attention.default": _attention,
     "gru.input": _recurrent,

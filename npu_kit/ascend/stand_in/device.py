@@ -1,6 +1,7 @@
 """Give torch the device `npu`. Most of this file mends what torch assumes of a device that has a C++ runtime."""
 
 import atexit
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,9 +15,12 @@ from torch._ops import OpOverload
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_map_only
 
-from npu_kit.ascend.stand_in import fused, fused_attention, fused_attention_v3, fused_inference, fused_recurrent, state
+from npu_kit.ascend.fused import RECORDS
+from npu_kit.ascend.stand_in import state
 from npu_kit.ascend.stand_in.aten_kernels import KERNELS, WHOLE
+from npu_kit.ascend.stand_in.attention_v3 import V3_OPS
 from npu_kit.ascend.stand_in.dispatch import register_whole, run
+from npu_kit.ascend.stand_in.other_ops import OTHER_OPS
 from npu_kit.ascend.stand_in.tensors import CPU_KERNEL, NPU, device_storage, host_alias, host_storage, is_npu
 
 _aten, _any, _npu = Library("aten", "IMPL"), Library("_", "IMPL"), Library("npu", "DEF")  # dropping one unregisters it
@@ -36,8 +40,8 @@ def _overload(name: str) -> OpOverload:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def create(module: ModuleType) -> list[str]:
-    """`module` becomes `torch.npu`. Returns the names of the ops under `torch.ops.npu`."""
+def create(module: ModuleType) -> dict[str, Any]:
+    """Create the device, with `module` as `torch.npu`. Return the ops under `torch.ops.npu`, by name."""
     _torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         "npu", backend_module=module, device_guard=_guard_that_keeps_errors()
     )
@@ -45,19 +49,25 @@ def create(module: ModuleType) -> list[str]:
     _register_autocast()
     _do_without_allocator()
     _torch.accelerator.synchronize = module.synchronize
-    functions = (*fused.OPS, *fused_attention.OPS, *fused_attention_v3.OPS, *fused_recurrent.OPS, *fused_inference.OPS)
-    ops = {function.__name__: function for function in functions}
+    ops = {name: record.stand_in for name, record in RECORDS.items() if record.stand_in} | OTHER_OPS
+    ops |= {function.__name__: function for record in RECORDS.values() for function in record.other_ops}
     for name, function in ops.items():
-        _npu.define(name + torch.library.infer_schema(function, mutates_args=()))
-        if function in fused_attention_v3.OPS:
-            _npu.impl(name, function, "CompositeImplicitAutograd")
-        else:
-            register_whole(_npu, getattr(torch.ops.npu, name).default, function)
+        register_whole(_npu, _define(name, partial(function, None)), function)  # the schema leaves out the Core
+    for name, function in V3_OPS.items():
+        _npu.impl(_define(name, function), function, "CompositeImplicitAutograd")
     torch.autograd.set_multithreading_enabled(False)
     atexit.register(time.sleep, 0.05)  # another thread's backward pass aborts the process if Python ends under it
     atexit.register(state.sum_up)
     state.greet()
-    return list(ops)
+    return {name: getattr(torch.ops.npu, name) for name in ops | V3_OPS}
+
+
+def _define(name: str, function: Callable[..., Any]) -> OpOverload:
+    """Define `torch.ops.npu.<name>` with the signature of `function`, and return it."""
+    prototype: Any = lambda: None  # noqa: E731  # infer_schema takes only a plain function
+    prototype.__signature__ = inspect.signature(function)
+    _npu.define(name + torch.library.infer_schema(prototype, mutates_args=()))
+    return getattr(torch.ops.npu, name).default
 
 
 def _computing_ops() -> Iterator[OpOverload]:

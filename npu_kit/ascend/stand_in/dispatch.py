@@ -9,10 +9,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from npu_kit.ascend.emu.random import drawing_on_device
 from npu_kit.ascend.formats import BASE_OF
-from npu_kit.ascend.limits import LIMITS
+from npu_kit.ascend.fused import limits_of
 from npu_kit.ascend.stand_in.aten_kernels import KERNELS
-from npu_kit.ascend.stand_in.random import drawing_on_device
 from npu_kit.ascend.stand_in.state import CHIP, PLAIN_CALLS, SWITCHES, is_set, warn_once
 from npu_kit.ascend.stand_in.tensors import NPU, device_alias, follow, format_of, host_alias, is_npu
 from npu_kit.dtypes import DTYPES
@@ -33,7 +33,7 @@ _COARSE_IN_HALF = ("upsample", "_cdist", "avg_pool3d")  # on the CPU, or missing
 
 def require_dtype(name: str, dtype: torch.dtype) -> None:
     lacking = dtype is torch.bfloat16 and not CHIP.bfloat16 and f"has no bfloat16 on the {CHIP.family}"
-    if reason := lacking or (name in LIMITS and dtype in DTYPES.values() and LIMITS[name].missing(CHIP, dtype)):
+    if reason := lacking or ((limits := limits_of(name)) and dtype in DTYPES.values() and limits.missing(CHIP, dtype)):
         raise RuntimeError(f"{name} {reason} (emulated).")
 
 
@@ -125,9 +125,10 @@ def _announce(op: OpOverload) -> None:
 
 
 def register_whole(library: torch.library.Library, op: OpOverload, function: Callable[..., Any]) -> None:
-    """For an op that must not be decomposed. `function` gets CPU copies, and autograd follows it there and back.
+    """Make `function` the device's kernel for an op that torch must not decompose.
 
-    Where it returns NotImplemented, torch's own decomposition runs.
+    It gets a `Core` and CPU copies of the arguments, and autograd follows it there and back. Where it returns
+    NotImplemented, torch's own decomposition runs.
     """
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -138,7 +139,7 @@ def register_whole(library: torch.library.Library, op: OpOverload, function: Cal
             result = NotImplemented
             if op.namespace == "npu" or tensors[0].dtype in DTYPES.values():
                 on_host, options = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-                result = function(*on_host, **options)
+                result = function(SWITCHES.core(), *on_host, **options)
             if result is NotImplemented:
                 return op.decompose(*args, **kwargs)
             return tree_map_only(Tensor, lambda y: y.to(NPU), result)

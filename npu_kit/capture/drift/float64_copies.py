@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.budget.compound import DECOMPOSITIONS
 from npu_kit.budget.interpreter import is_random
 from npu_kit.capture.live.registrations import reference_of
-from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import read, tensors_in
 from npu_kit.errors import NoBudgetRule
 from npu_kit.ops import CATALOGUE

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.capture.drift.float64_copies import WideCopies, recompute
 from npu_kit.capture.live.gradients import unobserved
 from npu_kit.capture.live.kernels import Role, role_of
 from npu_kit.capture.live.mode import AtenCalls
 from npu_kit.capture.live.watcher import apart
 from npu_kit.capture.places import Place, Places
-from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import name_of, tensors_in
 from npu_kit.cases.interface import is_placeholder
 from npu_kit.errors import BadInput

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import yaml
 
-from npu_kit.ascend.limits import FUSED
+from npu_kit.ascend.fused import VARIANTS
 from npu_kit.capture.files.dumps import Dump
 from npu_kit.cases.case import Case
 from npu_kit.dtypes import dtype_name
@@ -73,7 +73,7 @@ def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, 
             absent=absent,
             weight_dtype=weight_dtype,
             backward=backward is not None,
-            variant=variant if variant in FUSED.values() else None,
+            variant=variant if variant in VARIANTS else None,
         )
     except BadInput as error:
         raise NotCovered(str(error).removeprefix(f"{op.name}: ").rstrip(".")) from None

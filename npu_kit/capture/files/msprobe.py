@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.capture.files.cases_from_dump import case_like
 from npu_kit.capture.files.dumps import Dump, Entry, Unreadable
 from npu_kit.capture.findings import Finding, Findings
-from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import READERS, computes, in_order, plain_name, read, tensors_in
 from npu_kit.capture.readers.recording import add_backward, record
 from npu_kit.capture.recorded import Recorded

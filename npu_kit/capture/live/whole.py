@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import _StopRecomputationError
 
+from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.capture.live.gradients import Entrance, Tap, cpu_copy, nodes_within, unobserved
 from npu_kit.capture.live.overwrites import fail_if_overwritten
 from npu_kit.capture.live.registrations import Registration
 from npu_kit.capture.live.sampling import SMALL, Group, form_of
 from npu_kit.capture.live.watcher import Watcher
-from npu_kit.capture.readers.fused import FUSED_READERS
 from npu_kit.capture.readers.names import read, tensors_in
 from npu_kit.capture.readers.recording import add_backward, ensure_mask_is_covered, only_read, record
 from npu_kit.capture.recorded import Recorded

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.capture.readers.fused import FUSED_READERS
+from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.reading.reading import NotCovered, Reading, only_if
 from npu_kit.reading.torch_ops import TORCH_READERS
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from npu_kit.ascend.fused import RECORDS as _RECORDS
 from npu_kit.ascend.stand_in import device
 
 from . import _C, npu, utils
@@ -13,23 +14,11 @@ from ._format import Format, empty_with_format, get_npu_format, get_storage_size
 __version__ = f"{torch.__version__.partition('+')[0]}+emulated"
 EMULATED = True
 _OPS = device.create(npu)
-globals().update({name: getattr(torch.ops.npu, name) for name in _OPS})
+globals().update(_OPS | {wrapper.__name__: wrapper for record in _RECORDS.values() for wrapper in record.wrappers})
 
 
 def npu_dtype_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.to(dtype)
-
-
-def npu_silu_(x: torch.Tensor) -> torch.Tensor:
-    return x.copy_(torch.ops.npu.npu_silu(x))
-
-
-def npu_apply_adam_w(*arguments: Any, out: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    *scalars, grad, _, amsgrad, maximize = arguments
-    if amsgrad:
-        raise RuntimeError("npu_apply_adam_w supports only amsgrad=False (emulated).")
-    updated = torch.ops.npu._apply_adam_w(out, -grad if maximize else grad, scalars)
-    return tuple(old.copy_(new) for old, new in zip(out, updated, strict=True))
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.ascend import formats
-from npu_kit.ascend.stand_in.fused import expect
+from npu_kit.ascend.emu.core import expect
 from npu_kit.ascend.stand_in.state import CHIP, SWITCHES, warn_once
 from npu_kit.ascend.stand_in.tensors import NPU, format_of, is_npu, labelled
 

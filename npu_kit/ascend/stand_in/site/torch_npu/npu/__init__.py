@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from npu_kit.ascend.stand_in.random import GENERATOR
+from npu_kit.ascend.emu.random import GENERATOR
 from npu_kit.ascend.stand_in.state import CHIP
 
 from . import amp, utils

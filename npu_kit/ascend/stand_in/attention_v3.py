@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_kit.ascend.stand_in import fused_attention
+from npu_kit.ascend.fused import attention
 
 _AS_TENSORS = ("actual_seq_qlen", "actual_seq_kvlen", "seed", "offset")
 
@@ -19,7 +19,7 @@ def _v3(first: Callable[..., Any], without: tuple[str, ...], outputs: int) -> Ca
     parameters = [
         parameter.replace(annotation=Tensor | None, default=None) if name in _AS_TENSORS else parameter
         for name, parameter in inspect.signature(first).parameters.items()
-        if name not in without
+        if name not in ("core", *without)
     ]
     signature = inspect.Signature(parameters, return_annotation=tuple[(Tensor,) * outputs])  # type: ignore[misc]
 
@@ -29,11 +29,11 @@ def _v3(first: Callable[..., Any], without: tuple[str, ...], outputs: int) -> Ca
         results = getattr(torch.ops.npu, first.__name__)(**given)[:outputs]
         return tuple(y if isinstance(y, Tensor) else torch.tensor(y, device="cpu") for y in results)
 
-    op.__name__, op.__signature__ = f"{first.__name__}_v3", signature  # type: ignore[attr-defined]
+    op.__signature__ = signature  # type: ignore[attr-defined]
     return op
 
 
-OPS = [
-    _v3(fused_attention.npu_fusion_attention, without=("dropout_mask", "seed", "offset"), outputs=6),
-    _v3(fused_attention.npu_fusion_attention_grad, without=("numels",), outputs=5),
-]
+V3_OPS = {
+    "npu_fusion_attention_v3": _v3(attention.npu_fusion_attention, ("dropout_mask", "seed", "offset"), outputs=6),
+    "npu_fusion_attention_grad_v3": _v3(attention.npu_fusion_attention_grad, ("numels",), outputs=5),
+}

@@ -8,14 +8,17 @@ FIND_TORCH := from importlib.metadata import distribution; torch = distribution(
 	assert [*map(int, torch.version.split(".")[:2])] >= [2, 7]; \
 	print("import site; site.addsitedir(%r)" % str(torch.locate_file("")))
 
-.PHONY: run test contract docs lab lint notebooks
+.PHONY: run test test-notebooks contract docs lab lint notebooks
 
 run: $(VENV)/.run  ## the founding cases; ARGS="--device npu" adds options
 	$(BIN)/npu-kit run params/founding.yml --out runs/founding $(ARGS)
 
-test: $(VENV)/.dev  ## ALL=1 adds the notebooks and the slow tests
-	$(BIN)/python -m compileall -q npu_kit  # once, for the hundreds of processes that tests start
-	$(BIN)/pytest -n 2 $(if $(ALL),,--ignore notebooks -m "not slow and not long") $(ARGS)
+test: $(VENV)/.dev  ## ALL=1 adds the slow tests and the notebooks
+	$(BIN)/pytest -n 2 --dist=worksteal -p no:nbval $(if $(ALL),,-m "not slow") $(ARGS)
+	$(if $(ALL),$(MAKE) test-notebooks ARGS=)
+
+test-notebooks: $(VENV)/.dev  ## execute the committed notebooks, and compare their outputs
+	$(BIN)/pytest -n 2 --dist=loadscope --nbval --nbval-current-env --nbval-cell-timeout=300 notebooks $(ARGS)
 
 contract: $(VENV)/.dev  ## the real torch_npu on a mock of CANN, for the tests to use from then on
 	$(BIN)/python tests/contract/build.py .contract

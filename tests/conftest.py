@@ -1,21 +1,35 @@
+import gc
 import os
+import runpy
 import shutil
 import sys
 from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, and for the processes that tests start
+import pytest
+from hypothesis import HealthCheck, settings
 
-import pytest  # noqa: E402
-import torch  # noqa: E402
-from hypothesis import HealthCheck, settings  # noqa: E402
+from npu_kit.cli import main
 
-from npu_kit.cli import main  # noqa: E402
+# These hold for this process, which has not imported torch yet, and for those that it starts.
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile torch anew, for five seconds
+sys.dont_write_bytecode = False
 
-torch.set_num_threads(1)
 settings.register_profile(
     "steady", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("steady")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk torch and every test
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report leaks at exit
 
 
 @pytest.fixture

@@ -136,7 +136,6 @@ def test_text_from_users_and_kernels_stays_text(page, show, records, tmp_path):
     assert page.evaluate("[...document.links].every(link => link.protocol === 'file:')")
 
 
-@pytest.mark.long
 def test_ten_thousand_cases_stay_usable(page, show, records, tmp_path):
     kinds = (records["fail" if seed % 100 == 0 else "pass"] for seed in range(10_000))
     many = (record | {"case": record["case"] | {"seed": seed}} for seed, record in enumerate(kinds))

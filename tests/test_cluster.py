@@ -86,7 +86,6 @@ def test_a_cluster_gets_the_code_and_survives_a_killed_actor(cli, address):
     assert numbers("here") == numbers("out")[1:]
 
 
-@pytest.mark.long
 def test_a_local_ray_ends_with_a_killed_run(cli):
     write_grid("remote:sound", "remote:waits_once")
     with started("run", "grid.yml", "--out", "out", "--ray", "local", "--workers", "1", "--no-notebooks") as run:

@@ -94,7 +94,7 @@ def test_no_verdict_follows_an_asynchronous_error(python, culprit):
 
 @pytest.mark.parametrize(
     ("how", "words"),
-    [("FAIL", "aclnnTanh"), pytest.param("CRASH", "The mock of CANN aborts in aclnnTanh", marks=pytest.mark.long)],
+    [("FAIL", "aclnnTanh"), ("CRASH", "The mock of CANN aborts in aclnnTanh")],
 )
 def test_an_error_in_one_entry_point_costs_only_its_audit(python, tmp_path, how, words):
     command = ["audit", "tanh", "relu", "sigmoid", "--device", "npu", "--dtype", "float32", "--out", "out"]

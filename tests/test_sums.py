@@ -105,7 +105,7 @@ AT_MODEL_SIZES = {  # op -> inputs, its true output, and the error that must be 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("op", AT_MODEL_SIZES)
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_stated_sensitivity_is_the_real_one(op, dtype):
     draw, true, sharp = AT_MODEL_SIZES[op]
     torch.manual_seed(0)

@@ -90,7 +90,7 @@ def test_a_known_weakness_of_one_gradient_excuses_no_other_tensor():
     assert result.verdict == "fail"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_audit_finds_the_float16_cross_entropy_that_overflows():
     if F.cross_entropy(*FAULTS["cross_entropy overflows"][1]).isfinite():
         pytest.skip("this CPU takes a kernel without the fault")

@@ -11,11 +11,7 @@ import npu_kit as nk
 pytestmark = pytest.mark.slow
 
 
-CASES = [
-    pytest.param(name, which, marks=[pytest.mark.long] if which else [])
-    for name, family in FAMILIES.items()
-    for which in range(len(family.references))
-]
+CASES = [(name, which) for name, family in FAMILIES.items() for which in range(len(family.references))]
 
 
 @pytest.mark.parametrize(("name", "which"), CASES)

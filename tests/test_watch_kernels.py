@@ -242,7 +242,7 @@ class Nicked(Skewed):
 
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, -1), (-1, 0), (-1, -1)])
-@pytest.mark.parametrize("kernel", ["erf", "addmm", pytest.param("mm", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kernel", ["erf", "addmm", "mm"])
 @pytest.mark.slow
 def test_sample_of_a_large_call_includes_its_corners(kernel, corner):
     layer, x = nn.Linear(600, 700), torch.randn(500, 600)

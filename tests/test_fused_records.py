@@ -18,7 +18,6 @@ from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.fused import RECORDS, VARIANTS
 from npu_kit.capture.readers.names import read
 from npu_kit.capture.readers.recording import record
-from npu_kit.core.records import Call
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.ops import CATALOGUE

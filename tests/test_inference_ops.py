@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
-from npu_kit.core.records import Call
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.devices.torch_kernels import TORCH_KERNELS

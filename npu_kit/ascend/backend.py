@@ -17,9 +17,8 @@ from torch import Tensor
 from npu_kit.ascend.base import AscendBackend
 from npu_kit.ascend.chips import Chip, chip_of
 from npu_kit.ascend.fallbacks import noticing_fallbacks
-from npu_kit.core.records import Call
-from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Kernel, unit_of
 from npu_kit.errors import DeviceLost, NoRoom, Unsupported
 
@@ -73,7 +72,7 @@ class NpuBackend(AscendBackend):
         self.emulated = bool(_read("EMULATED")) or Path(os.environ.get("ASCEND_HOME_PATH", ""), _MOCK_MARK).exists()
 
     @cached_property
-    def _chip(self) -> Chip:
+    def _chip(self) -> Chip:  # type: ignore[override]
         with self._current():
             soc_version = _read("npu.get_soc_version") or _read("_C._npu_get_soc_version") or 0
             return replace(chip_of(soc_version), bfloat16=bool(torch_npu.npu.is_bf16_supported()))

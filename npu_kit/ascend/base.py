@@ -9,9 +9,8 @@ from npu_kit.ascend.chips import Chip
 from npu_kit.ascend.formats import BASE_OF, FRACTAL_NZ
 from npu_kit.ascend.fused import VARIANTS, limits_of, variants_of
 from npu_kit.ascend.fused.record import Fused
-from npu_kit.core.records import Call
-from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend
 from npu_kit.errors import Unsupported
 

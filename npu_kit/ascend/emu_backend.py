@@ -12,6 +12,7 @@ from npu_kit.ascend.chips import Chip
 from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.emu.kernels import KERNELS
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Call
 from npu_kit.devices.base import Kernel, unit_of
 from npu_kit.errors import Unsupported
 

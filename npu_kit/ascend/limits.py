@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from npu_kit.ascend.chips import Chip
-from npu_kit.core.records import Call
-from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
 from npu_kit.core.records import Call
 from npu_kit.dtypes import DTYPES, dtype_name

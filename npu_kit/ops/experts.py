@@ -37,7 +37,7 @@ def moe_gating(
     return weights.to(logits.dtype), experts.to(torch.int32)
 
 
-def _without_renormalising(*inputs: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+def _without_renormalising(*inputs: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return moe_gating(*inputs, **{**options, "renormalise": False})
 
 

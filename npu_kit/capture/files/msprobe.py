@@ -36,7 +36,7 @@ class DumpJudge:
     def judge(self, dump: Dump) -> None:
         for entry in dump.entries():
             name = _MODULES.get(entry.name) if entry.library == "Module" else plain_name(entry.name)
-            if name in READERS and entry.library in (*_LIBRARIES, "Module"):
+            if name and name in READERS and entry.library in (*_LIBRARIES, "Module"):
                 self._judge_entry(dump, entry, name)
             elif computes(name or entry.name):
                 self._findings.not_covered[name or f"module {entry.name}"] += 1

@@ -184,7 +184,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_grouped_mm": _grouped_mm,
     "_scaled_mm": _scaled_mm,
     "_trilinear": lambda a, b, c, *axes: _trilinear([a, b, c], axes),
-    "addmv": lambda x, a, v, *, beta=1, alpha=1: alpha * (a @ v) + (beta * x if beta else 0),
     "addbmm": lambda x, a, b, *, beta=1, alpha=1: alpha * (a @ b).sum(0) + (beta * x if beta else 0),
     "fmax": lambda a, b: torch.maximum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),
     "fmin": lambda a, b: torch.minimum(a.where(~a.isnan(), b), b.where(~b.isnan(), a)),

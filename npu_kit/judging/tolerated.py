@@ -15,7 +15,7 @@ from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, ass
 from npu_kit.judging.blindness import doubts_about
 from npu_kit.judging.known import AllowedDeviation
 
-_SORTED_BITS, _SORTED_Z = 4, 5000  # no order of adding explains a failure beyond these
+_SORTED_BITS = 4  # a result with fewer correct bits is wrong, whichever order of adding led to it
 
 
 def under_sound_variant(evidence: Evidence) -> tuple[str, Evidence] | None:
@@ -46,8 +46,8 @@ def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSetti
             note = "torch's own kernels for the reference round between their inner steps, so the kernel may too."
             yield note, call, replace(settings, arithmetic={"rounds_inside": True})
     worst = evidence.assessment.failing[0]
-    if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS and worst.max_z < _SORTED_Z:
-        for key in (torch.clone, torch.neg, torch.abs, lambda x: -x.abs()):
+    if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS:
+        for key in (torch.clone, torch.neg):
             arithmetic = {"on_sum": partial(in_sorted_order, key=key)}
             yield "The kernel sorts the terms of its sums.", call, replace(settings, arithmetic=arithmetic)
 

@@ -46,12 +46,15 @@ def _device_count(kind: str) -> int:
 
 
 def available_devices() -> list[str]:
-    """Every accelerator by its index, then `cpu`, then the emulated chips."""
+    """Return the names of every accelerator, then `cpu`, then the emulated chips."""
     return [*(f"{kind}:{index}" for kind in ACCELERATORS for index in range(_device_count(kind))), "cpu", *_EMULATORS]
 
 
 def find_backend(name: str) -> Backend:
-    """`auto` is the first accelerator, else `emu`. A device asked for by name is never replaced by another."""
+    """Return the backend of a device. `auto` is the first accelerator, or else `emu`.
+
+    A device that is asked for by name is never replaced by another: `BadInput` says why it is missing.
+    """
     word = re.sub(r"\s", "", str(name).lower())
     if word == "auto":
         word = name = os.environ.get(DEVICE_VARIABLE, "").strip().lower() or word

@@ -37,7 +37,7 @@ _lost: dict[str, str] = {}  # by device: the error after which it ran no more ke
 
 
 def _read(path: str, *arguments: Any) -> Any:
-    """A setting under torch_npu, called if it is a function. None in a release that lacks it."""
+    """Return a setting of torch_npu, or None in a release that lacks it. A function is called for its value."""
     found: Any = torch_npu
     for name in path.split("."):
         found = getattr(found, name, None)
@@ -50,7 +50,10 @@ def _chosen_math_type() -> int | None:
 
 
 def math_type(unit: str) -> int:
-    """What torch_npu tells the matrix unit. `cube_math_type` overrides the other switches, but for convolutions."""
+    """Return what torch_npu tells the matrix unit.
+
+    `cube_math_type` overrides the other switches, except for convolutions.
+    """
     if unit != "conv" and (chosen := _chosen_math_type()) is not None:
         return chosen
     allows_float16 = _read("_C._npu_getOption", "ACL_PRECISION_MODE") == b"allow_fp32_to_fp16"
@@ -78,7 +81,7 @@ class NpuBackend(AscendBackend):
             return replace(chip_of(soc_version), bfloat16=bool(torch_npu.npu.is_bf16_supported()))
 
     def _current(self) -> AbstractContextManager[None]:
-        """Kernels launch on the current card, whichever holds their tensors.
+        """Make this card the current one. Kernels launch there, whichever card holds their tensors.
 
         `set_device` back to card 0 would open it without its streams, and the next backward pass would abort.
         """
@@ -131,13 +134,15 @@ class NpuBackend(AscendBackend):
         return cast, int(torch_npu.get_npu_format(cast))
 
     def free_memory(self) -> int:
-        """What torch holds in its cache is free for the next case too."""
+        """Return the free bytes on the card. What torch holds in its cache counts as free."""
         with self._current():
             cached = (_read("npu.memory_reserved") or 0) - (_read("npu.memory_allocated") or 0)
             return torch_npu.npu.mem_get_info()[0] + cached
 
     def ensure_running(self, error: BaseException | None = None) -> None:
-        """An asynchronous error ends the card's queue. It is raised once, and later kernels are dropped in silence.
+        """Raise `DeviceLost` if an asynchronous error has ended the card's queue.
+
+        torch_npu raises such an error once, and then drops later kernels in silence.
 
         Their outputs are then stale memory, which may well hold the right values. A copy of a new number shows that.
         """

@@ -58,5 +58,8 @@ EMULATED = ("a2", "910a", "950")  # the first is the default
 
 
 def chip_of(soc_version: int) -> Chip:
-    """By code, since names mislead: a bare `Ascend910B` is a 910A. A new chip is granted no known deviation."""
+    """Return the chip with this code. An unknown chip is granted no known deviation.
+
+    The code is used because names mislead: a bare `Ascend910B` is a 910A.
+    """
     return next((chip for chip in _CHIPS if soc_version // 10 == chip.soc_version // 10), NEW_CHIP)

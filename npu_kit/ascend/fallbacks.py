@@ -19,7 +19,7 @@ _announced: dict[str, str] = {}  # torch_npu speaks once for each op in a proces
 
 
 def _stem(operator: str) -> str:
-    """An op's plain, in-place and `out=` overloads usually end in one kernel."""
+    """Return an op's name without its form. Its plain, in-place and `out=` forms usually share one kernel."""
     return operator.partition(".")[0].rstrip("_")
 
 
@@ -37,7 +37,7 @@ class _Repeats(TorchDispatchMode):
 
 @cache
 def _held_back(process: int) -> tuple[IO[bytes], subprocess.Popen[bytes]]:
-    """A file for what is written to stderr, and a guardian. If this process dies, that passes on its last words."""
+    """Return a file that collects stderr, and a helper process that prints the file if this process dies."""
     file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
     command = ["sh", "-c", f"read _; cat /dev/fd/{file.fileno()} >&2"]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "pass_fds": [file.fileno()]}
@@ -46,7 +46,7 @@ def _held_back(process: int) -> tuple[IO[bytes], subprocess.Popen[bytes]]:
 
 @contextmanager
 def _into_a_file() -> Iterator[None]:
-    """A terminal or a pipe cannot be read back. It gets the text afterwards."""
+    """Send stderr to a file during the block, since a terminal or a pipe cannot be read back. Print it afterwards."""
     file, _ = _held_back(os.getpid())
     with os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(file.fileno(), 2)
@@ -61,7 +61,10 @@ def _into_a_file() -> Iterator[None]:
 
 @contextmanager
 def noticing_fallbacks() -> Iterator[list[str]]:
-    """On exit the list names what fell back. C++ writes the notices to file descriptor 2."""
+    """Yield a list that, after the block, names the ops that fell back to the CPU.
+
+    torch_npu's C++ code writes those notices to file descriptor 2.
+    """
     found: list[str] = []
     with ExitStack() as stack:
         if not (stat.S_ISREG(os.fstat(2).st_mode) and os.access(_STDERR, os.R_OK)):

@@ -12,7 +12,7 @@ BLOCK = 16
 
 
 def granted(wanted: int, rank: int) -> int:
-    """A tensor with too few axes for a blocked format stays ND."""
+    """Return the format that a cast really gives. A tensor with too few axes for a blocked format stays ND."""
     return ND if wanted in BASE_OF and rank < (2 if wanted == FRACTAL_NZ else 1) else wanted
 
 
@@ -28,7 +28,7 @@ def _blocks(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 def pack(x: Tensor, storage_format: int) -> Tensor:
-    """The storage of `x` in a format, padding included."""
+    """Return the storage of `x` in a format, padding included."""
     if storage_format not in BASE_OF:
         return x
     if storage_format == FRACTAL_NZ:

@@ -74,7 +74,7 @@ def _declared(
     rivals: Mapping[str, Formula] | None = None,
     **described: Any,
 ) -> tuple[OwnOp, list[str]]:
-    """The op as far as its signature and description tell, and the names given to its outputs."""
+    """Return the op as far as its signature and description tell, and the names given to its outputs."""
     name = _checked_name(name or getattr(formula, "__name__", ""))
     for word in (grade, backward_grade or grade):
         if word not in get_args(Grade):
@@ -157,7 +157,7 @@ def _option(parameter: inspect.Parameter, others: Any) -> Option:
 
 
 def _other_axes(name: str, patterns: Mapping[str, Pattern], sizes: Mapping[str, int]) -> list[str]:
-    """The axes that the first input lacks. Their lengths are keywords of `check`."""
+    """Return the axes that the first input lacks. Their lengths are keywords of `check`."""
     first_name, first = next(iter(patterns.items()))
     axes = list(dict.fromkeys(axis for pattern in patterns.values() for axis in pattern.names))
     if first.dtype:
@@ -172,7 +172,7 @@ def _other_axes(name: str, patterns: Mapping[str, Pattern], sizes: Mapping[str, 
 
 
 def _traced(op: OwnOp, output_names: list[str]) -> OwnOp:
-    """With what running the formula tells: its outputs, and the layers that it uses."""
+    """Complete the op with what a run of its formula tells: its outputs, and the layers that it uses."""
     settings = op.settings({})
     specs, options = op.describe(op.shape, settings), {name: settings[name] for name in op.options}
     shapes, dtypes = [spec.shape for spec in specs], [spec.dtype or torch.bfloat16 for spec in specs]
@@ -201,7 +201,7 @@ def _without_options(op: OwnOp) -> dict[str, Formula]:
 
 
 def _try_budget(op: OwnOp) -> None:
-    """So that a step which the budget cannot follow is an error now. For a large default, the first check tells."""
+    """Run the budget once, so that a step which it cannot follow is an error now. A large default is not run."""
     case = Case.parse(op)
     if op.work(case.placeholders, case.options) <= 8 * PIECE:
         call = drawn_call(case)

@@ -28,7 +28,7 @@ def survey(
     workers: Workers = None,
     timeout: Timeout = None,
 ) -> None:
-    """With a card: test npu_kit's assumptions, and how often the budget rejects the vendor's kernels."""
+    """Test npu_kit's assumptions on a card, and how often the budget rejects the vendor's kernels."""
     from npu_kit.survey.surveying import ASSUMPTION, jobs_of_survey, named
 
     for op in set(ops or ()) - CATALOGUE.keys():

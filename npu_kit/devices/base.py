@@ -25,12 +25,12 @@ _UNITS = {  # by the names of catalogue ops and of ATen's
 
 
 def unit_of(op: str) -> str | None:
-    """Which precision switch governs the op's products, if it has any."""
+    """Return which precision switch governs the op's products, or None if it has no products."""
     return next((unit for unit, names in _UNITS.items() if names.search(op)), None)
 
 
 def _allows_tf32(owner: Any, part: str | None = None) -> bool:
-    """Once `fp32_precision` has been set, reading the older `allow_tf32` may raise."""
+    """Return whether TF32 is on. Once `fp32_precision` has been set, reading the older `allow_tf32` may raise."""
     newer = getattr(getattr(owner, part, None) if part else owner, "fp32_precision", None)
     return owner.allow_tf32 if newer is None else newer == "tf32"
 
@@ -45,7 +45,7 @@ class Backend:
         self.name, self.device = name, device
 
     def environment(self) -> dict[str, Any]:
-        """What a result depends on besides its case, as plain data."""
+        """Return all that a result depends on besides its case, as plain data."""
         return {
             "device": self.name,
             "emulated": self.emulated,
@@ -77,12 +77,12 @@ class Backend:
         }
 
     def hf32(self, op: str) -> bool:
-        """Whether the device's own kernel for `op` multiplies float32 operands with fewer bits."""
+        """Return whether the device's own kernel for `op` multiplies float32 operands with fewer bits."""
         switch = {"conv": "cudnn", "rnn": "cudnn.rnn", "matmul": "matmul", None: None}[unit_of(op)]
         return self.switches().get(f"{switch}.allow_tf32", False)
 
     def variants(self, op: str) -> list[str]:
-        """The names of the device's kernels for `op`. The first is the default."""
+        """Return the names of the device's kernels for `op`. The first is the default."""
         return ["torch"]
 
     def with_variant(self, case: Case) -> Case:
@@ -92,17 +92,17 @@ class Backend:
         return case.model_copy(update={"variant": fused if case.variant == "fused" else case.variant or variants[0]})
 
     def kernel(self, case: Case, call: Call) -> Kernel:
-        """The device's own kernel, in torch's conventions. Raises `Unsupported` for a call outside its limits."""
+        """Return the device's own kernel, in torch's conventions. Raise `Unsupported` outside its limits."""
         if case.variant not in (None, *self.variants(call.op.name)):
             raise Unsupported(f"{self.name} has no variant {case.variant!r} of {call.op.name}.")
         return TORCH_KERNELS.get(call.op.name, call.op.formula)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """On the CPU this is the tensor itself. Raises `Unsupported` for a dtype that the device lacks."""
+        """Move a tensor to the device. Raise `Unsupported` for a dtype that the device lacks."""
         return tensor.to(self.device)
 
     def cast_format(self, tensor: Tensor, storage_format: int) -> tuple[Tensor, int]:
-        """The tensor in an Ascend storage format, and the format that it really has after the cast."""
+        """Cast a tensor to an Ascend storage format. Return it with the format that it really got."""
         if storage_format not in PLAIN_FORMATS:
             raise Unsupported(f"{self.name} has no storage format {storage_format}.")
         return tensor, storage_format
@@ -113,11 +113,11 @@ class Backend:
         return module.mem_get_info(self.device)[0] if has_own else psutil.virtual_memory().available
 
     def ensure_running(self, error: BaseException | None = None) -> None:
-        """Raises `DeviceLost` if kernels no longer run. Most devices say so themselves, at every launch."""
+        """Raise `DeviceLost` if kernels no longer run. Most devices say so themselves, at every launch."""
 
     @contextmanager
     def running(self) -> Iterator[list[str]]:
-        """Surrounds a kernel's launch. On exit the device is idle, and the list names what fell back to the CPU."""
+        """Surround a kernel's launch. On exit the device is idle, and the list names what fell back to the CPU."""
         yield []
         if self.device.type != "cpu":
             getattr(torch, self.device.type).synchronize()

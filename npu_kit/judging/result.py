@@ -173,7 +173,7 @@ class Result(Outcome):
 
     @property
     def covering_allowance(self) -> dict[str, float]:
-        """For a failure, the `abs` and the `rel` of which either would cover it."""
+        """The `abs` and the `rel` of which either would cover a failure."""
         return covering(Assessment(self.figures).failing)
 
     @property
@@ -197,7 +197,7 @@ class Result(Outcome):
 
     @property
     def reproducer(self) -> str | None:
-        """For a failure or an error, a script that shows it."""
+        """The script that shows a failure or an error. It is None for any other verdict."""
         from npu_kit.reproducers.script import reproducer
 
         return reproducer(self, math.inf) if self.verdict in (Verdict.FAIL, Verdict.ERROR) else None

@@ -10,7 +10,7 @@ from npu_kit.ops.own.example import Example
 
 
 def find_op(name: str | Op) -> Op:
-    """An op by its name in any letter case; or as `module:name`, a user's op or plain reference.
+    """Return the op of this name, in any letter case. `module:name` gives a user's op or plain reference.
 
     A reference may name a function that makes an example of its arguments: `module:reference(module:example)`.
     """

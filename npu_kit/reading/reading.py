@@ -85,16 +85,16 @@ class Reading:
         return not isinstance(self.op, str) or isinstance(CATALOGUE[self.op], Plain)
 
     def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
-        """The values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
+        """Return the values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
         return list(result) if isinstance(result, tuple | list) else [result]
 
     def looks_autocast(self, result: torch.dtype) -> bool:
-        """For a call of which nobody recorded whether autocast was on."""
+        """Guess from the dtypes whether autocast was on, for a call of which nobody recorded that."""
         cast = self.operands if self.op in _LOWERED else self.operands[:1]
         return any(x.tensor is not None and x.tensor.is_floating_point() and x.tensor.dtype != result for x in cast)
 
     def arranged(self, result: torch.dtype, autocast: bool) -> list[Tensor | None]:
-        """The op's inputs as the kernel saw them, given the dtype of its first output."""
+        """Return the op's inputs as the kernel saw them, given the dtype of its first output."""
         inputs = [x.tensor if x.tensor is None else x.arrange(x.tensor) for x in self.operands]
         assert inputs[0] is not None
         differs = inputs[0].dtype != result and result.is_floating_point

@@ -156,7 +156,7 @@ def lstm_cell(
 def gru_cell(
     input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
 ) -> Reading:
-    """A sequence of one step."""
+    """Read a GRU cell as a sequence of one step."""
     biases = [] if b_ih is None and b_hh is None else [b_ih, b_hh]
     inputs = [*(Operand(x, partial(_with_rank, 3)) for x in (input, hx)), w_ih, w_hh, *biases]
     return Reading("gru", inputs, {"bias": bool(biases)}, [Output(0), Output(0, gradients=())])

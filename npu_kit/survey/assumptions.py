@@ -47,7 +47,7 @@ def _same(what: str, found: object, assumed: object) -> None:
 
 
 def _near(got: Tensor, want: Tensor) -> None:
-    """Loose, since it tells one convention from another."""
+    """Return whether two results are roughly equal. That is enough to tell one convention from another."""
     torch.testing.assert_close(got.cpu().float(), want.cpu().float(), atol=0.02, rtol=0.02)
 
 

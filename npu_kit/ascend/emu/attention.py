@@ -23,7 +23,7 @@ class Attention:
     fill: float = -math.inf
 
     def _tiles(self, core: Core, q: Tensor, k: Tensor) -> Iterator[tuple[Box, Box, Tensor, Tensor]]:
-        """A box of queries, the box of their keys, exp(score - maximum) and the maximum."""
+        """Yield each box of queries with the box of its keys, exp(score - maximum) and the maximum."""
         batch, heads, queries, _ = q.shape
         group = heads // k.shape[1]
         for b, kv, member, rows, _ in tiles((batch, k.shape[1], group, queries, k.shape[2]), [4], _SCORES):
@@ -42,7 +42,7 @@ class Attention:
         return x if self.dropout is None else x * part(self.dropout, box)
 
     def forward(self, core: Core, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, and each row's maximum and sum in float32."""
+        """Return the output, and each row's maximum and sum in float32."""
         y, mode = q.new_empty((*q.shape[:3], v.shape[3])), core.operands(q.dtype)
         tops, sums = (blank(q, torch.float32, reduced=[3]) for _ in range(2))
         for box, keys, powers, top in self._tiles(core, q, k):

@@ -23,7 +23,7 @@ def expect(condition: object, complaint: str) -> None:
 
 
 def tiles(shape: Sequence[int], whole: Sequence[int] = (), size: int = TILE) -> Iterator[Box]:
-    """Boxes that cover `shape`, of about `size` elements, with the axes in `whole` uncut."""
+    """Cover `shape` with boxes of about `size` elements. The axes in `whole` are not cut."""
     room, cuts = size // max(math.prod(shape[axis] for axis in whole), 1), []
     for axis, length in reversed(list(enumerate(shape))):
         step = 1 if axis in whole else max(1, min(length, room))
@@ -33,13 +33,13 @@ def tiles(shape: Sequence[int], whole: Sequence[int] = (), size: int = TILE) -> 
 
 
 def part(x: Tensor, box: Box) -> Tensor:
-    """What a tensor that broadcasts has to show for a box."""
+    """Return the part of a tensor that broadcasts to this box."""
     cuts = box[len(box) - x.dim() :]
     return x[tuple(slice(None) if length == 1 else cut for length, cut in zip(x.shape, cuts, strict=True))]
 
 
 def blank(x: Any, dtype: torch.dtype | None = None, *, reduced: Sequence[int] = ()) -> Any:
-    """An output of x's shape, with length 1 on the `reduced` axes. None for None."""
+    """Return an empty output of x's shape, with length 1 on the `reduced` axes. None gives None."""
     if x is None:
         return None
     axes = [axis % max(x.dim(), 1) for axis in reduced]
@@ -58,7 +58,7 @@ class _Convert(torch.autograd.Function):
 
 
 def _convert(x: Tensor, there: Callable[..., Tensor], back: Callable[..., Tensor] = torch.Tensor.float) -> Tensor:
-    """`there(x)`, whose gradient goes through `back` in place of a derivative."""
+    """Return `there(x)`. Its gradient goes through `back` in place of a derivative."""
     return _Convert.apply(x, there, back) if x.requires_grad and torch.is_grad_enabled() else there(x)
 
 
@@ -89,11 +89,11 @@ class Core:
         return _convert(wide, lambda x: self.narrow(x, dtype))
 
     def rounded(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
-        """An intermediate that a kernel keeps in `dtype`, back in float32."""
+        """Round an intermediate value to `dtype`, as a kernel that stores it would, and return it in float32."""
         return _convert(wide, lambda x: self.narrow(x, dtype).float())
 
     def operand(self, wide: Tensor, mode: Operands) -> Tensor:
-        """HF32 rounds to nearest with ties away from zero, as the vendor's reference for matmul does."""
+        """Load an operand of the matrix unit. HF32 rounds ties away from zero, as the vendor's reference does."""
         if mode != "hf32":
             return wide if mode == "float32" else self.narrow(wide, torch.float16).float()
         unit = 1 << (23 - (self.chip.hf32_bits or 23))
@@ -101,7 +101,7 @@ class Core:
         return torch.where(wide.isnan(), wide, cut)
 
     def cube(self, a: Tensor, b: Tensor, mode: Operands, product: Callable[..., Tensor] = torch.matmul) -> Tensor:
-        """A product of loaded operands, summed in float32. The backward pass's operands are reduced alike."""
+        """Multiply loaded operands, and sum in float32. The backward pass's operands are reduced alike."""
         if mode == "float32":
             return product(a, b)
 
@@ -111,7 +111,7 @@ class Core:
         return _convert(product(_convert(a, reduce), _convert(b, reduce)), torch.Tensor.float, reduce)
 
     def operands(self, dtype: torch.dtype, *, conv: bool = False) -> Operands:
-        """The switches leave 16-bit operands as they are."""
+        """Return the format in which the matrix unit reads this dtype. No switch affects 16-bit operands."""
         return "float32" if dtype is not torch.float32 else self.conv if conv else self.matmul
 
     def vector(

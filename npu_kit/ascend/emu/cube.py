@@ -26,7 +26,9 @@ def conv2d(core: Core, x: Tensor, weight: Tensor, bias: Tensor | None, **geometr
 
 
 def lstm_steps(core: Core, x: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, *biases: Any) -> list[Tensor]:
-    """Over x (T, B, I), with weights as (inputs, 4H): h, c, the gates i, j, f, o, and tanh(c), at every step.
+    """Run an LSTM over x (T, B, I), with weights as (inputs, 4H).
+
+    Return h, c, the gates i, j, f, o, and tanh(c), at every step.
 
     The biases are added and rounded beforehand. A step works in float32 and rounds what it hands on.
     """
@@ -55,7 +57,10 @@ def gru_steps(
     b_hh: Any = None,
     dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """As `lstm_steps`: h, the update and reset gates, the new value and its hidden part, in `dtype` or x's."""
+    """Run a GRU as `lstm_steps` runs an LSTM, in `dtype` or x's.
+
+    Return h, the update and reset gates, the new value and its hidden part.
+    """
     dtype, mode = dtype or x.dtype, core.operands(x.dtype)
     from_x, w_hh, h = core.cube(core.load(x), core.load(w_ih), mode), core.load(w_hh), core.load(h)
     b_ih, b_hh = (0 if bias is None else core.rounded(core.load(bias), dtype) for bias in (b_ih, b_hh))
@@ -92,7 +97,10 @@ def recurrent(
     batch_first: bool,
     bias: bool,
 ) -> tuple[Tensor, ...]:
-    """gru for one state and lstm for two: a launch for each layer and direction, the reverse one on flipped time."""
+    """Run a GRU for one state, or an LSTM for two.
+
+    Each layer and direction is one launch. The reverse direction runs on flipped time.
+    """
     steps: Any = gru_steps if len(states) == 1 else lstm_steps
     count, directions = 4 if bias else 2, 1 + bidirectional
     x, last = x.transpose(0, 1) if batch_first else x, []

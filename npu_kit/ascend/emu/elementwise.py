@@ -28,7 +28,7 @@ class Activation:
 
 
 def _self_gated(exponent: Callable[[Tensor], Tensor], growth: Callable[[Tensor], Tensor]) -> Activation:
-    """x / (1 + exp(-u)), for u = exponent(x) and x·du/dx = growth(x)."""
+    """Define the activation x / (1 + exp(-u)), for u = exponent(x) and x·du/dx = growth(x)."""
 
     def pull(grad: Tensor, x: Tensor) -> Tensor:
         x = x.clamp(-2 * _FLAT, 2 * _FLAT)
@@ -82,7 +82,7 @@ _FLUSHING = {
 
 
 def activation(core: Core, name: str, approximate: str = "none") -> Activation:
-    """`gelu` is torch's, which may ignore `approximate`; `npu_gelu` never does."""
+    """Look up an activation. torch's `gelu` may ignore `approximate`, and `npu_gelu` never does."""
     if name in ("gelu", "npu_gelu"):
         is_tanh = approximate == "tanh" or (name == "gelu" and core.gelu_is_tanh)
         name = "gelu_tanh" if is_tanh else "gelu_erf"
@@ -98,7 +98,7 @@ class Gated:
     stores: tuple[torch.dtype, ...] = ()
 
     def halves(self, x: Tensor, dim: int) -> tuple[Tensor, ...]:
-        """The plain half, then the activated one."""
+        """Split a gated op's input into the plain half and the activated half."""
         if not x.dim() or x.shape[dim] % 2:
             raise RuntimeError(f"Halving dimension must be even, but dimension {dim} of {tuple(x.shape)} is not")
         return tuple(x.tensor_split(2, dim))[:: -1 if self.activates_first else 1]
@@ -125,7 +125,7 @@ SWIGLU = Gated(ACTIVATIONS["silu"], activates_first=True)
 
 
 def _turned(x: Tensor, mode: str) -> Tensor:
-    """Each pair (a, b) as (-b, a)."""
+    """Turn each pair (a, b) into (-b, a)."""
     axis = -2 if mode == "half" else -1
     pairs = x.unflatten(-1, (2, x.shape[-1] // 2) if mode == "half" else (x.shape[-1] // 2, 2)).flip(axis)
     pairs.select(axis, 0).neg_()

@@ -32,7 +32,7 @@ class _Joined(torch.autograd.Function):
 
 
 def _joined_all(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> tuple[Tensor, ...]:
-    """The results of `forward(*inputs)`. The first is differentiated, by `backward(grad, *inputs, *results)`."""
+    """Return the results of `forward(*inputs)`. The first is differentiated by `backward(grad, *inputs, *results)`."""
     return _Joined.apply(forward, backward, *inputs)
 
 
@@ -65,7 +65,7 @@ def _glu(core: Core, x: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
 
 
 def geglu(gelu: str, core: Core, x: Tensor, dim: int, approximate: str) -> Tensor:
-    """The fused kernel too rounds its gelu, which it returns."""
+    """Compute geglu. The gelu is rounded, since the fused kernel also returns it."""
     return gate(Gated(activation(core, gelu, approximate), stores=HALVES), core, x, dim)
 
 
@@ -96,7 +96,7 @@ def _layer_norm(core: Core, x: Tensor, weight: Any, bias: Any, eps: float) -> Te
 
 
 def rms_norm(core: Core, x: Tensor, weight: Any, eps: float, rank: int = 1) -> tuple[Tensor, ...]:
-    """(y, rstd)"""
+    """Return y and rstd."""
 
     def backward(grad: Tensor, x: Tensor, weight: Any, _: Tensor, rstd: Tensor) -> Any:
         return rows.norm_backward(core, grad, x, weight, None, None, rstd, rank)
@@ -121,7 +121,7 @@ def _cross_entropy(core: Core, logits: Tensor, target: Tensor, reduction: str, i
 def attention(
     core: Core, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
-    """The mask is torch's: True is visible, and a floating-point one is added."""
+    """Compute attention with torch's mask: True is visible, and a floating-point mask is added."""
     shift = attn_mask if attn_mask is not None and attn_mask.is_floating_point() else None
     hidden = None if attn_mask is shift or attn_mask is None else ~attn_mask
     if is_causal:

@@ -11,7 +11,7 @@ GENERATOR.seed()
 
 @contextmanager
 def drawing_on_device() -> Iterator[None]:
-    """CPU kernels draw from the default generator, so it takes on the device's state meanwhile."""
+    """Give the default generator the device's state for this block, since CPU kernels draw from it."""
     before = torch.get_rng_state()
     torch.set_rng_state(GENERATOR.get_state())
     try:

@@ -10,7 +10,7 @@ from npu_kit.ascend.emu.core import Core, blank
 
 
 def total(core: Core, x: Tensor, axes: Sequence[int], *, mean: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """The sum or the mean, with the axes kept."""
+    """Return the sum or the mean, with the axes kept."""
     reduce, y = torch.mean if mean else torch.sum, blank(x, dtype, reduced=axes)
     return core.vector(lambda x: reduce(x, list(axes), keepdim=True), x, into=[y], whole=axes)[0]
 
@@ -40,7 +40,7 @@ def _last(count: int) -> list[int]:
 
 
 def layer_norm(core: Core, x: Tensor, weight: Any, bias: Any, eps: float, rank: int = 1) -> tuple[Tensor, ...]:
-    """(y, mean, rstd), over the last `rank` axes. The statistics are float32."""
+    """Return y, mean and rstd, over the last `rank` axes. The statistics are float32."""
     axes = _last(rank)
 
     def normalise(x: Tensor, weight: Any, bias: Any) -> tuple[Tensor, ...]:
@@ -56,7 +56,7 @@ def layer_norm(core: Core, x: Tensor, weight: Any, bias: Any, eps: float, rank: 
 def norm_backward(
     core: Core, grad: Tensor, x: Tensor, weight: Any, bias: Any, mean: Any, rstd: Tensor, rank: int = 1
 ) -> tuple[Any, ...]:
-    """The gradients of x, weight and bias. Without a mean, for rms_norm."""
+    """Return the gradients of x, weight and bias. Without a mean, they are those of rms_norm."""
     axes = _last(rank)
 
     def pull(grad: Tensor, x: Tensor, weight: Any, mean: Any, rstd: Tensor) -> tuple[Tensor, ...]:
@@ -72,7 +72,7 @@ def _rstd(x: Tensor, axes: list[int], eps: float) -> Tensor:
 
 
 def rms_norm(core: Core, x: Tensor, weight: Any, eps: float, rank: int = 1) -> tuple[Tensor, ...]:
-    """(y, rstd). It rounds once, after the weight."""
+    """Return y and rstd. The kernel rounds once, after the weight."""
     axes = _last(rank)
 
     def normalise(x: Tensor, weight: Any) -> tuple[Tensor, ...]:
@@ -83,7 +83,10 @@ def rms_norm(core: Core, x: Tensor, weight: Any, eps: float, rank: int = 1) -> t
 
 
 def add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps: float, rank: int = 1) -> tuple[Tensor, ...]:
-    """(y, rstd, sum). Unlike rms_norm it rounds before the weight, and in float16 it normalises the rounded sum."""
+    """Return y, rstd and the sum.
+
+    Unlike rms_norm, the kernel rounds before the weight. In float16 it normalises the rounded sum.
+    """
     axes, dtype = _last(rank), x.dtype
 
     def normalise(x: Tensor, residual: Tensor, weight: Any) -> tuple[Tensor, ...]:
@@ -96,14 +99,14 @@ def add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Any, eps: floa
 
 
 def _counted(target: Tensor, weight: Any, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Which rows count, a column of their classes, and each row's weight."""
+    """Return which rows count, a column of their classes, and each row's weight."""
     kept = target != ignore_index
     classes = (target * kept).long()
     return kept, classes[..., None], _times(kept.float(), weight if weight is None else weight[classes].float())
 
 
 def nll_loss(core: Core, log_p: Tensor, target: Tensor, reduction: str, ignore_index: int, weight: Any = None) -> Any:
-    """(loss, the rows' total weight)."""
+    """Return the loss, and the rows' total weight."""
     kept, classes, shares = _counted(target, weight, ignore_index)
     losses = (-log_p.gather(-1, classes)[..., 0].float() * shares).masked_fill(~kept, 0)
     if reduction != "none":
@@ -120,7 +123,7 @@ def nll_loss_backward(
 
 
 def dynamic_quant(core: Core, x: Tensor, smooth: Any = None, levels: int = 127) -> tuple[Tensor, Tensor]:
-    """(int8, scale). An all-zero row, whose result is not documented, gives zeros and a scale of 0."""
+    """Return the int8 codes and their scale. An all-zero row, which is not documented, gives zeros for both."""
 
     def quantise(x: Tensor, smooth: Any) -> tuple[Tensor, Tensor]:
         x = _times(x, smooth)

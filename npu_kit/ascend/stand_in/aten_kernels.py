@@ -157,7 +157,7 @@ def _attention(
 
 
 def _recurrent(core: Core, x: Tensor, states: Any, weights: list[Tensor], *settings: Any) -> Any:
-    """Ascend's kernels ignore dropout. They have no projections, which torch's decomposition does have."""
+    """Run a recurrent layer as Ascend does, ignoring dropout. Projections are left to torch's decomposition."""
     bias, num_layers, _dropout, _train, bidirectional, batch_first = settings
     states = [states] if isinstance(states, Tensor) else states
     if states[0].shape != states[-1].shape:

@@ -71,7 +71,7 @@ def _define(name: str, function: Callable[..., Any]) -> OpOverload:
 
 
 def _computing_ops() -> Iterator[OpOverload]:
-    """A composite kernel wins over a fallback, so each op with a CPU or emulated kernel has to be claimed by name."""
+    """List the ops that have a CPU or emulated kernel. Each is claimed by name, or a composite kernel would win."""
     with_cpu_kernel = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
     for name in torch._C._dispatch_get_all_op_names():
         is_emulated = name.removeprefix("aten::").partition(".")[0].removesuffix("_") in KERNELS
@@ -115,7 +115,7 @@ def _to_copy(x: Tensor, **options: Any) -> Tensor:
 
 
 def _can_swap_data(*tensors: Tensor) -> bool:
-    """Lets `parameter.data = x.npu()` through, and so keeps a module's parameters across `.npu()`."""
+    """Allow `parameter.data = x.npu()`, so that a module keeps its parameters across `.npu()`."""
     return all(x.layout is torch.strided and x.device.type in ("cpu", "npu") and not x.is_quantized for x in tensors)
 
 
@@ -133,7 +133,7 @@ def _register_autocast() -> None:
 
 
 def _do_without_allocator() -> None:
-    """Allocating device storage in C++ would crash, as deepcopy and torch.load do unless they are led around it."""
+    """Keep deepcopy and torch.load from allocating device storage in C++, which would crash."""
     storage_type, clone = _torch.UntypedStorage, torch.UntypedStorage.clone
 
     def allocate(cls: type, *args: Any, **options: Any) -> Any:
@@ -152,7 +152,9 @@ def _do_without_allocator() -> None:
 
 
 def _guard_that_keeps_errors() -> Any:
-    """When a hook raises in a backward pass, C++ calls `type_` with that error pending, and a second one aborts.
+    """Make a device guard that survives a pending exception.
+
+    When a hook raises in a backward pass, C++ calls `type_` with that error pending, and a second one aborts.
 
     So `type_` takes the error aside, and it is raised again once the engine has returned.
     """

@@ -47,7 +47,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """The device's kernel for every op, below autograd."""
+    """Run any op on the device. This is the kernel of every op, below autograd."""
     with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
         name, tensors = op._opname.removesuffix("_"), _tensors((args, kwargs))
         _require_one_device(name, tensors)
@@ -76,7 +76,7 @@ def run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _deliver(op: OpOverload, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any]) -> Any:
-    """One kernel serves an op's plain, in-place and `out=` forms."""
+    """Put a kernel's results where the op's plain, in-place or `out=` form expects them."""
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
     result = kernel(**{key: value for key, value in kwargs.items() if key not in outs})
     if result is NotImplemented or not op._schema.is_mutable:

@@ -39,7 +39,10 @@ class Switches:
         return "float16" if CHIP.hf32_bits is None or mode == 2 else "hf32" if mode in (1, 3) else "float32"
 
     def core(self, op: str = "", *, blocked: bool = False) -> Core:
-        """For one call. jit_compile or a blocked input selects the aclop kernel, whose gelu is always the tanh form."""
+        """Return the emulated core for one call.
+
+        jit_compile or a blocked input selects the aclop kernel, whose gelu is always the tanh form.
+        """
         is_compatible = op.startswith("gelu") and self.latched.setdefault(op, self.compatible_impl)
         is_tanh = CHIP.gelu_is_tanh and (blocked or self.jit_compile or not is_compatible)
         return Core(
@@ -53,7 +56,7 @@ PLAIN_CALLS: Counter[str] = Counter()  # of ops that computed on torch's CPU ker
 
 @cache
 def warn_once(text: str) -> None:
-    """As torch_npu's C++ does: on file descriptor 2, out of reach of `warnings` and `sys.stderr`."""
+    """Print a warning once on file descriptor 2, as torch_npu's C++ does. `sys.stderr` does not see it."""
     if not (is_set("TORCH_NPU_WARNING_DISABLE") or is_set("TORCH_NPU_DISABLED_WARNING")):
         os.write(2, f"[W npu_kit stand-in] Warning: {text}\n".encode())
 

@@ -39,7 +39,7 @@ def device_alias(host: Tensor) -> Tensor:
 
 
 def host_alias(tensor: Tensor) -> Tensor:
-    """A CPU tensor on the same bytes. A CPU tensor is its own."""
+    """Return a CPU tensor on the same bytes. A CPU tensor is returned as it is."""
     if not is_npu(tensor):
         return tensor
     host = _lay_over(torch.empty(0, dtype=tensor.dtype, device="cpu"), host_storage(tensor.untyped_storage()), tensor)
@@ -49,7 +49,7 @@ def host_alias(tensor: Tensor) -> Tensor:
 
 
 def follow(tensor: Tensor, host: Tensor) -> None:
-    """After an op wrote to `host`, and may have resized it or moved its bytes."""
+    """Point a device tensor at `host` again, after an op may have resized it or moved its bytes."""
     storage: Any = tensor.untyped_storage()
     owner = host.untyped_storage()
     if (storage.data_ptr(), storage.nbytes()) != (owner.data_ptr(), owner.nbytes()):
@@ -61,7 +61,7 @@ def follow(tensor: Tensor, host: Tensor) -> None:
 
 
 def format_of(tensor: Tensor) -> int:
-    """A format is a label on the storage, whose bytes stay in row-major order."""
+    """Return a tensor's storage format. It is only a label: the bytes stay in row-major order."""
     return getattr(tensor.untyped_storage(), "npu_format", {4: NCHW, 5: NCDHW}.get(tensor.dim(), ND))
 
 

@@ -29,7 +29,10 @@ _OTHER_DEVICES = ("cpu", "cuda")
 def judge_stored(
     findings: Findings, path: Path, *, made_on: str | None, hf32: bool, require: str | None
 ) -> Path | None:
-    """Returns the grid, if there were entries without tensors. With a device to replay on, its cases are run too."""
+    """Judge the saved calls and dumps at a path. Return the grid that entries without tensors became, if any.
+
+    With a device to replay on, that grid's cases are run too.
+    """
     if path.suffix == ".zip" and path.is_file():
         with TemporaryDirectory() as folder:
             return judge_stored(findings, _unpacked(path, Path(folder)), made_on=made_on, hf32=hf32, require=require)
@@ -73,7 +76,7 @@ def judge_stored(
 
 
 def _unpacked(archive: Path, folder: Path) -> Path:
-    """The saved calls of a survey."""
+    """Unpack the saved calls of a survey into `folder`, and return it."""
     try:
         with zipfile.ZipFile(archive) as packed:
             calls = [member for member in packed.infolist() if member.filename.endswith(SUFFIX)]
@@ -86,7 +89,7 @@ def _unpacked(archive: Path, folder: Path) -> Path:
 
 
 def _files_under(folder: Path, out: Path) -> list[Path]:
-    """Not the copies that an earlier `judge` left in a folder of results inside it."""
+    """Return the saved calls and dumps in a folder, without the copies that an earlier `judge` left in `out`."""
     found = sorted(filter(Path.is_file, [*folder.rglob(f"*{SUFFIX}"), *folder.rglob("dump.json")]))
     is_inside = out.resolve() != folder.resolve() and out.resolve().is_relative_to(folder.resolve())
     return [file for file in found if not (is_inside and file.resolve().is_relative_to(out.resolve()))]

@@ -40,7 +40,7 @@ class Dispatched:
         self.watcher = watcher
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
-        """Runs the function exactly once."""
+        """Run an ATen call exactly once. Count it, search its results for NaN, and judge it if it is due."""
         watcher, role = self.watcher, role_of(function)
         if role is Role.LOOKS and not watcher.places.has_new_node():
             return function(*args, **kwargs)
@@ -70,7 +70,7 @@ class Dispatched:
         return returned
 
     def _count(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site, node: Any) -> Any:
-        """The call's group, unless it computes nothing or is a step of a call that is judged whole."""
+        """Count a call, and return its group. Return None if it computes nothing, or is a step of a whole call."""
         watcher, name = self.watcher, schema_of(function).name
         if role_of(function) is not Role.COMPUTES:
             return None
@@ -98,7 +98,10 @@ class Dispatched:
         return group
 
     def _of_integers(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site) -> Group | None:
-        """They are held to the CPU's kernels, so those are not judged. The coverage does not count them."""
+        """Return the group of a call on integers, if only one result is right and it ran on an accelerator.
+
+        Such a call is held to the CPU's kernel. The coverage does not count it.
+        """
         watcher, name = self.watcher, schema_of(function).name
         is_unique = torch.Tag.pointwise in function.tags or _ONE_ANSWER.fullmatch(name)
         is_elsewhere = watcher.findings.device or _device_of(tensors, kwargs).type != "cpu"
@@ -134,7 +137,7 @@ class Dispatched:
     def _judge(
         self, group: Group, copies: list[Copied], returned: Any, args: Any, kwargs: Any, device: torch.device
     ) -> None:
-        """Of a foreach op, the worst of its tensors stands for it."""
+        """Judge a sampled call. For a foreach op, the worst of its tensors stands for the call."""
         watcher, worst, lost = self.watcher, list[tuple[Result, Recorded]](), Counter[str]()
         with watcher.excused(group):
             for copied in copies:

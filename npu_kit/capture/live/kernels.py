@@ -53,7 +53,7 @@ def role_of(function: Any) -> Role:
 
 
 def _on_cpu(x: Tensor) -> Tensor:
-    """The program waits while a call is judged, so a large tensor that is there already need not be copied."""
+    """Return a CPU copy. A large tensor that is there already is not copied, since the program waits meanwhile."""
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and not x.is_neg() and not x._is_zerotensor()
     return x.detach() if is_plain and x.is_cpu and x.numel() > LARGE else cpu_copy(x)
 
@@ -69,7 +69,7 @@ class Copied:
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any], room: float) -> list["Copied"]:
-        """The ends of the lists come first, and then as many places as fit in `room` bytes."""
+        """Copy a call's arguments. Of lists, take both ends first, and then as many places as fit in `room` bytes."""
         schema = schema_of(function)
         is_known = function.namespace == "aten" or plain_name(schema.name) in READERS or reference_of(function)
         only_if(is_known, "no reference")
@@ -87,12 +87,12 @@ class Copied:
         return cls(schema, arguments, tree_map_only(Tensor, copy, arguments), at)
 
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each tensor's name, with the program's own and its copy."""
+        """Yield each tensor's name, with the program's own tensor and its copy."""
         for name, value in self.arguments.items():
             yield from zip(repeat(name), tensors_in([value]), tensors_in([self.copies[name]]))
 
     def results(self, returned: Any, kwargs: dict[str, Any]) -> list[Tensor | None]:
-        """The program's own, after the call."""
+        """Return the program's own results, after the call."""
         outs = [kwargs[name] for name in self.schema.outs]
         returned = returned if returned is not None or not outs else outs[0] if len(outs) == 1 else outs
         if self.at is not None and isinstance(returned, list | tuple):
@@ -100,7 +100,7 @@ class Copied:
         return self.schema.results(self.arguments, returned)
 
     def recorded(self, returned: Any, kwargs: dict[str, Any]) -> Recorded:
-        """As an op of the catalogue if it is one, so that it keeps that op's grade and causes."""
+        """Record the call. If it is an op of the catalogue, it keeps that op's grade and causes."""
         results = self.results(returned, kwargs)
         ensure_readable(tensors_in(results))
         results = [y if y is None else _on_cpu(y) for y in results]

@@ -84,7 +84,7 @@ def _qualified(target: Any) -> str | None:
 
 
 def reference_of(target: Any) -> Registration | None:
-    """An op that nobody registered has that of `define_op` with its name, if there is one."""
+    """Return the registration of an op or a class, or None. An op from `define_op` serves a custom op of its name."""
     if not _REGISTERED and not OWN_OPS:
         return None
     if isinstance(target, type) or not (name := _qualified(target)):
@@ -98,7 +98,7 @@ def _tensors_of(module: Module) -> dict[str, Tensor]:
 
 
 def _intercepted(kind: type, forward: Function) -> Function:
-    """Its parameters become arguments, so that their gradients are judged as well."""
+    """Wrap a module's `forward` for `watch`. Its parameters become arguments, so that their gradients are judged."""
 
     @wraps(forward)
     def run(module: Module, *args: Any, **kwargs: Any) -> Any:

@@ -49,7 +49,7 @@ class Watcher:
 
     @contextmanager
     def excused(self, group: Group) -> Iterator[None]:
-        """Whatever goes wrong in the watching of a call stays away from the program."""
+        """Keep an exception in the watching of a call away from the program, and note why the call is not covered."""
         try:
             yield
         except Exception as error:
@@ -62,7 +62,7 @@ class Watcher:
             self.findings.mishaps.append(words)
 
     def run(self, call: Callable[[], R], device: torch.device) -> tuple[R, list[str]]:
-        """With what fell back to the CPU meanwhile."""
+        """Run a call. Return its result, and the ops that fell back to the CPU meanwhile."""
         if device.type != "npu":
             return call(), []
         with noticing_fallbacks() as fallbacks:
@@ -85,7 +85,7 @@ class Watcher:
 
 
 def apart(work: Callable[[], R]) -> R:
-    """In a new thread, which has none of the program's grad mode, autocast, hooks and modes.
+    """Run `work` in a new thread, which has none of the program's grad mode, autocast, hooks and modes.
 
     It ends with the work: while a second team of OpenMP threads lives, every parallel kernel of the program is slower.
     """

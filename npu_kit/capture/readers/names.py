@@ -24,13 +24,13 @@ _NO_ARITHMETIC = """
 
 
 def plain_name(spelled: str) -> str:
-    """`relu_`, `__matmul__` and `special_softmax` are relu, matmul and softmax."""
+    """Return an op's name without its decoration: `relu_` gives relu, and `__matmul__` gives matmul."""
     return spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
 
 
 @lru_cache(maxsize=4096)
 def name_of(function: Any) -> str:
-    """The name that `READERS` knows it by, if it is torch's or torch_npu's. Any other gets its library as a prefix."""
+    """Return a function's name as `READERS` has it. Outside torch and torch_npu, its library is a prefix."""
     packet = getattr(function, "overloadpacket", function)
     if qualified := getattr(packet, "_qualified_op_name", None):
         library, name = qualified.split("::")
@@ -55,7 +55,7 @@ def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    """In nested lists, tuples and dicts."""
+    """Return the tensors in nested lists, tuples and dicts."""
     found = []
     for value in values.values() if isinstance(values, dict) else values:
         if isinstance(value, Tensor):
@@ -66,13 +66,13 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 def in_order(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
-    """The arguments in the order of the function's signature, those given by keyword included."""
+    """Return the arguments in the order of the function's signature, those given by keyword included."""
     named = plain_keywords(keywords)
     return [*arguments, *(named[key] for key in inspect.signature(READERS[name]).parameters if key in named)]
 
 
 def read(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Reading:
-    """Raises `NotCovered` for a call that the catalogue cannot express. It reads only shapes and dtypes."""
+    """Read a call as an op of the catalogue, from its shapes and dtypes. Raise `NotCovered` if that cannot be done."""
     only_if(name in READERS, "no reference")
     try:
         return READERS[name](*arguments, **plain_keywords(keywords))

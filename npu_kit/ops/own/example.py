@@ -116,12 +116,12 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def left_at(places: dict[str, str], after: Held) -> list[Any]:
-    """An empty tensor stands for what a kernel has not stored, and fails by its shape."""
+    """Return what a call left at these places. An empty tensor stands for a missing one, and fails by its shape."""
     return [as_tensor(after[place]) if place in after else torch.empty(0) for place in places.values()]
 
 
 def _naming(names: Collection[str]) -> str:
-    """Results that are named in the same way must have the same names. Others are matched by their order."""
+    """Return how results are named. Two that are named in the same way must have the same names."""
     if all(re.fullmatch(r"y\d+", name) for name in names):
         return "by position"
     return "other" if all(re.match(r"y\d*(\.|$)", name) for name in names) else "by key"
@@ -210,7 +210,10 @@ class Example(Op):
 
     @classmethod
     def made(cls, reference: Function, example: Any = None) -> Example:
-        """`example` is the reference's arguments, as a tuple or a dict; or a function that makes them."""
+        """Make the op of a reference.
+
+        `example` is its arguments, as a tuple or a dict, or a function that makes them.
+        """
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             given = _alike_inputs(reference) if example is None else example() if callable(example) else example
@@ -220,7 +223,7 @@ class Example(Op):
         return f"{self.name}({', '.join(self.input_names)}) -> {', '.join(self.output_names)}"
 
     def describe(self, shape: Shape, settings: Options) -> list[Input]:
-        """Lengths that are equal in the example stay equal. Those of a module's state stay as they are."""
+        """Describe the inputs at another shape. Equal lengths stay equal, and a module's state keeps its shape."""
         self.expect(
             len(shape) == len(self.shape), f"the first input must have {len(self.shape)} axes, as in the example"
         )
@@ -249,7 +252,7 @@ class Example(Op):
         return set(self._outlines[None].called)
 
     def _outline(self, inputs: Inputs) -> Outline:
-        """Without values, the example's has to do."""
+        """Return the outline of a call on these inputs. Placeholders have no values, so they get the example's."""
         if inputs[0].is_meta:
             return self._outlines[None]
         if (key := _key(inputs)) not in self._outlines:
@@ -292,7 +295,7 @@ def _key(inputs: Inputs) -> tuple[Any, ...]:
 
 
 def _other_lengths(arguments: Arguments) -> dict[str, Option]:
-    """Those that neither the first input nor a module's state settles, by the place where each occurs first."""
+    """Return the lengths that neither the first input nor a module's state settles, each named for its first place."""
     taken = {0, 1, *arguments.tensors[0].shape, *(n for x in arguments.fixed for n in x.shape)}
     sizes = {}
     for name, x in zip(arguments.names, arguments.tensors, strict=True):
@@ -304,7 +307,7 @@ def _other_lengths(arguments: Arguments) -> dict[str, Option]:
 
 
 def _resampled(x: Tensor, shape: Shape, random: np.random.Generator) -> Tensor:
-    """The example's own tensor; or, in another shape, its values in a random order."""
+    """Return the example's own tensor. For another shape, return values that are drawn from it at random."""
     x = x.detach().cpu()
     if x.shape == shape or not x.numel():
         return x if x.shape == shape else x.new_zeros(shape)
@@ -312,7 +315,7 @@ def _resampled(x: Tensor, shape: Shape, random: np.random.Generator) -> Tensor:
 
 
 def _alike_inputs(function: Function) -> list[Tensor]:
-    """Without an example, each parameter that has no default gets a tensor of one shape."""
+    """Return arguments for a function without an example: a random tensor for each parameter without a default."""
     try:
         parameters = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function

@@ -52,7 +52,7 @@ class OwnOp(Op):
 
     @contextmanager
     def complaining(self, doing: str = "") -> Iterator[None]:
-        """The formula is the user's code, which may raise anything."""
+        """Turn any exception from the user's formula into `BadInput`, with the op's name."""
         try:
             yield
         except BadInput as error:
@@ -104,7 +104,7 @@ class OwnOp(Op):
         return self.complaining()(with_layers(formula))
 
     def _key(self, inputs: Inputs, options: Options) -> tuple[Any, ...]:
-        """All that the formula's steps may depend on. Where dtypes are mixed, the first input's stands for them."""
+        """Return all that the formula's steps may depend on. Among mixed dtypes, the first input's stands for all."""
         dtypes = []
         for (name, pattern), x in zip(self.patterns.items(), inputs, strict=True):
             self.expect(x is not None or name in self.optional, f"{name} is missing")

@@ -41,7 +41,7 @@ class Schema:
     written: tuple[str, ...]  # in place
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-        """Without `out=`, whose old values mean nothing."""
+        """Return the arguments by name. `out=` is left out, since its old values mean nothing."""
         given = dict(zip(self.names, args, strict=False)) | dict(kwargs)
         return {name: value for name, value in given.items() if name not in self.outs}
 
@@ -54,14 +54,14 @@ class Schema:
         return (self.overload.overloadpacket if self.outs else self.overload)(*positional, **keywords)
 
     def results(self, arguments: Arguments, returned: Any) -> list[Tensor | None]:
-        """What it returned, and then what it changed in place."""
+        """Return what the call returned, and then what it changed in place."""
         changed = [x for name in self.written for x in _listed(arguments.get(name)) if x is not None]
         new = [y for item in _listed(returned) for y in _listed(item) if y is None or isinstance(y, Tensor)]
         new = [] if returned is None else [y for y in new if not any(y is x for x in changed)]
         return [*new[: 1 if _ONE_RESULT.search(self.name) else None], *changed]
 
     def separately(self, arguments: Arguments) -> Iterator[tuple[int | None, Arguments]]:
-        """A foreach op or a fused optimizer is one call for each tensor of its lists."""
+        """Split a foreach op or a fused optimizer into one call for each tensor of its lists."""
         lists = [name for name, value in arguments.items() if isinstance(value, list | tuple) and value]
         if not re.match("_foreach_|_amp_foreach|_fused_(adam|sgd|adagrad)", self.name):
             yield None, arguments
@@ -90,7 +90,7 @@ def schema_of(overload: OpOverload) -> Schema:
 
 
 def _encoded(name: str, value: Any, tensors: dict[str, Tensor], first: int = 0) -> Any:
-    """As strict JSON data. The tensors go into `tensors`."""
+    """Return an argument as strict JSON data. Its tensors go into `tensors`."""
     if isinstance(value, Tensor):
         tensors[name] = value
         return {"tensor": name}
@@ -141,7 +141,7 @@ class AtenCall:
         return arguments | ({"device": device} if "device" in arguments else {})
 
     def source(self, variables: Sequence[str]) -> str:
-        """For a script that needs only torch."""
+        """Return the call as the source of a function that needs only torch."""
         schema, code = self.schema, type("Code", (str,), {"__repr__": str.__str__})
         arguments = self._arguments(list(map(code, variables)), lambda x: x, code("device"))
         spelled = ", ".join(repr(v) if name in schema.positional else f"{name}={v!r}" for name, v in arguments.items())
@@ -171,7 +171,7 @@ class Primitive(Op):
     def of(
         cls, overload: OpOverload, arguments: Arguments, results: Sequence[Tensor | None], first: int, *, name: str
     ) -> tuple[Primitive, list[Tensor]]:
-        """With its inputs. `first` is the place in the program's lists at which these begin."""
+        """Return the op of an ATen call, and its inputs. `first` is their place in the program's lists."""
         tensors: dict[str, Tensor] = {}
         template = {key: _encoded(key, value, tensors, first) for key, value in arguments.items()}
         tensors = dict(sorted(tensors.items(), key=lambda pair: not pair[1].is_floating_point()))
@@ -199,14 +199,14 @@ class Primitive(Op):
         return replace(op, independent=axes_of(schema.overload, {**schema.defaults, **template}, tensors, outputs))
 
     def description(self) -> dict[str, Any]:
-        """As JSON data, for a saved call."""
+        """Return the call as JSON data, for a saved call."""
         spelled = self.formula
         names = {"inputs": self.input_names, "outputs": self.output_names}
         return {"arguments": spelled.template, "results": spelled.kept, **names}
 
     @classmethod
     def described(cls, name: str, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Primitive:
-        """A file is data: it may name only an ATen kernel that computes from tensors."""
+        """Rebuild the op from a saved call. A file may name only an ATen kernel that computes from tensors."""
         try:
             packet, _, overload = name.removeprefix("aten::").partition(".")
             schema = schema_of(getattr(getattr(torch.ops.aten, packet), overload or "default"))
@@ -232,7 +232,7 @@ class Primitive(Op):
         return list(self.independent)
 
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
-        """Of the call, or of a part that was cut from it along its axes."""
+        """Return the result shapes of the call, or of a part that was cut from it along its axes."""
         shapes = [list(shape) for shape in self.shapes]
         for axis in self.independent:
             length = max(x.shape[at] for x, at in zip(inputs, axis.inputs, strict=True) if at is not None)

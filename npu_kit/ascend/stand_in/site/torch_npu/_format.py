@@ -46,7 +46,7 @@ def get_npu_format(tensor: Tensor) -> Format:
 
 
 def get_storage_size(tensor: Tensor) -> int:
-    """In elements, padding included."""
+    """Return the size of the storage in elements, padding included."""
     return formats.pack(torch.empty_like(tensor, device="meta"), get_npu_format(tensor)).numel()
 
 
@@ -71,7 +71,7 @@ def _granted(tensor: Tensor, wanted: int | Tensor) -> int:
 def npu_format_cast(
     tensor: Tensor, acl_format: int | Tensor, customize_dtype: Any = None, input_dtype: Any = None
 ) -> Tensor:
-    """Between base formats it relabels the tensor itself."""
+    """Cast a tensor to a storage format. Between base formats, the tensor itself gets the new label."""
     old, new = get_npu_format(tensor), _granted(tensor, acl_format)
     return labelled(tensor if old == new or (old in _BASES and new in _BASES) else tensor.clone(), new)
 

@@ -2,5 +2,5 @@
 
 
 def get_cann_version(module: str = "CANN") -> str:
-    """The release whose documented behaviour the stand-in follows."""
+    """Return the release whose documented behaviour the stand-in follows."""
     return "9.0.0"

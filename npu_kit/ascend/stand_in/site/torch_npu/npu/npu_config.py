@@ -58,7 +58,7 @@ def are_compatible_impl_enabled() -> bool:
 
 
 def set_option(option: dict[str, Any]) -> None:
-    """Options other than the precision mode steer the compiler, and mean nothing here."""
+    """Set the precision mode. The other options steer the compiler, and are ignored here."""
     modes = ("must_keep_origin_dtype", "allow_fp32_to_fp16")
     if (mode := option.get("ACL_PRECISION_MODE")) is not None:
         if mode not in modes:

@@ -31,7 +31,10 @@ def _pair(cpu: Tensor, npu_format: int, device: Any) -> tuple[Tensor, Tensor]:
 def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """`item` is a numpy dtype, a storage format (-1 for no cast) and a shape. Returns the CPU's and the NPU's copy."""
+    """Return a random tensor on the CPU, and its copy on the NPU.
+
+    `item` is a numpy dtype, a storage format (-1 for no cast) and a shape.
+    """
     dtype, npu_format, shape = item[:3]
     return _pair(torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype)), npu_format, device)
 
@@ -45,7 +48,7 @@ def create_dtype_tensor(
     no_zero: bool = False,
     device: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """As upstream, any dtype but bool, half and float gives int32."""
+    """Return a random tensor on both devices. As in torch_npu, any dtype but bool, half and float gives int32."""
     if dtype is torch.bool:
         values = np.random.randint(0, 2, shape).astype(bool)
     elif dtype in (torch.half, torch.float):
@@ -69,7 +72,7 @@ test_2args_broadcast.__test__ = False  # type: ignore[attr-defined]  # pytest wo
 
 
 def skip_unless(holds: Callable[[], bool], reason: str) -> Callable[[Any], Any]:
-    """Decides when the test is called, as torch_npu's decorators do."""
+    """Make a decorator that skips a test. It decides when the test is called, as torch_npu's decorators do."""
 
     def decorate(test: Any) -> Any:
         if isinstance(test, type):

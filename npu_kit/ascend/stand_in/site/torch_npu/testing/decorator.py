@@ -27,7 +27,7 @@ def _bound(test: Any, keywords: dict[str, Any]) -> Callable[[Any], Any]:
 
 
 def instantiate_tests(cls: type) -> type:
-    """`test_x` becomes `test_x_float16_29` and so on. A value goes to the parameter whose name contains its kind."""
+    """Turn `test_x` into `test_x_float16_29` and so on. A value goes to the parameter whose name contains its kind."""
     for name, test in list(vars(cls).items()):
         if axes := dict(sorted(getattr(test, "axes", {}).items())):
             parameters = inspect.signature(test).parameters

@@ -24,7 +24,7 @@ def run_tests() -> None:
 
 
 def _outliers(x: np.ndarray, y: np.ndarray, prec: float) -> int:
-    """The smaller of two counts: elements past `prec` in absolute error, and in relative error. In x's own dtype."""
+    """Count the elements past `prec` in absolute and in relative error, in x's dtype. Return the smaller count."""
     floor, absolute, relative = 6e-8 if x.dtype == np.float16 else 1e-9, 0, 0
     x, y = x.reshape(-1), y.reshape(-1)
     for at in range(0, x.size, _PIECE):

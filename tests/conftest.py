@@ -32,6 +32,12 @@ def pytest_sessionfinish():
     gc.unfreeze()  # or Triton would report leaks at exit
 
 
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """Undo what a test adds to `sys.path`, as every reproducer does. Workers inherit that path."""
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+
 @pytest.fixture
 def cli(capsys):
     """`cli("doctor")` runs the command in this process, and returns its exit status and all that it printed."""

@@ -31,7 +31,7 @@ def truth_of(call, *, piece=PIECE, require=None):
 
 
 def is_cut(call, piece):
-    return bool(plan(problem_of(call, BudgetSettings(), backward=False), piece).cuts)
+    return bool(plan(problem_of(call, BudgetSettings(), backward=False), piece).steps)
 
 
 def as_list(returned):

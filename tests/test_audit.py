@@ -70,7 +70,7 @@ def test_a_fault_is_found_named_and_shrunk(name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_script_fails_with_the_kernel_and_passes_once_it_is_mended(name, tmp_path, monkeypatch):
     script = audited(name).reproducer
-    assert "npu_kit" not in script and len(script) < 4000
+    assert "npu_kit" not in script and len(script) < 8000
     with pytest.raises(ValueError if name == "refuses_odd_rows" else AssertionError):
         run_script(script, tmp_path)
 

@@ -130,7 +130,7 @@ def test_the_wheel_runs_the_founding_grid_outside_the_checkout(tmp_path, monkeyp
         names = set(archive.namelist())
         archive.extractall(tmp_path / "site")
     assert names >= {f"npu_kit/bundled/{path}".replace("npu-kit-docs", "docs") for path, _ in bundled_files()}
-    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"npu_kit", "npu_kit.zoo"}
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"npu_kit"}
     assert "\nRequires-Dist: torch>=2.7\n" in next(tmp_path.glob("site/*.dist-info/METADATA")).read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

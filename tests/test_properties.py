@@ -14,6 +14,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import view_for
 from npu_kit.cases.parsing import FORMATS, LAYOUTS, parse_shape
 from npu_kit.cases.values import parse_values
+from npu_kit.core.runner import in_buffer
 from npu_kit.dtypes import DTYPES, bits_of
 from npu_kit.errors import BadInput
 from npu_kit.ops import CATALOGUE
@@ -89,7 +90,7 @@ def test_a_layout_shows_its_values_and_leaves_the_rest_as_gaps(shape, layout, gu
     x = torch.arange(math.prod(shape)).float().view(shape)
     x = x[:1].expand(shape) if layout == "expanded" and shape else x
     view = view_for(shape, layout, guard)
-    buffer = view.holding(x, math.nan)
+    buffer = in_buffer(x, view.size, view.arguments, math.nan)
     assert torch.equal(view.of(buffer), x)
     assert (~buffer.isnan()).sum() == len(x.unique())
     assert buffer[:guard].isnan().all()

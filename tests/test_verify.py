@@ -165,7 +165,7 @@ def test_modules_share_the_references_parameters_and_are_left_alone():
 
     kernel, reference, x = block(), block(), rows(32, 8)
     result = nk.assert_correct(kernel, reference, (x,))
-    assert {"grad 0.weight", "1.running_mean afterwards"} <= result.figures.keys() and "reference's" in result.notes[-1]
+    assert {"grad 0.weight", "1.running_mean afterwards"} <= result.figures.keys() and "reference's" in result.notes[0]
     assert kernel[0].weight.grad is None and not kernel[1].running_mean.any() and not reference[1].running_mean.any()
     kernel[2] = nn.GELU("tanh")
     assert "tanh approximation" in nk.verify(kernel, reference, (x,)).cause

@@ -57,7 +57,7 @@ def test_script_runs_as_under_python(tmp_path):
         "import os, sys, torch, beside\n"
         "torch.manual_seed(0); torch.set_num_threads(2); os.chdir('..')\n"
         "x = torch.randn(64, 700, requires_grad=True)\n"
-        "for _ in range(2): (x @ torch.randn(700, 64)).tanh().sum().backward()\n"
+        "for _ in range(2): (x @ torch.randn(700, 64)).sigmoid().sum().backward()\n"
         "print(__name__, sys.argv, beside.WORD, x.grad.double().sum().item().hex(), torch.get_num_threads())\n"
     )
     arguments = ["my dir/train.py", "--out", "-h", "--", "a b"]

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from watch_helpers import Skewed
 
 import npu_kit as nk
-from npu_kit.judging import rows
+from npu_kit.core import sampling
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from models import MODELS, trainer  # noqa: E402
@@ -257,7 +257,7 @@ def test_sampled_pass_says_so_and_whole_finds_what_it_missed():
     with Nicked("erf", (1234, 2345)), nk.watch(quiet=True) as found:
         x.erf()
     (result,) = found.results
-    assert result.passed and result.judged_share < 0.01 and "sampled rows" in result.notes[-1]
+    assert result.passed and result.judged_share < 0.01 and "sampled rows" in " ".join(result.notes)
     assert "sampled rows" in str(found)
     with Nicked("erf", (1234, 2345)), nk.watch(whole=True, quiet=True) as found:
         x.erf()
@@ -287,7 +287,7 @@ def test_samples_pass_a_sound_kernel_and_fail_a_scaled_one(shape, which, is_scal
         ),
     ][which]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "LARGE", 1), patch.setattr(rows, "_LIMITS", ((1, 4),))
+        patch.setattr(sampling, "LARGE", 1), patch.setattr(sampling, "_LIMITS", ((1, 4),))
         with Skewed(kernel, when=lambda: is_scaled), nk.watch(quiet=True) as found:
             call()
     assert found.verdict == ("fail" if is_scaled else "pass"), found

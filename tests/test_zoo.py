@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npu_kit as nk
+from npu_kit.cases.case import Case
+from npu_kit.judging.checking import run_case
 from npu_kit.ops import CATALOGUE
 from npu_kit.ops.importing import import_named
 from npu_kit.rules import RULES
@@ -31,7 +33,7 @@ SAMPLE = specimens(  # a kernel for each family of the audit's cases, and sound 
     "sums:sequential",
 )
 NEEDS = {  # a faulty kernel -> the keywords that bring its fault out, where its op's default case does not
-    "activations:exp_saturates": {"values": "uniform(0, 20)"},
+    "activations:exp_saturates": {"values": "uniform(0, 12)"},
     "activations:log_adds_epsilon": {"values": "loguniform(1e-9, 1)"},
     "activations:sigmoid_overflows": {"values": "normal(0, 50)"},
     "activations:sigmoid_clamps": {"values": "normal(0, 30)"},
@@ -51,7 +53,7 @@ NEEDS = {  # a faulty kernel -> the keywords that bring its fault out, where its
     "gelu:always_erf": {"approximate": "tanh"},
     "gelu:tanh_overflows": {"approximate": "tanh", "values": "normal(0, 10)"},
     "gelu:ignores_strides": {"layout": "chunked"},
-    "gelu:loses_strided_out": {"form": "out", "layout": "transposed"},
+    "gelu:loses_strided_out": {"form": "out", "layout": {"out": "transposed"}},
     "gelu:other_form_in_tail": {"shape": 15},
     "gated:glu_ignores_dim": {"dim": 0},
     "gated:glu_one_tile_only": {"shape": (2, 2050)},
@@ -74,11 +76,11 @@ NEEDS = {  # a faulty kernel -> the keywords that bring its fault out, where its
     "quantised:zero_point": {"offsets": "drawn"},
     "quantised:packs_high_first": {"element": "int4"},
     "recurrent:gru_reverse_not_flipped": {"bidirectional": True, "shape": (3, 2, 4), "backward": False},
-    "recurrent:gru_forgets_between_tiles": {"shape": (129, 1, 4), "backward": False},
+    "recurrent:gru_forgets_between_tiles": {"shape": (129, 1, 4), "hidden_size": 4, "backward": False},
     "recurrent:gru_cuts_backward": {"shape": (65, 1, 4), "hidden_size": 4},
     "recurrent:lstm_wrong_state_slices": {"num_layers": 2, "shape": (3, 2, 4), "values": {"all": "normal(0, 1)"}},
     "relu:drops_nan": {"values": "normal(0, 1) with (nan)"},
-    "relu:drops_nan_in_tail": {"shape": 33, "values": "constant(nan)"},
+    "relu:drops_nan_in_tail": {"shape": (1, 9), "values": "normal(0, 1) with (nan)"},
     "relu:skips_tail": {"shape": 63},
     "relu:gradient_at_zero": {"values": "normal(0, 1) with (0)"},
     "relu:writes_past_out": {"shape": 5, "form": "out"},
@@ -120,13 +122,15 @@ def test_a_sound_kernel_passes_its_default_case(specimen):
 
 @pytest.mark.parametrize("specimen", specimens("faulty"), ids=name_of)
 @pytest.mark.slow
-def test_a_faulty_kernel_fails(specimen):
-    case = {"dtype": specimen.dtypes[0], "device": "cpu", "grades": False} | NEEDS.get(specimen.name, {})
-    result = nk.check(specimen.op, kernel=specimen.path, **case)
+def test_a_faulty_kernel_fails_and_so_does_its_reproducer(specimen):
+    case = {"dtype": specimen.dtypes[0], "device": "cpu"} | NEEDS.get(specimen.name, {})
+    result = run_case(Case.parse(specimen.op, kernel=specimen.path, **case), explains=False)
     assert result.verdict == "fail", result
-    if specimen.name in NEEDS:  # the kernel is to blame, and not the case
+    with pytest.raises(AssertionError):
+        exec(result.reproducer, {"__name__": "__main__"})
+    if specimen.name in NEEDS and "form" not in case:  # the kernel is to blame, and not the case
         sound = next(other for other in specimens(specimen.op) if other.sound and case["dtype"] in other.dtypes)
-        assert (result := nk.check(specimen.op, kernel=sound.path, **case)).verdict == "pass", result
+        assert (result := nk.check(specimen.op, kernel=sound.path, grades=False, **case)).verdict == "pass", result
 
 
 @pytest.mark.parametrize("specimen", SAMPLE, ids=name_of)

@@ -19,6 +19,7 @@ from npu_kit.ascend.fused import VARIANTS, variants_of
 from npu_kit.backends import find_backend
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Incident
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import Unsupported
 from npu_kit.ops import CATALOGUE
@@ -42,9 +43,10 @@ def launched(**keywords):
     case = Case.parse(**{"device": "npu", **keywords})
     backend, call, found = find_backend(case.device), drawn_call(case), {}
     launch = Launch(case, call, backend)
-    for each in logged(launch.observe):
+    observed = []
+    for each in logged(lambda: observed.append(launch.observe())):
         found.setdefault(each["name"].removeprefix("aclnn"), []).append(each)
-    return found, launch
+    return found, observed[0]
 
 
 def argument(launch, position):
@@ -54,9 +56,9 @@ def argument(launch, position):
 
 def hold_to(row, dtype):
     keywords = {key: value for key, value in row.items() if key not in OF_THE_TABLE} | {"dtype": dtype}
-    forward, launch = launched(**keywords, backward=False)
+    forward, observed = launched(**keywords, backward=False)
     both, _ = launched(**keywords, backward=row.get("backward_too", True))
-    assert set(launch.fallbacks) == {row.get("falls_back")} - {None}
+    assert observed.incidents == [Incident.of_fallbacks([op]) for op in filter(None, [row.get("falls_back")])]
     for wanted, found in ((row["forward"], forward), (row.get("backward", {}), both)):
         for name, arguments in wanted.items():
             assert name in found, list(found)

@@ -35,6 +35,7 @@ def small(op, **keywords):
     return drawn(op, **SMALL.get(op, {"shape": (11, 14)}), **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", CATALOGUE)
 @settings(max_examples=2)
 @given(piece=st.integers(30, 100), seed=st.integers(0, 1000), dtype=st.sampled_from(DTYPES))
@@ -46,9 +47,11 @@ def test_cutting_into_pieces_changes_no_truth_and_hardly_a_budget(op, piece, see
             torch.testing.assert_close(cut, whole, rtol=1e-11, atol=1e-13)
             floor = (ulp_of(whole, call.dtype) / 64) ** 2
             ratio = ((of_cut + floor) / (of_whole + floor)).sqrt().nanmedian()
-            assert 1 / 3 < ratio < 3 or not whole.any()  # a frozen input's gradient is zero in every piece
+            most = 2.2 if op in ("cross_entropy", "linear", "matmul", "conv2d") else 1.5  # they add over the pieces
+            assert 1 / most < ratio < most or not whole.any()  # a frozen input's gradient is zero in every piece
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.integers(0, 299), st.integers(0, 1000))
 def test_one_wrong_element_is_found_in_whichever_piece_it_lies(row, column):

@@ -55,6 +55,7 @@ def test_chips_are_told_by_their_code():
     assert families == ["910a", "310p", "a2", "a2", "310b", "a3", "950", "unknown"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", TORCH_KERNELS)
 def test_every_kernel_is_sound_on_every_chip(op):
     """Forward and backward. The a2's float32 and bfloat16 are also run through the stand-in."""
@@ -232,6 +233,7 @@ def test_a_fused_kernel_gets_nothing_that_its_manual_excludes(op, keywords, word
     assert result.verdict == "unsupported" and words in result.cause
 
 
+@pytest.mark.slow
 def test_an_audit_counts_what_the_manual_excludes():
     found = nk.audit("swiglu", device="emu", dtype="float16", variant="fused")
     assert found.verdict == "pass" and any(

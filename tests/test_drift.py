@@ -32,6 +32,7 @@ def energy(y):
     return y.double().square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama", "bert", "resnet"])
 def test_total_is_that_of_a_float64_copy_and_the_shares_add_up_to_it(name, dtype):

@@ -75,6 +75,7 @@ def test_ascends_adamw_loses_its_second_moment_in_bfloat16():
     assert nk.check("adamw", dtype="bfloat16", device="emu", variant="fused").verdict == "fail"
 
 
+@pytest.mark.slow
 def test_optimizer_that_only_returns_its_results_fails():
     def returns(*inputs, **options):
         return CATALOGUE["adamw"].formula(*(x.clone() for x in inputs), **options)

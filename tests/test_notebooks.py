@@ -96,6 +96,7 @@ def test_a_wrong_kernel_turns_a_notebook_red_under_nbval(tmp_path):
     assert "2 failed" in done.stdout
 
 
+@pytest.mark.slow
 def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'dtpye'. Did you mean 'dtype'"):
         papermill.execute_notebook(

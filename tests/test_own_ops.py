@@ -159,7 +159,7 @@ def test_an_error_that_a_whole_row_shares_does_not_average_out():
     assert check(small("softmax by hand"), dtype="float16", shape=(3, 4099)).verdict == "pass"
     op = define(lambda q, k: (30 * torch.tanh(q @ k.T / 30)).softmax(-1) @ k, q="s d", k="t d")
     same = dict.fromkeys(("all", "grad"), "constant(0.7)")
-    assert check(op, dtype="bfloat16", shape=(5000, 3), t=3, values=same).verdict != "fail"
+    assert check(op, dtype="bfloat16", shape=(5000, 3), t=3, values=same).verdict == "inconclusive"
 
 
 def test_the_decorator_in_both_forms():
@@ -270,6 +270,7 @@ def test_the_catalogues_faults_are_recognised_in_a_formulas_layers():
     assert "n - 1" in check(op, kernel=n_minus_one).cause
 
 
+@pytest.mark.slow
 def test_an_audit_passes_the_formula_and_finds_a_fault_at_an_awkward_size():
     def drops_the_tail(x):
         return x[..., : x.shape[-1] // 16 * 16 or None].logsumexp(-1)
@@ -282,6 +283,7 @@ def test_an_audit_passes_the_formula_and_finds_a_fault_at_an_awkward_size():
     assert audit.smallest.case["shape"][-1] == 17
 
 
+@pytest.mark.slow
 def test_a_module_named_in_a_grid(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "grid_ops.py").write_text(

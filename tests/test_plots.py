@@ -183,6 +183,7 @@ def test_the_html_of_a_result_tells_the_whole_story():
     assert [part for part in parts if part not in html] == []
 
 
+@pytest.mark.slow
 def test_the_html_of_an_audit_shows_its_smallest_case():
     audit = nk.audit("relu", kernel=lambda x: x.abs(), device="cpu", dtype="float32")
     html = audit._repr_html_()
@@ -197,6 +198,7 @@ def test_every_value_has_a_place_on_its_scale(values):
     assert len({text for _, text in scale.ticks}) == len(scale.ticks)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), min_size=1, max_size=6), st.sampled_from(ANY_OPS))
 @example([(-3.4028234663852886e38, 1.0), (-3.4028234663852886e38, 1.0), (0.5, 0.0)], "softmax")  # a masked row
 def test_any_inputs_and_outputs_can_be_charted(pairs, op):

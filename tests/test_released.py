@@ -1,4 +1,4 @@
-"""What users wrote for, and stored with, the release 7baaaab. That release made the files in released/."""
+"""What users wrote for, and stored with, earlier releases. 7baaaab made the files in released/, but for 8a00d13/."""
 
 import json
 import shutil
@@ -22,6 +22,7 @@ def test_its_run_folder_opens_whole(cli):
     assert cli("report", "run")[0] != 2 and "narrow accumulator" in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_its_grid_and_known_issues_give_the_same_cases_and_verdicts(cli):
     before = nk.load_results("run")
     assert cli("run", "grid.yml", "--out", "now", "--no-notebooks")[0] == 1
@@ -35,6 +36,7 @@ def test_its_saved_call_is_judged_again():
     assert (result.op, result.verdict, result.emulated) == ("silu", "fail", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gelu", "rules"])
 def test_its_notebooks_run(name):
     cells = json.loads(Path(f"{name}.ipynb.json").read_text())["cells"]
@@ -45,6 +47,7 @@ def test_its_notebooks_run(name):
     assert namespace["result"].passed if name == "gelu" else namespace["trials"][0].verdict == "fail"
 
 
+@pytest.mark.slow
 def test_its_notebook_serves_as_a_grids_template(cli):
     Path("notebooks").mkdir()
     shutil.copy("gelu.ipynb.json", "notebooks/gelu.ipynb")
@@ -56,3 +59,39 @@ def test_the_modules_that_its_docs_name():
     from npu_kit.zoo.gelu import always_tanh
 
     assert plot_results([nk.check("gelu", kernel=always_tanh, device="cpu")]).axes and "msprobe" in nk.rules.RULES
+
+
+@pytest.mark.slow
+def test_the_second_releases_run_folder_grid_and_known_issues_open_whole(cli, monkeypatch):
+    monkeypatch.chdir("8a00d13")
+    before = nk.load_results("run")
+    assert list(before.verdict) == ["known", "known", "pass", "fail"] and before.sensitivity.notna().all()
+    assert cli("report", "run")[0] != 2 and "lookup table" in Path("run/report.html").read_text()
+    assert cli("run", "grid.yml", "--out", "now", "--no-notebooks")[0] == 1
+    now = nk.load_results("now")
+    assert (list(now.id), list(now.verdict)) == (list(before.id), list(before.verdict))
+
+
+def test_the_second_releases_watch_folder_and_saved_calls_open_whole(cli):
+    assert cli("report", "8a00d13/watched")[0] != 2 and "cumsum" in Path("8a00d13/watched/report.html").read_text()
+    results = {result.op: result for result in map(nk.reopen, Path("8a00d13/watched/calls").iterdir())}
+    assert {op: result.verdict for op, result in results.items()} == {"cumsum": "fail", "tanh": "fail"}
+    assert "overwrote" in results["tanh"].cause
+
+
+def test_the_second_releases_notebook_runs():
+    namespace = {}
+    for cell in json.loads(Path("8a00d13/silu.ipynb.json").read_text())["cells"]:
+        exec("".join(cell["source"]), namespace)
+    assert namespace["result"].passed
+
+
+@pytest.mark.slow
+def test_a_grid_reads_the_name_that_the_second_release_had_for_the_zoo(cli):
+    Path("notebooks").mkdir()
+    notebook = (SAMPLES.parents[1] / "notebooks/group_quant.ipynb").read_text()
+    assert "npu_kit.zoo.quantised" in notebook
+    Path("notebooks/group_quant.ipynb").write_text(notebook.replace("npu_kit.zoo.", "npu_kit_zoo."))
+    Path("old.yml").write_text("grids:\n- {op: group_quant, kernel: 'npu_kit_zoo.quantised:plain_cast', device: cpu}")
+    assert cli("run", "old.yml", "--out", "now")[0] == 1
+    assert list(nk.load_results("now").verdict) == ["fail"]

@@ -115,6 +115,7 @@ def test_a_saved_call_is_reproduced_from_its_file(records, tmp_path):
     assert "nk.reopen(&#39;calls/1.safetensors&#39;)" in shown and "mlp.act" in shown and "nk.check" not in shown
 
 
+@pytest.mark.slow
 def test_a_report_needs_neither_matplotlib_nor_pandas(tmp_path):
     script = f"""
 import json, pathlib, sys

@@ -43,6 +43,7 @@ def test_a_bad_allowance_is_refused(allow):
         check("gelu", allow=allow)
 
 
+@pytest.mark.slow
 def test_an_allowance_in_a_grid_and_an_emulated_junit(cli, project):
     (project / "fast.py").write_text("import torch\ndef gelu(x):\n    return torch.nn.GELU('tanh')(x)\n")
     grid = "grids:\n- {op: gelu, kernel: 'fast:gelu', allow: {ABS: 4e-3, why: 'a table, from 2020'}}\n- {op: relu}"
@@ -173,6 +174,7 @@ def test_an_ambiguous_shape_is_refused(shape):
         check("relu", shape=shape)
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_cached_by_its_address_is_found():
     def caching(keyed_by_version):
         kept = {}
@@ -190,6 +192,7 @@ def test_a_weight_that_is_cached_by_its_address_is_found():
     assert "same addresses" in audit("linear", kernel=caching(False), backward=False).cause
 
 
+@pytest.mark.slow
 def test_state_that_a_call_between_the_two_passes_overwrites_is_found():
     class Exp(torch.autograd.Function):
         @staticmethod
@@ -204,11 +207,13 @@ def test_state_that_a_call_between_the_two_passes_overwrites_is_found():
     assert "between the forward and the backward" in audit("exp", kernel=Exp.apply).cause
 
 
+@pytest.mark.slow
 def test_a_row_that_a_finite_mask_hides_is_judged():
     found = audit("softmax", kernel=lambda x, dim: (x - x.logsumexp(dim, keepdim=True)).exp(), backward=False)
     assert found.verdict == "fail"
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_dropped_at_long_lengths_is_found():
     def kernel(q, k, v, mask, is_causal=False, scale=None):
         mask = None if k.shape[2] > 1024 else mask
@@ -237,6 +242,7 @@ def test_a_hand_written_activation_is_recognised(words, dtype):
     assert words in cause and "stepwise" in cause
 
 
+@pytest.mark.slow
 def test_explanations_that_the_inputs_cannot_tell_apart_are_not_chosen_between():
     cause = check("mean", kernel=lambda x: x.sum(-1) / (x.shape[-1] - 1)).cause
     assert "n - 1" in cause and "constant factor" in cause and "cannot tell" in cause
@@ -250,6 +256,7 @@ def test_noise_of_the_size_of_a_narrow_accumulator_is_not_called_one():
     assert "accumul" not in check("sum", kernel=noisy, dtype="bfloat16", backward=False).cause
 
 
+@pytest.mark.slow
 def test_a_place_is_given_in_the_ops_own_terms():
     def late(x, h0, *weights):
         y, h = torch.gru(x, h0, weights, True, 1, 0.0, False, False, False)

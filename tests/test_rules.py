@@ -92,6 +92,7 @@ def results(draw):
     return torch.from_numpy(got).to(draw(st.sampled_from(DTYPES))), torch.from_numpy(golden)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(results(), st.sampled_from([700, 10**9]), st.sampled_from([(1e-4, 1e-3), (0, 0), (1e-6, 4e-3), (0.1, 0.1)]))
 def test_streamed_rules_agree_with_their_plain_statements(pair, piece, precs):

@@ -55,6 +55,7 @@ def drawn(kind, seed, length):
     return np.ascontiguousarray(TERMS[kind](np.random.default_rng(seed), (rows, length)), np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TERMS)
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**32), length=st.sampled_from([12, 50, 300, 4096, 30000, 2**17]))
@@ -62,9 +63,11 @@ def test_every_order_is_sound(kind, seed, length):
     x = drawn(kind, seed, length)
     for name, order in ORDERS.items():
         for op, y in {"sum": order(x), "mean": order(x) / np.float32(length)}.items():
-            assert (result := nk.judge(op, [x], [y], grades=False)).verdict != "fail", f"{name}\n{result}"
+            result = nk.judge(op, [x], [y], grades=False)  # terms that cancel may leave too little to judge
+            assert result.verdict in ("pass", "inconclusive") and result.figures["y"].passed, f"{name}\n{result}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["constant", "few values", "float16 values", "heavy tails", "offset"])
 @settings(max_examples=3)
 @given(seed=st.integers(0, 2**32), length=st.sampled_from([300, 4096, 30000]))
@@ -83,7 +86,8 @@ def test_so_it_is_for_terms_that_an_op_computes(kind, seed, length):
 
 def test_a_slow_wave_in_a_product_has_large_partial_sums():
     wave = np.sin(np.arange(2**15) * (4 * np.pi / 2**15) + np.arange(8)[:, None] / 9).astype(np.float32)
-    assert nk.judge("matmul", [wave, np.ones((2**15, 1), np.float32)], [one_by_one(wave)[:, None]]).verdict != "fail"
+    result = nk.judge("matmul", [wave, np.ones((2**15, 1), np.float32)], [one_by_one(wave)[:, None]])
+    assert result.verdict == "inconclusive" and result.figures["y"].passed
 
 
 def test_one_accumulator_may_run_through_several_sums():

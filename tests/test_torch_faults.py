@@ -63,6 +63,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_listed_fault_is_real_and_gets_its_verdict(name):
     op, inputs, options, upstream, tensor, right, verdict = FAULTS[name]

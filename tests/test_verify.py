@@ -301,6 +301,7 @@ def test_an_audit_starts_from_an_example(mine, project):
     assert "npu_kit" not in found.reproducer and "AssertionError" in run(project, "-c", found.reproducer).stderr
 
 
+@pytest.mark.slow
 def test_the_reproducer_of_a_module_needs_only_torch(mine, project):
     script = nk.verify(mine.Net(1.01), mine.Net(), (rows(2, 4),)).reproducer
     assert "npu_kit" not in script and "AssertionError: out" in run(project, "-c", script).stderr
@@ -351,11 +352,13 @@ def test_a_fused_module(seed):
     assert modules.trial("it", net, (x,))
 
 
+@pytest.mark.slow
 def test_blocks_of_models_in_bfloat16():
     assert modules.trial("Llama", *modules.llama_block())
     assert modules.trial("ResNet", modules.ResNetBlock().bfloat16(), (rows(2, 64, 14, 14, dtype=torch.bfloat16),))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_torchs_own_samples():
     import opinfo
@@ -405,6 +408,7 @@ def top_p(logits, stable=False, p=0.9):
     return logits.masked_fill(beyond.scatter(1, places, beyond), -math.inf)
 
 
+@pytest.mark.slow
 def test_equal_logits_at_the_edge_of_a_nucleus_go_either_way():
     args = ((torch.randn(16, 40) * 4).round().bfloat16() / 2,)
     for kernel in (top_p, lambda x: top_p(x, stable=True), lambda x: top_p(x.flip(-1), stable=True).flip(-1)):

@@ -82,6 +82,7 @@ def step(update, k=0.9):
 MEANS = [replaces, writes, writes_data, assigns_data, writes_chunks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [4, 300])
 @pytest.mark.parametrize(
     "update", [*MEANS, appends, grows_a_cache, fills_a_cache, counts, counts_in_numpy, counts_within_an_object]
@@ -122,6 +123,7 @@ class Average(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_a_replaced_buffer_is_judged_and_its_script_shows_the_fault(project, monkeypatch):
     (project / "averages.py").write_text(AVERAGE)
     monkeypatch.syspath_prepend(project)
@@ -162,6 +164,7 @@ def test_an_object_that_cannot_be_copied_is_named():
         nk.verify(torch.add, torch.add, (torch.ones(2), SimpleNamespace(seen=[], lock=threading.Lock())))
 
 
+@pytest.mark.slow
 def test_a_module_among_the_arguments_has_its_gradients_judged_and_a_script(project, monkeypatch):
     (project / "frozen.py").write_text(
         "def first_frozen(x, net):\n    return net[1](x @ net[0].weight.detach().T + net[0].bias)\n"

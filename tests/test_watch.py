@@ -85,6 +85,7 @@ def train(context):
     return [*model.parameters(), fused, torch.get_rng_state(), torch.tensor([np.random.rand(), random.random()])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [None, "emu:950"])
 def test_training_gives_the_same_bits_and_random_state(device):
     assert all(map(torch.equal, train(watch(device=device, quiet=True)), train(torch.enable_grad())))
@@ -244,6 +245,7 @@ def test_errors_pass_through_and_the_report_is_still_written(tmp_path):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
+@pytest.mark.slow
 def test_a_call_that_is_judged_on_several_threads_finishes():
     script = """if True:
         import torch, npu_kit as nk

@@ -50,6 +50,7 @@ def records(folder):
     return [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_script_runs_as_under_python(tmp_path):
     (tmp_path / "my dir").mkdir()
     (tmp_path / "my dir" / "beside.py").write_text("WORD = 'found'")
@@ -108,6 +109,7 @@ def test_bad_command_leaves_no_folder(watch, cli, arguments):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_failure_outlives_a_crash(tmp_path):
     (tmp_path / "crash.py").write_text(FAULT + "import os; os._exit(9)")
     command = [sys.executable, "-m", "npu_kit.cli", "watch", "--out", "out", "crash.py"]

@@ -140,6 +140,7 @@ def test_the_audit_is_right(specimen):
     assert trial.outcome == ("passed" if specimen.sound else "explained"), trial.cause
 
 
+@pytest.mark.slow
 def test_another_rule_that_refuses_a_right_nan_has_caught_nothing():
     trial = run_trial(*specimens("relu:overwrites_input"))  # its numbers are right
     assert trial.rejected_by == {"one case": {OURS}, "hard cases": {OURS}}

@@ -2,10 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal, get_args, get_origin, overload
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -29,42 +29,10 @@ _PLAIN = Annotated[int | float | str | None, Field(union_mode="left_to_right")]
 _RESERVED = {*Case.model_fields, "inputs", "outputs", "grad_outputs", "grad_inputs", "tier", "out", "inplace"}
 
 
-@overload
-def define_op(formula: Formula, /, **keywords: Any) -> OwnOp: ...
-@overload
-def define_op(**keywords: Any) -> Callable[[Formula], OwnOp]: ...
-def define_op(formula: Formula | None = None, /, **keywords: Any) -> Any:
-    """Make an op from a formula in torch primitives, and register it under its name. It also works as a decorator.
-
-        @nk.define_op(x="... d", weight="d")
-        def capped_norm(x, weight, cap=30.0): ...
-
-    A keyword named after an input gives its axes, and optionally its dtype or values: "... d: uniform(0, 1)". An
-    input that is left out has the first one's axes. The parameters with defaults are the op's options; a keyword
-    named after one lists other values for an audit to try. The other keywords are:
-
-    name            by default the function's
-    outputs         their names, as in "y, rstd"
-    shape, sizes    the first input's default shape; default lengths by axis, as in {"d": 4096}
-    grade           required of a kernel: "stepwise" (the default), "fused" or "exact"
-    backward_grade  the same for gradients; None if they are not to be judged
-    rivals          wrong formulas to recognise, as in {"forgets the cap": uncapped}
-
-    Raises `BadInput` for a description that does not fit, and for a step that the budget cannot follow.
-    """
-    if formula is None:
-        return partial(define_op, **keywords)
-    if not callable(formula):
-        raise BadInput(f"define_op needs a function, not {formula!r}. Give a name as name=.")
-    op = _traced(*_declared(formula.formula if isinstance(formula, OwnOp) else formula, **keywords))
-    _try_budget(op)
-    OWN_OPS[op.name.lower()] = op
-    return op
-
-
-def _declared(
-    formula: Formula,
+def define_op(
+    formula: Formula | None = None,
     /,
+    *,
     name: str | None = None,
     outputs: str | Sequence[str] = (),
     shape: Any = None,
@@ -73,39 +41,67 @@ def _declared(
     backward_grade: Grade | None = "stepwise",
     rivals: Mapping[str, Formula] | None = None,
     **described: Any,
-) -> tuple[OwnOp, list[str]]:
-    """Return the op as far as its signature and description tell, and the names given to its outputs."""
-    name = _checked_name(name or getattr(formula, "__name__", ""))
+) -> Any:
+    """Make an op from a formula in torch primitives, register it under its name, and return it.
+
+    It also works as a decorator::
+
+        @nk.define_op(x="... d", weight="d")
+        def capped_norm(x, weight, cap=30.0): ...
+
+    A keyword named after an input gives its axes, and optionally its dtype or values: "... d: uniform(0, 1)". An
+    input that is left out has the first one's axes. The parameters with defaults are the op's options. A keyword
+    named after one lists other values for an audit to try.
+
+    `name` is the function's by default. `outputs` names the outputs, as in "y, rstd". `shape` is the first input's
+    default shape, and `sizes` gives default lengths by axis, as in {"d": 4096}. `grade` and `backward_grade` are what a
+    kernel must reach; with `backward_grade=None`, gradients are not judged. `rivals` are wrong formulas to recognise,
+    as in {"forgets the cap": uncapped}.
+
+    Raise `BadInput` for a description that does not fit, and for a step that the budget cannot follow.
+    """
+    if formula is None:
+        given = {key: value for key, value in locals().items() if key not in ("formula", "described")}
+        return partial(define_op, **given, **described)
+    if not callable(formula):
+        raise BadInput(f"define_op needs a function, not {formula!r}. Give a name as name=.")
+    formula = formula.formula if isinstance(formula, OwnOp) else formula
     for word in (grade, backward_grade or grade):
         if word not in get_args(Grade):
             raise unknown("grade", word, get_args(Grade))
+    op = _declared(_checked_name(name or getattr(formula, "__name__", "")), formula, shape, sizes or {}, described)
+    op = replace(op, grade=grade, backward_grade=backward_grade, rivals=dict(rivals or {}))
+    op = _traced(op, re.findall(r"\w+", outputs if isinstance(outputs, str) else " ".join(outputs)))
+    _try_budget(op)
+    OWN_OPS[op.name.lower()] = op
+    return op
+
+
+def _declared(name: str, formula: Formula, shape: Any, sizes: Mapping[str, int], described: dict[str, Any]) -> OwnOp:
+    """Return the op as far as its signature and its description tell."""
     inputs, options = _parameters(name, formula, described)
     first = described.get(inputs[0].name, ANY)
     patterns = {p.name: Pattern.parse(p.name, described.get(p.name, str(first).partition(":")[0])) for p in inputs}
     for pattern in patterns.values():
         parse_values(pattern.values or "constant(0)")
-    sizes = {axis.lower(): Option(0, kind=NonNegativeInt).parse(axis, n) for axis, n in (sizes or {}).items()}
+    sizes = {axis.lower(): Option(0, kind=NonNegativeInt).parse(axis, n) for axis, n in sizes.items()}
     others = _other_axes(name, patterns, sizes)
     for key in [*options, *others, *(p.name for p in inputs if p.default is None and not p.name.islower())]:
         if key in _RESERVED or key != key.lower() or (key in options and key in others):
             raise BadInput(f"{name}: rename {key!r}. check needs a lower-case name for it, and none of its own keys.")
-    op = OwnOp(
+    return OwnOp(
         name,
         formula,
         shape=default_shape(patterns[inputs[0].name], sizes) if shape is None else parse_shape(shape),
         input_names=tuple(patterns),
         options=options,
         sizes={axis: Option(sizes.get(axis, _DEFAULT_SIZE), kind=NonNegativeInt) for axis in others},
-        grade=grade,
-        backward_grade=backward_grade,
-        rivals=dict(rivals or {}),
         # Where inputs are added, an intermediate is small only if all of them are. Only then does an eps matter.
         hard_cases=[{"values": {"all": f"normal(0, {scale})"}} for scale in (1e-2, 1e-3, 1e-4) if len(inputs) > 1],
         may_sort=True,
         patterns=patterns,
         optional=frozenset(p.name for p in inputs[1:] if p.default is None),
     )
-    return op, re.findall(r"\w+", outputs if isinstance(outputs, str) else " ".join(outputs))
 
 
 def _checked_name(name: object) -> str:
@@ -125,7 +121,7 @@ def _parameters(
         raise BadInput(f"{name}: a built-in does not tell its parameters. Wrap it in a function of your own.") from None
     for key in described:
         if key not in parameters:
-            keywords = [*inspect.signature(_declared).parameters][1:-1]
+            keywords = [*inspect.signature(define_op).parameters][1:-1]
             raise unknown(f"parameter of {name}", key, [*parameters, *keywords])
     inputs, options, closed_by = [], {}, None
     for p in parameters.values():

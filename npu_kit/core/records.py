@@ -96,7 +96,7 @@ class Kind(Enum):
     """The kinds of `Incident`. The judge has a verdict for each."""
 
     DAMAGE = auto()  # the kernel wrote where it may not
-    RAISED = auto()
+    RAISED = auto()  # or its process died, or its file cannot be read
     DEVICE_LOST = auto()
     INTERNAL = auto()  # npu_kit's own code failed
     NOT_TESTED = auto()  # the numbers say nothing of the device, or the budget cannot judge them

@@ -24,6 +24,7 @@ from npu_kit.cases.case import Case
 from npu_kit.grids.child import START_SECONDS, Child, WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.workers import Done, Worker
+from npu_kit.ops.importing import migrated
 
 _LOG = logging.getLogger(__name__)
 _LOG.addHandler(logging.NullHandler())  # what nbclient would log becomes a result's cause
@@ -144,7 +145,7 @@ class NotebookWorker(Worker):
 
     def _attempt(self, child: Child, job: Job) -> tuple[Done, bool]:
         case, seconds = job.case(self.device), job.time_limit(self.settings.timeout)
-        template = nbformat.reads(self.settings.templates[job.keywords["op"]], as_version=4)
+        template = nbformat.reads(migrated(self.settings.templates[job.keywords["op"]]), as_version=4)
         executed, raised = [template], None
         try:
             self._step(child, "prepare", job, START_SECONDS)

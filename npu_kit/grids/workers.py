@@ -10,12 +10,14 @@ from typing import Any
 
 from npu_kit.backends import find_backend
 from npu_kit.cases.case import Case
+from npu_kit.core.records import Incident, Kind
 from npu_kit.errors import BadInput
 from npu_kit.grids.child import START_SECONDS, Child, WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.serving import Running
 from npu_kit.hunt.repeating import script_for_crash
-from npu_kit.judging.result import Result, Verdict
+from npu_kit.judging.judge import unjudged
+from npu_kit.judging.result import Verdict
 from npu_kit.runs.records import Record, record_of
 
 
@@ -47,7 +49,7 @@ class BadTaskArguments(Exception):
 
 def error_record(case: Case, environment: dict[str, Any], cause: str, seconds: float = 0) -> Record:
     """Return the record of a case that got no result, because its worker died, hung or raised."""
-    result = Result(case.keywords(brief=True), environment, Verdict.ERROR, cause, seconds=seconds)
+    result = unjudged(case.keywords(brief=True), environment, Incident(Kind.RAISED, cause), seconds)
     return record_of(result, script_for_crash)
 
 

@@ -16,6 +16,7 @@ from npu_kit.judging.loss import Loss
 from npu_kit.judging.notes import notes_on
 from npu_kit.judging.policy import Policy
 from npu_kit.judging.result import Result, Verdict
+from npu_kit.ops.op import Reference
 
 VERDICT_OF = {
     Kind.DAMAGE: Verdict.FAIL,
@@ -81,6 +82,12 @@ def judge_call(call: Call, observed: Observed, policy: Policy, origin: Origin) -
         seconds=time.perf_counter() - origin.started,
         **details,
     )
+
+
+def unjudged(case: dict[str, Any], environment: dict[str, Any], incident: Incident, seconds: float = 0) -> Result:
+    """Return the result of a call that left no tensors to judge, as when its process died."""
+    call, observed = Call(Reference(case["op"], lambda: ()), [], {}), Observed((), None, environment, None, [incident])
+    return judge_call(call, observed, Policy(), Origin(case, started=time.perf_counter() - seconds))
 
 
 def _findings(

@@ -11,11 +11,12 @@ from npu_kit.backends import find_backend
 from npu_kit.cases.calls import with_gradients
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import lower_keys
-from npu_kit.core.records import Call
+from npu_kit.core.records import Call, Incident
 from npu_kit.errors import NoBudgetRule, unknown
 from npu_kit.judging.checking import run_case
+from npu_kit.judging.judge import unjudged
 from npu_kit.judging.loss import Loss
-from npu_kit.judging.result import Result, Verdict
+from npu_kit.judging.result import Result
 from npu_kit.ops.importing import name_of
 from npu_kit.ops.op import Grade
 from npu_kit.ops.own.example import Example
@@ -87,7 +88,7 @@ def _verified(
         op = Example.of(reference, kernel, args, kwargs)
     except NoBudgetRule as error:
         named = {"op": name_of(reference), "dtype": "unknown", "shape": [], "kernel": name_of(kernel)}
-        result = Result(named, find_backend("cpu").environment(), Verdict.INCONCLUSIVE, str(error))
+        result = unjudged(named, find_backend("cpu").environment(), Incident.of_error(error))
     else:
         case, notes = case_of(op, kernel, keywords), _notes(op, kernel)
         call = with_gradients(Call(op, [x.detach().cpu() for x in op.arguments.tensors], {}), case)

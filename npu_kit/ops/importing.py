@@ -23,6 +23,11 @@ def as_one_process() -> Iterator[None]:
             os._exit(0)
 
 
+def migrated(stored: str) -> str:
+    """Return a grid's kernel name or a notebook with today's name for the zoo. The release 8a00d13 stored another."""
+    return stored.replace("npu_kit_zoo.", "npu_kit.zoo.")
+
+
 @as_one_process()
 def import_named(name: str) -> Any:
     """Import `module:name`, or raise `BadInput`. The working directory is searched first, as with `python -m`."""
@@ -31,7 +36,7 @@ def import_named(name: str) -> Any:
         sys.path.append(here)  # for what the module imports later
     sys.path.insert(0, here)
     try:
-        return pkgutil.resolve_name(name.strip())
+        return pkgutil.resolve_name(migrated(name.strip()))
     except (Exception, SystemExit) as error:  # importing runs the user's module, which may raise anything
         hint = " Leave out the .py, and write / as a dot." if re.search(r"\.py\b|/", name) else ""
         raise BadInput(f"Cannot import {name!r} as module:name.{hint} {type(error).__name__}: {error}") from error

@@ -16,10 +16,10 @@ from npu_kit.capture.live.session import parse_grade
 from npu_kit.capture.places import Place
 from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, load
-from npu_kit.core.records import UNKNOWN_DEVICE
+from npu_kit.core.records import UNKNOWN_DEVICE, Incident, Kind
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.checking import run_case
-from npu_kit.judging.result import Result, Verdict
+from npu_kit.judging.judge import unjudged
 from npu_kit.runs.folder import write_beside
 
 GRID = "grid.yml"
@@ -52,9 +52,8 @@ def judge_stored(
             try:
                 content = opened.get(file) or _open(file, root)
             except BadInput as error:
-                lost = Result(
-                    {"op": "unknown", "dtype": "unknown", "shape": []}, UNKNOWN_DEVICE, Verdict.ERROR, str(error)
-                )
+                nameless = {"op": "unknown", "dtype": "unknown", "shape": []}
+                lost = unjudged(nameless, UNKNOWN_DEVICE, Incident(Kind.RAISED, str(error)))
                 findings.add(Finding(Place(entry=file.relative_to(root).as_posix()), calls=1), lost)
                 continue
             if isinstance(content, Dump):

@@ -17,7 +17,8 @@ from npu_kit.capture.recorded import Recorded
 from npu_kit.cases.case import Case
 from npu_kit.core.records import Incident, Kind
 from npu_kit.dtypes import dtype_name
-from npu_kit.judging.result import Result, Verdict
+from npu_kit.judging.judge import unjudged
+from npu_kit.judging.result import Result
 from npu_kit.reading.reading import NotCovered, Reading, only_if
 
 _LIBRARIES = ("Functional", "Tensor", "Torch", "VF", "NPU", "Aten")
@@ -64,7 +65,7 @@ class DumpJudge:
         case: dict[str, Any] = {"op": name, "dtype": "unknown", "shape": []}
         if reading:
             case = {"op": reading.op, "dtype": dtype_name(reading.first.dtype), "shape": list(reading.first.shape)}
-        return Result(case, self._settings["environment"], Verdict.ERROR, cause)
+        return unjudged(case, self._settings["environment"], Incident(Kind.RAISED, cause))
 
     def _recorded(self, dump: Dump, entry: Entry, name: str) -> Recorded:
         arguments, keywords = _arguments(dump, entry, load=True)

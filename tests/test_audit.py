@@ -19,6 +19,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import LAYOUTS
 from npu_kit.hunt.cases import TIERS, Hunt
 from npu_kit.hunt.lengths import lengths_of
+from npu_kit.hunt.trials import Trials
 from npu_kit.ops import CATALOGUE
 from npu_kit.reproducers.script import reproducer
 from npu_kit.zoo import specimens
@@ -48,7 +49,7 @@ def audited(name):
 
 @cache
 def cases_of(op, **keywords):
-    return list(Hunt(Case.parse(op, **keywords), keywords, TIERS["quick"], ["out"], has_formats=True).cases())
+    return list(Hunt(Trials(Case.parse(op, **keywords), keywords), TIERS["quick"], ["out"], has_formats=True).cases())
 
 
 def run_script(script, tmp_path):

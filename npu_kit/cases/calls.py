@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_kit.cases.case import Case
-from npu_kit.cases.values import parse_values
+from npu_kit.cases.edits import edited, fitted
+from npu_kit.cases.values import EDITS, parse_values
 from npu_kit.core.records import Call, gradient_name, on_cpu
 from npu_kit.core.runner import run
 from npu_kit.dtypes import DTYPES, dtype_name
@@ -49,9 +50,14 @@ def given_call(op: str | Op, inputs: Any, options: dict[str, Any], grad_outputs:
 
 def drawn_call(case: Case) -> Call:
     """Draw a case's tensors. The same seed gives the same ones on every device, and each input has its own stream."""
+    return laid_out(with_gradients(drawn_arguments(case), case), case)
+
+
+def drawn_arguments(case: Case) -> Call:
+    """Draw a case's inputs and settle its options, without upstream gradients and layouts."""
     inputs = [None if spec.name in case.absent else _draw(case, spec) for spec in case.inputs]
-    call = with_gradients(Call(case.operator, inputs, case.options), case)
-    return laid_out(_with_unused(call, case) if case.unused_values else call, case)
+    call = edited(fitted(Call(case.operator, inputs, case.options), case), case)
+    return _with_unused(call, case) if case.unused_values else call
 
 
 def with_gradients(call: Call, case: Case) -> Call:
@@ -72,19 +78,19 @@ def laid_out(call: Call, case: Case) -> Call:
     if case.layout is None:
         return call
 
-    def fitted(name: str, role: str, x: Tensor | None) -> Tensor | None:
+    def held(name: str, role: str, x: Tensor | None) -> Tensor | None:
         layout = case.setting_for("layout", name, role)
         if x is not None and layout == "expanded" and x.dim():
             return x[:1].expand(x.shape).contiguous()
         return first if layout == "shared" and role != "grad" and call.could_share(x) else x
 
     first = call.inputs[0]
-    first = fitted(call.names[0], "data", first)
+    first = held(call.names[0], "data", first)
     upstream = zip(call.op.output_names, call.grad_outputs or (), strict=False)
     return replace(
         call,
-        inputs=[fitted(spec.name, spec.role, x) for spec, x in zip(case.inputs, call.inputs, strict=True)],
-        grad_outputs=[fitted(gradient_name(name), "grad", grad) for name, grad in upstream] or None,
+        inputs=[held(spec.name, spec.role, x) for spec, x in zip(case.inputs, call.inputs, strict=True)],
+        grad_outputs=[held(gradient_name(name), "grad", grad) for name, grad in upstream] or None,
     )
 
 
@@ -118,7 +124,9 @@ def _draw(case: Case, spec: Input, role: str | None = None) -> Tensor | None:
         return spec.derived[1](source).to(case.dtype_of(spec))
     random = np.random.Generator(np.random.SFC64([case.seed, zlib.crc32(spec.name.encode())]))
     dtype, values = case.dtype_of(spec), case.setting_for("values", spec.name, role or spec.role)
-    if spec.make and (values is None or spec.dtype):
+    values = None if values and parse_values(values).kind in EDITS else values
+    is_named = isinstance(case.values, dict) and spec.name.lower() in case.values
+    if spec.make and (values is None or (spec.dtype and not is_named)):
         if (made := spec.make(random)) is None:
             return None
         return made.to(dtype)

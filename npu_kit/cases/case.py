@@ -140,6 +140,7 @@ class Case(BaseModel):
 
     def _check_inputs(self) -> None:
         names = [name for spec in self.inputs for name in (spec.name.lower(), spec.role)] + ["all", "grad", "out"]
+        names += [name for name in self.options if self.holds(name)]
         for key in ("values", "format", "layout"):
             for name in setting if isinstance(setting := getattr(self, key), dict) else ():
                 if name not in names:
@@ -150,14 +151,18 @@ class Case(BaseModel):
         has_one = len(self.output_shapes) == 1
         self.operator.expect(has_one or self.form == "plain", f"form={self.form} needs an op with one output")
         self.check_names()
+        has_other = any(self.options[name] != option.default for name, option in self.operator.options.items())
+        self.operator.expect(
+            has_other or self.call_history != "other_options", "other_options needs an option to be set"
+        )
         for spec in (spec for spec in self.inputs if spec.name == self.overwritten):
             fits = self.output_shapes[0] == spec.shape and not spec.dtype and spec.name not in self.absent
             self.operator.expect(fits, f"its output cannot replace its input {spec.name}")
 
     def check_names(self) -> None:
-        """Raise `BadInput` if `reuses` or `form` names an input that the op lacks."""
+        """Raise `BadInput` if `reuses`, `form` or `backward` names an input that the op lacks."""
         names = [name.lower() for name in self.operator.names(self.options)]
-        for name in filter(None, (*self.reuses, self.form.partition(":")[2])):
+        for name in filter(None, (*self.reuses, *self.frozen, self.form.partition(":")[2])):
             if name not in names:
                 raise unknown(f"input of {self.operator.name}", name, names)
 
@@ -167,6 +172,11 @@ class Case(BaseModel):
         form, _, chosen = self.form.partition(":")
         names = self.operator.names(self.options)
         return next(name for name in names if chosen in ("", name.lower())) if form in ("inplace", "aliased") else None
+
+    @property
+    def frozen(self) -> list[str]:
+        """The inputs, in lower case, that require no gradient in this case."""
+        return [name for name in str(self.backward).partition(":")[2].split(",") if name]
 
     @property
     def has_backward(self) -> bool:
@@ -222,6 +232,10 @@ class Case(BaseModel):
 
     def setting(self, key: str) -> Any:
         return self.settings[key] if key in self.settings else getattr(self, key)
+
+    def holds(self, name: str) -> bool:
+        """Return whether `values` says that this argument stays as it usually is."""
+        return isinstance(self.values, dict) and self.values.get(name.lower()) == "usual()"
 
     def dtype_of(self, spec: Input) -> torch.dtype:
         own = self.weight_dtype if spec.role in ("weight", "bias") else None

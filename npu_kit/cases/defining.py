@@ -146,9 +146,12 @@ def _option(parameter: inspect.Parameter, others: Any) -> Option:
         raise BadInput(f"{parameter.name} has a default, so it is an option. List other values for it, as in [1, 2].")
     if get_origin(kind) is Literal:
         return Option(default, tuple(others or (word for word in get_args(kind) if word != default)), kind)
+    is_complete = others is not None
     if others is None:  # so that an audit sees whether a kernel reads the option at all
         others = [not default] if isinstance(default, bool) else [default / 2] if isinstance(default, float) else []
-    option = Option(default, kind=type(default) if isinstance(default, bool | float | str) else _PLAIN)
+    option = Option(
+        default, kind=type(default) if isinstance(default, bool | float | str) else _PLAIN, is_complete=is_complete
+    )
     return replace(option, others=tuple(option.parse(parameter.name, other) for other in others if other != default))
 
 

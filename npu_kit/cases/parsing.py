@@ -17,7 +17,10 @@ from npu_kit.ops.op import Shape
 FORMATS = {"nchw": 0, "nd": 2, "nc1hwc0": 3, "fractal_z": 4, "fractal_nz": 29}
 PLAIN_FORMATS = (0, 2)  # the same row-major memory
 LAYOUTS = ("contiguous", "transposed", "chunked", "stepped", "offset", "expanded")
-HISTORIES = ("other_inputs", "same_memory", "interleaved")
+HISTORIES = (
+    *("other_inputs", "same_memory", "interleaved", "other_strides", "fewer_rows", "other_options"),
+    *("later_call", "second_backward"),
+)
 FORMS = ("plain", "inplace", "out", "aliased")
 MAX_RANK = 16
 _SWITCH = TypeAdapter(bool)
@@ -56,10 +59,13 @@ def parse_form(value: Any) -> str:
 
 
 def parse_backward(value: Any) -> bool | str:
+    """Parse `backward`. `frozen:` names inputs that require no gradient, as in frozen:x,bias."""
+    if str(word := as_word(value)).startswith("frozen:"):
+        return word.replace(" ", "")
     try:
-        return word if (word := as_word(value)) in ("required", "all") else _SWITCH.validate_python(word)
+        return word if word in ("required", "all") else _SWITCH.validate_python(word)
     except ValidationError:
-        raise unknown("backward", value, ("true", "false", "required", "all")) from None
+        raise unknown("backward", value, ("true", "false", "required", "all", "frozen:NAME")) from None
 
 
 def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,6 +58,16 @@ _KINDS: dict[str, tuple[str, Callable[..., np.ndarray | torch.Tensor]]] = {
     "cycle": ("...", lambda span, *values: np.array(values)[span.positions() % len(values)]),
     "choice": ("...", lambda span, *values: span.random.choice(values, span.count)),
 }
+# These change what the input would hold without them. name -> its arguments
+EDITS = {
+    "usual": "",
+    "planted": "value, share",
+    "repeated": "",
+    "spread": "",
+    "flipped": "",
+    "shifted": "by",
+    "peaked": "by",
+}
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,8 @@ class Values:
 
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
         """Return a tensor drawn from this distribution. Its values do not depend on the number of threads."""
+        if self.kind in EDITS:
+            raise BadInput(f"{self} changes an input's own values, so it cannot stand here.")
         flat = torch.empty(math.prod(shape), dtype=dtype)
 
         def fill(stretch: tuple[int, np.random.Generator]) -> None:
@@ -103,16 +115,18 @@ def parse_values(text: str) -> Values:
     if not match:
         raise BadInput(f"Cannot read the values {text!r}. Write them as uniform(-1, 1) or normal(0, 3).")
     kind = match[1]
-    if kind not in _KINDS:
-        raise unknown("distribution", kind, _KINDS)
+    if kind not in (*_KINDS, *EDITS):
+        raise unknown("distribution", kind, [*_KINDS, *EDITS])
     try:
         arguments, planted = (tuple(map(float, part.split(","))) if part else () for part in match.groups()[1:])
     except ValueError:
         raise BadInput(f"The values {text!r} hold something that is not a number.") from None
-    signature = _KINDS[kind][0]
-    if not arguments or (signature != "..." and len(arguments) != signature.count(",") + 1):
+    signature = EDITS[kind] if kind in EDITS else _KINDS[kind][0]
+    if len(arguments) != ((len(arguments) or 1) if signature == "..." else len(signature.split())) or (
+        planted and kind in EDITS
+    ):
         raise BadInput(f"The values {text!r} should be written {kind}({signature}).")
-    if "," in signature and not all(map(math.isfinite, arguments)):
+    if signature not in ("...", "value") and not all(map(math.isfinite, arguments[kind == "planted" :])):
         raise BadInput(f"The values {text!r} need finite arguments. Add NaN or Inf as in: normal(0, 1) with (nan).")
     if signature == "low, high" and arguments[0] > arguments[1]:
         raise BadInput(f"The values {text!r} have their low end above their high end.")

@@ -1,5 +1,6 @@
 """`npu-kit audit` and `npu-kit sweep`."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -44,6 +45,16 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
     if "op" in keywords:
         raise BadInput("The op is the command's argument, so --set cannot name it.")
     return keywords
+
+
+def _also(texts: list[str] | None) -> dict[str, list[str]]:
+    """Return the values of each argument that `--also` names. A comma within brackets belongs to one value."""
+    found: dict[str, list[str]] = {}
+    for name, _, values in (text.partition("=") for text in texts or ()):
+        if not (listed := re.findall(r"(?:\([^()]*\)|[^,])+", values.strip("[] "))):
+            raise BadInput(f"Write --also as argument=values, as in target=-100,-1, not {name!r}.")
+        found.setdefault(name.strip(), []).extend(value.strip() for value in listed)
+    return found
 
 
 def _job(op: str, keywords: dict[str, Any], task: Callable[[Case], Record]) -> Job:
@@ -126,6 +137,9 @@ def audit(
     variant: Annotated[str | None, Option(help="Which of the device's kernels: torch, fused or its name.")] = None,
     deep: Annotated[bool, Option("--deep", help="Many more sizes and mixtures, and longer sequences.")] = False,
     seed: int = 0,
+    keep: Annotated[list[str] | None, Option(help="An argument to hold fixed. May be repeated.")] = None,
+    also: Annotated[list[str] | None, Option(help="More values to try, as target=-100,-1. May be repeated.")] = None,
+    family: Annotated[list[str] | None, Option(help="Try only this family of cases. May be repeated.")] = None,
     settings: Settings = None,
     out: Out = None,
     strict: Strict = False,
@@ -138,8 +152,10 @@ def audit(
     shared = _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed)
     tier = "deep" if deep else "quick"
     planned = [(op, {"dtype": name, **shared}) for op in ops or CATALOGUE for name in dtype or DTYPES]
-    jobs = [_job(op, keywords, partial(audited, keywords | {"tier": tier})) for op, keywords in planned]
-    _hunt(f"{tier} audit", jobs, out, workers, JobSettings(timeout, strict))
+    kept = [name.strip() for names in keep or () for name in names.split(",")]
+    how = {"tier": tier, "keep": kept, "also": _also(also), "families": family or None}
+    jobs = [_job(op, keywords, partial(audited, keywords | how)) for op, keywords in planned]
+    _hunt(f"{'partial' if family else tier} audit", jobs, out, workers, JobSettings(timeout, strict))
 
 
 @leaving_no_process()

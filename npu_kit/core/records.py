@@ -19,7 +19,8 @@ from npu_kit.errors import BadInput, DeviceLost, InternalError, NoBudgetRule, No
 from npu_kit.ops.op import Formula, Reference, Shape
 
 UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
-_NO_SUCH_DTYPE = re.compile('"\\w+" not implemented for \'')  # older releases of torch raise it as a RuntimeError
+# torch refuses with a RuntimeError: older releases a dtype, and compiled code a second backward pass.
+_REFUSAL = re.compile('"\\w+" not implemented for \'|This backward function was compiled with non-empty donated')
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +111,7 @@ class Incident:
 
     kind: Kind
     words: str
+    error: type = BaseException  # the class of what the kernel raised
 
     @classmethod
     def of_error(cls, error: BaseException) -> Incident:
@@ -119,9 +121,9 @@ class Incident:
         ours: dict[type, Kind] = {InternalError: Kind.INTERNAL, DeviceLost: Kind.DEVICE_LOST, NoRoom: Kind.NO_ROOM}
         if type(error) in ours or isinstance(error, NotImplementedError):
             return cls(ours.get(type(error), Kind.REFUSED), str(error) or "The kernel raised NotImplementedError.")
-        kind = Kind.REFUSED if _NO_SUCH_DTYPE.match(str(error)) else Kind.RAISED
+        kind = Kind.REFUSED if _REFUSAL.match(str(error)) else Kind.RAISED
         kind = Kind.NO_ROOM if isinstance(error, torch.OutOfMemoryError | MemoryError) else kind
-        return cls(kind, f"The kernel raised {type(error).__name__}: {error}")
+        return cls(kind, f"The kernel raised {type(error).__name__}: {error}", type(error))
 
     @classmethod
     def of_fallbacks(cls, ops: Iterable[str]) -> Incident:

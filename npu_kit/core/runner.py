@@ -60,41 +60,80 @@ class Writable(torch.autograd.Function):
 
 
 def run_with_history(
-    history: str | None, kernel: Kernel, inputs: Sequence[Any], upstream: Upstream | None = None, **options: Any
+    history: str | None,
+    kernel: Kernel,
+    inputs: Sequence[Any],
+    upstream: Upstream | None = None,
+    earlier: Kernel | None = None,
+    fixed: Collection[int] = (),
+    **options: Any,
 ) -> Results:
-    """Call `run`, with another call of the kernel before it or between its two passes."""
+    """Call `run`, with another call of the kernel before it, after it or between its two passes.
+
+    `earlier` is the kernel with other options. The inputs at the positions `fixed` have the same values in both calls.
+    """
 
     def other_call() -> None:
-        run(kernel, other_values(inputs), upstream and (lambda y: other_values(upstream(y) or ())), **options)
+        run(kernel, other_values(inputs, fixed), upstream and (lambda y: other_values(upstream(y) or ())), **options)
 
-    def interleaved(outputs: list[Any]) -> Any:
-        other_call()
-        return upstream and upstream(outputs)
+    def between(outputs: list[Any]) -> Any:
+        if history == "interleaved":
+            other_call()
+        grads = upstream and upstream(outputs)
+        pairs = zip(outputs, other_values(grads or ()), strict=False) if history == "second_backward" else ()
+        if seeded := [(y, g.to(y.dtype)) for y, g in pairs if g is not None and y.requires_grad]:
+            leaves = [x for x in inputs if x is not None and x.requires_grad]
+            torch.autograd.grad([y for y, _ in seeded], leaves, [g for _, g in seeded], True, allow_unused=True)
+        return grads
 
     def in_same_memory(*arguments: Any) -> Any:
         values = [x if x is None else x.detach().to("cpu", copy=True) for x in arguments]
         with torch.no_grad():
-            refill(arguments, other_values(values))
-            kernel(*arguments)
-            refill(arguments, values)
+            if history == "same_memory":
+                refill(arguments, other_values(values, fixed))
+                kernel(*arguments)
+            else:
+                try:  # noqa: SIM105  (a script imports only torch)
+                    earlier(*arguments) if earlier else kernel(*other_views(arguments, history, fixed))
+                except Exception:  # that call may be illegal, and is not the one under test
+                    pass
+            changed = [
+                x if x is not None and was_changed(x, old) else None for x, old in zip(arguments, values, strict=True)
+            ]
+            refill(arguments if history == "same_memory" else changed, values)
         return kernel(*arguments)
 
     if history == "other_inputs":
         other_call()
-    between = interleaved if upstream and history == "interleaved" else upstream
-    return run(in_same_memory if history == "same_memory" else kernel, inputs, between, **options)
+    is_shared = history in ("same_memory", "other_strides", "fewer_rows", "other_options")
+    results = run(in_same_memory if is_shared else kernel, inputs, upstream and between, **options)
+    if history == "later_call":
+        other_call()
+    return results
 
 
-def other_values(tensors: Sequence[Any]) -> list[Any]:
+def other_values(tensors: Sequence[Any], fixed: Collection[int] = ()) -> list[Any]:
     """Return new tensors of the same shapes. Their values are as legal as these, and as far from overflow."""
 
-    def other(x: Any) -> Any:
+    def other(at: int, x: Any) -> Any:
         values = x.detach().to("cpu", copy=True)
-        if x.is_floating_point():
+        if x.is_floating_point() and at not in fixed:
             values = (values.float().flip(list(range(x.dim()))) * 0.75).to(x.dtype)
         return values.to(x.device).requires_grad_(x.requires_grad)
 
-    return [x if x is None else other(x) for x in tensors]
+    return [x if x is None else other(at, x) for at, x in enumerate(tensors)]
+
+
+def other_views(tensors: Sequence[Any], history: str | None, fixed: Collection[int]) -> list[Any]:
+    """Return views that start at the same addresses: of half the rows, or with the strides in reverse order."""
+
+    def other(x: Any) -> Any:
+        if history == "fewer_rows":
+            return x[: len(x) // 2] if x.shape[:1] == tensors[0].shape[:1] else x
+        strides = [x.shape[:axis].numel() * (x.dim() > 1) for axis in range(x.dim())]
+        return x.as_strided(x.shape, strides) if x.is_floating_point() and x.is_contiguous() else x
+
+    return [x if x is None or not x.dim() or at in fixed else other(x) for at, x in enumerate(tensors)]
 
 
 def refill(tensors: Sequence[Any], values: Sequence[Any]) -> None:

@@ -17,6 +17,7 @@ from npu_kit.core.records import Call, Incident, Kind, Observed, gradient_name, 
 from npu_kit.core.runner import run_with_history
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.placing import PREFILL, Placed
+from npu_kit.devices.same_code import noting_calls_of
 from npu_kit.dtypes import bits_of, same_bits
 from npu_kit.errors import BadInput, Unsupported, own_code
 from npu_kit.ops.importing import as_one_process, import_named
@@ -89,7 +90,11 @@ class Launch:
     def trained(self) -> list[int]:
         """The positions of the inputs that require a gradient."""
         floats = (at for at, x in enumerate(self.call.inputs) if x is not None and x.is_floating_point())
-        return [at for at in floats if self.call.names[at] not in self.call.op.frozen]
+        return [
+            at
+            for at in floats
+            if (name := self.call.names[at]) not in self.call.op.frozen and name.lower() not in self.case.frozen
+        ]
 
     @property
     def target(self) -> int | None:
@@ -107,11 +112,20 @@ class Launch:
     def options(self) -> dict[str, Any]:
         """The keywords of the runner."""
         constants = () if self.case.backward == "all" else self.call.op.constants
+        fixed = [at for at, name in enumerate(self.call.names) if self.case.holds(name)]
         return {
             "autocast": self.autocast,
             "writable": self.case.kernel is not None or bool(self.written),
             "optional": [at for at, name in enumerate(self.call.names) if name in constants],
-        }
+        } | ({"fixed": fixed} if fixed and self.case.call_history else {})
+
+    @property
+    def earlier(self) -> "Launch | None":
+        """The launch that comes first under `other_options`: the same call, with the options at their defaults."""
+        if self.case.call_history != "other_options":
+            return None
+        usual = {name: o.default for name, o in self.call.op.options.items() if self.case.options[name] != o.default}
+        return Launch(self.case, replace(self.call, options=self.call.options | usual), self.backend)
 
     def arguments(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return what the kernel is called with."""
@@ -197,10 +211,12 @@ class Launch:
 
         operands, trained = [place(*operand) for operand in self.operands], self.trained if backward else []
         operands = [x.detach().requires_grad_() if at in trained else x for at, x in enumerate(operands)]
+        reference = self.case.kernel and getattr(call.op, "reference", call.op.formula)
         try:
-            outputs, grads = run_with_history(
-                history, self, operands, upstream if backward else None, **self.options | changes
-            )
+            with noting_calls_of(reference, notes):
+                outputs, grads = run_with_history(
+                    history, self, operands, upstream if backward else None, self.earlier, **self.options | changes
+                )
         except RuntimeError as error:
             if has_returned or not (backward and _LEAVES_AUTOGRAD.match(str(error))):
                 raise

@@ -26,8 +26,9 @@ def audited(keywords: dict[str, Any], case: Case) -> Record:
     alike = (result for result in found.results if result.verdict is found.verdict)
     shown = found.smallest or next(alike, found.results[0])
     judged = f"Judged {len(found.results) - len(found.unjudged)} of {len(found.results)} cases."
-    notes = [f"{judged} The figures are those of {shown.title}.", *found.left_out, *found.notes]
-    return _record(found, shown, notes, found.reproducer) | {"line": shown.as_python()}
+    unvaried = [f"Never varied: {', '.join(found.unvaried)}."] * bool(found.unvaried)
+    notes = [f"{judged} The figures are those of {shown.title}.", *unvaried, *found.left_out, *found.notes]
+    return _record(found, shown, notes, found.reproducer) | {"line": shown.as_python(), "unvaried": found.unvaried}
 
 
 def swept(keywords: dict[str, Any], cores: int, case: Case) -> Record:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,17 @@ import torch
 
 from npu_kit.cases.case import Case
 from npu_kit.cases.layouts import is_plain
-from npu_kit.cases.parsing import FORMATS, HISTORIES, LAYOUTS
+from npu_kit.cases.parsing import FORMATS, LAYOUTS
 from npu_kit.dtypes import DTYPES
+from npu_kit.errors import unknown
+from npu_kit.hunt.arguments import Change, Variations, changed
 from npu_kit.hunt.lengths import Length, elements_of, if_legal, lengths_of, name_of_length, resized, steps_of, thinned
+from npu_kit.hunt.trials import Trials, with_values
+from npu_kit.ops.own.op import OwnOp
+from npu_kit.ops.own.parameters import ABSENT
 
 Cases = Iterator[Case | None]  # None where a case would be illegal
+SWEEP = "every 16-bit input"  # the last family
 LONG_AXIS = 70001  # past a 16-bit index, and past float16's largest value
 WIDE = 4099  # a real model's width, and a little more: kernels take another path beyond 4,096
 
@@ -29,6 +35,7 @@ class Tier:
     elements: int  # in a case, unless no legal one is that small
     steps: int  # of the long sequence
     mixtures: int
+    primitives: int  # that an example's reference may run, if it loops over its integers
 
 
 _AROUND_TILES = tuple(2**power + offset for power in range(3, 15) for offset in (-1, 0, 1))
@@ -38,36 +45,52 @@ TIERS = {
         2**18,
         300,
         24,
+        600,
     ),
-    "deep": Tier(tuple(sorted({*range(41), 96, 100, 192, 517, 768, 1000, 4099, *_AROUND_TILES})), 2**21, 1100, 600),
+    "deep": Tier(
+        tuple(sorted({*range(41), 96, 100, 192, 517, 768, 1000, 4099, *_AROUND_TILES})), 2**21, 1100, 600, 8000
+    ),
 }
 
 
 class Hunt:
     """The cases of one audit, in families. Each family aims at one way in which kernels go wrong."""
 
-    def __init__(self, case: Case, pinned: Iterable[str], tier: Tier, forms: Iterable[str], has_formats: bool) -> None:
-        """Plan the cases around `case`. The keys in `pinned` keep the values that they have in it."""
+    def __init__(
+        self, trials: Trials, tier: Tier, forms: Iterable[str], has_formats: bool, also: Mapping[str, Any] | None = None
+    ) -> None:
+        """Plan the cases around the first of the trials. `also` lists more values for some arguments."""
+        case = self.default = trials.default
         self.op, self.tier, self.forms, self.has_formats = case.operator, tier, list(forms), has_formats
-        self.default, self.pinned, self.info = case, set(pinned), torch.finfo(DTYPES[case.dtype])
+        self.trials, self.pinned, self.info = trials, trials.pinned, torch.finfo(DTYPES[case.dtype])
         self.random = random.Random(case.seed)
         self.time = self.op.time_axis(case.options) if self.op.time_axis else None
         # 15 rows, so that a kernel that sees only a flat tensor has a tail too.
         short = resized(case, 0, min((*case.shape, 15)[0], 15)) if self.time is None else resized(case, self.time, 3)
-        self.base = short or case
+        self.base = short if short and self._keeps_pinned(short) and trials.is_legal(short) else case
+        self.variations = Variations(self.base, trials, also or {})
         self.floats = [spec for spec in case.inputs if spec.dtype is None and spec.name not in case.absent]
         self.too_large: dict[str, list[int]] = {}  # by length
+        self._too_long: dict[Length, int] = {}  # from here on the reference loops too often
         self._thin = [thinned(self.base, to, followers=fixed) for fixed in (False, True) for to in (3, 2, 1)]
 
-    def cases(self) -> Iterator[tuple[str, Case]]:
-        """Yield each distinct legal case after the name of its family. Simple cases come first."""
+    def cases(self, only: Collection[str] | None = None) -> Iterator[tuple[str, Case]]:
+        """Yield each distinct case after the name of its family. Simple cases come first.
+
+        `only` names the families to try besides the ordinary values.
+        """
         families = {
             "ordinary values": iter(
                 [*[self.base, self.default][:: -1 if self.op.is_from_call else 1], if_legal(self.base, backward=False)]
             ),
             "options": self._options(),
+            "values from also=": self._changed("wanted"),
+            "numbers and flags": self._changed("numbers"),
+            "integers and masks": self._changed("integers"),
             "awkward sizes": self._sizes(),
             "value range": (self._with(values=values) for values in self._ranges()),
+            "other dtypes and thresholds": self._changed("floats"),
+            "values at an index": self._changed("peaks"),
             "zeros and kinks": self._kinks(),
             "constant and offset rows": (self._with(values=values) for values in self._rows()),
             "NaN, Inf and subnormals": self._specials(),
@@ -80,19 +103,44 @@ class Hunt:
             "hard values at real widths": self._wide_values(),
             "options at long lengths": self._long_options(),
             "NaN in masked places": self._masked(),
+            "two conditions at once": self._pairs(),
+            "backward passes": self._backward(),
             "calls in sequence": self._sequences(),
             "an axis past 65,536": (self._stretched(length, LONG_AXIS) for length in lengths_of(self.base)),
             "repeated calls": (if_legal(case, repeats=8) for case in (self.base, self._stretched(0, 1025))),
             "mixtures": (self._mixture() for _ in range(self.tier.mixtures)),
         }
+        for name in (name for name in only or () if name not in (*families, SWEEP)):
+            raise unknown("family", name, [*families, SWEEP])
         seen = set()
         for family, cases in families.items():
-            for case in filter(None, cases):
-                kept = all(case.setting(key) == self.default.setting(key) for key in self.pinned - {"seed"})
-                if kept and str(case) not in seen:
+            for case in (
+                filter(None, cases) if only is None or family in ("ordinary values", "values from also=", *only) else ()
+            ):
+                if self._keeps_pinned(case) and str(case) not in seen:
                     seen.add(str(case))
                     # A form that has no backward pass cannot be asked for one.
                     yield family, case if case.has_backward or "form" in self.pinned else case.changed(backward=False)
+
+    def _keeps_pinned(self, case: Case) -> bool:
+        """Return whether a case has the settings that the user gave. It may add a frozen input, or other integers."""
+        first, own = self.default, [spec.name.lower() for spec in case.inputs if spec.dtype]
+        values, given = with_values(case, {}), with_values(first, {})
+        is_same = {
+            "seed": True,
+            "backward": case.backward == first.backward or bool(case.frozen and first.backward),
+            "values": {name: text for name, text in values.items() if name in given or name not in own} == given,
+        }
+        return all(is_same[key] if key in is_same else case.setting(key) == first.setting(key) for key in self.pinned)
+
+    def _changed(self, kind: str) -> Cases:
+        yield from (changed(self.base, change) for change in getattr(self.variations, kind))
+
+    def _passed(self, changes: list[Change]) -> list[Change]:
+        """Return the changes that are legal, and that the kernel has neither refused nor failed so far."""
+        cases = [changed(self.base, change) for change in changes]
+        is_open = [str(case) not in self.trials.not_passed and self.trials.is_legal(case) for case in cases]
+        return list(itertools.compress(changes, is_open))
 
     def _with(self, **changes: Any) -> Case | None:
         return if_legal(self.base, **changes)
@@ -143,10 +191,31 @@ class Hunt:
             case = resized(thin, length, to) or resized(thin, length, 2 * to) or case
             if case and elements_of(case) <= self.tier.elements:
                 break
-        if case and (steps_of(case) > max_steps or elements_of(case) > 20 * self.tier.elements):
+        is_large = case and (steps_of(case) > max_steps or elements_of(case) > 20 * self.tier.elements)
+        if case and not (is_large := is_large or to >= self._too_long.get(length, math.inf)):
+            count = len(self.trials.too_long)
+            case = case if self.trials.is_legal(case) else self._with_room(case, length)
+            if is_large := not case and len(self.trials.too_long) > count:
+                self._too_long[length] = to
+        if is_large:
             self.too_large.setdefault(name_of_length(self.base, length), []).append(to)
-            return None
-        return case
+        return None if is_large else case
+
+    def _with_room(self, case: Case, length: Length) -> Case | None:
+        """Return a legal case in which one length is as in this illegal one, or None if none is found.
+
+        Another length may have to stay as it was, or to grow too, as a cache must for more distinct slots.
+        """
+        to, others = (
+            lengths_of(case)[length] or 0,
+            {own: n for own, n in lengths_of(self.base).items() if own != length},
+        )
+        roomy = itertools.chain(
+            (resized(case, other, n) for other, n in others.items() if n),
+            [resized(self.base, length, to)],
+            (resized(case, other, n) for n in (2 * to, to + 1, to - 1) for other in others if n > 0),
+        )
+        return next((c for c in roomy if c and elements_of(c) <= self.tier.elements and self.trials.is_legal(c)), None)
 
     def _sizes(self) -> Cases:
         for n, length in itertools.product(self.tier.lengths, lengths_of(self.base)):
@@ -292,8 +361,60 @@ class Hunt:
 
     def _sequences(self) -> Cases:
         large = [self._stretched(0, 1100), *(self._stretched(length, WIDE) for length in self._long_lengths()[-1:])]
-        for case, history in itertools.product([self.base, *large], HISTORIES):
+        for case, history in itertools.product([self.base, *large], ("other_inputs", "same_memory", "interleaved")):
             yield if_legal(case, call_history=history) if history != "interleaved" or self.base.backward else None
+        for case, backward in itertools.product([self.base, large[-1]], (False, self.base.backward)):
+            yield if_legal(case, call_history="later_call", backward=backward)
+        yield self._with(call_history="other_strides")
+        if (rows := (*self.base.shape, 0)[0]) > 1 and len(self.floats) == len(self.base.inputs):
+            half = _shapes(resized(self.base, 0, rows // 2))
+            is_view = half == [(rows // 2, *s[1:]) if s[:1] == (rows,) else s for s in _shapes(self.base)]
+            yield self._with(call_history="fewer_rows") if is_view else None
+        changes = self._passed([*({name: value} for name, value in self._settings), *self.variations.numbers])
+        for change in {tuple(change): change for change in changes if ABSENT not in change.values()}.values():
+            yield after_other_options(changed(self.base, change))
+
+    def _backward(self) -> Cases:
+        """Yield a second pass over one graph, and each input frozen in turn, and trained alone."""
+        names = [s.name for s in self.base.inputs if (s.dtype or torch.float32).is_floating_point]
+        names = [name for name in names if name not in (*self.op.frozen, *self.base.absent)]
+        if self.base.backward and self.op.backward_grade:
+            yield None if self.base.reuses else self._with(call_history="second_backward")
+            for name in names[:7] if len(names) > 1 else ():
+                others = [other for other in names if other != name]
+                yield from (self._with(backward=f"frozen:{','.join(frozen)}") for frozen in ([name], others))
+
+    def _pairs(self) -> Cases:
+        """Yield cases with two conditions, each of which has passed alone. Of each kind a sample is tried."""
+        listed = [{name: value} for name, value in self._settings if name in self.op.options or name == "absent"]
+        numbers, integers = (
+            self._passed(self.variations.wanted + self.variations.numbers),
+            self._passed(self.variations.integers),
+        )
+        options, lengths = self._passed(listed) + numbers, lengths_of(self.base)
+        zeros = [
+            change for change in options if any(isinstance(v, bool) or v in (0, 1, ABSENT) for v in change.values())
+        ]
+        single = [resized(self.base, length, 1) for length, n in lengths.items() if n != 1]
+        long = [self._stretched(length, 300) for length in self._long_lengths()[-2:] if numbers or integers]
+        sizes = [{"values": f"normal(0, {scale})"} for scale in (30, 0.01)]
+        masked = [{"unused_values": "constant(nan)", "backward": False}]
+        base, made_up = [self.base], numbers + integers
+        kinds: list[tuple[int, Sequence[Any], Sequence[Change], Sequence[Change]]] = [
+            (2, base, [{}, *zeros], self.variations.unused),
+            (6, single, [{}, *options], [{}]),
+            (2, single, integers, [{}]),
+            (1, base, integers, masked),
+            (3, base, made_up, options + integers),
+            (2, base, sizes, numbers),
+            (1, long, made_up, [{}]),
+        ]
+        for weight, *parts in kinds:
+            pairs = [pair for pair in itertools.product(*parts) if not _arguments(pair[1]) & _arguments(pair[2])]
+            random.Random(self.base.seed).shuffle(pairs)
+            count = weight * self.tier.mixtures // (3 if self.op.is_from_call or isinstance(self.op, OwnOp) else 8)
+            cases = (changed(*pair) for pair in pairs[: 4 * count])
+            yield from itertools.islice(filter(self.trials.is_legal, cases), count)
 
     def _mixture(self) -> Case | None:
         """Return a random case with awkward sizes on two axes at once, and any options, values and layout."""
@@ -308,3 +429,21 @@ class Hunt:
         drawn = pick([None, None, "normal(0, 0.05)", "uniform(-10, 10)", "uniform(0, 2)", "integers(-2, 2)"])
         layout = pick([None, None, None, *LAYOUTS[1:-1]])
         return if_legal(case, values=drawn, layout=layout, seed=self.random.randrange(1000))
+
+
+def after_other_options(case: Case | None) -> Case | None:
+    """Return the case after a call with the op's usual options, or None unless that call can have the same tensors."""
+    usual = case and if_legal(case, **dict.fromkeys(case.options))
+    is_alike = (
+        case and not case.call_history and _shapes(usual) == _shapes(case) and ABSENT not in case.options.values()
+    )
+    return if_legal(case, call_history="other_options") if is_alike else None
+
+
+def _shapes(case: Case | None) -> list[tuple[int, ...]]:
+    return [spec.shape for spec in case.inputs] if case else []
+
+
+def _arguments(change: Change) -> set[str]:
+    """Return the keys and the inputs that a change sets."""
+    return {name.lower() for key, value in change.items() for name in (value if isinstance(value, dict) else [key])}

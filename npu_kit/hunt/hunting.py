@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,18 +14,20 @@ from npu_kit.cases.parsing import lower_keys
 from npu_kit.core.records import Call
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported, unknown
-from npu_kit.hunt.cases import TIERS, Hunt
-from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose, tried
+from npu_kit.hunt.arguments import changed
+from npu_kit.hunt.cases import SWEEP, TIERS, Hunt
+from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose
 from npu_kit.hunt.lengths import if_legal
 from npu_kit.hunt.sweeping import arity_of, subject_of
+from npu_kit.hunt.trials import Trials
 from npu_kit.judging.notes import notes_on
 from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, overall_verdict, seen
 from npu_kit.judging.verifying import case_of
 from npu_kit.ops import Op
+from npu_kit.ops.op import Grade
 from npu_kit.ops.own.example import Example
 
 _NOTES = 8  # of those that single cases have
-_SWEEP = "every 16-bit input"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,6 +42,7 @@ class Audit(Outcome):
     smallest: Result | None = None  # the simplest case that still fails
     reproducer: str | None = None  # a script for it
     seconds: float = 0.0
+    unvaried: list[str] = field(default_factory=list)  # the arguments that had one value in all the judged cases
 
     @property
     def results(self) -> list[Result]:
@@ -85,19 +88,54 @@ class Audit(Outcome):
         for family, results in self.families.items():
             counts = Counter(result.verdict for result in results)
             lines.append(f"  {family}: {', '.join(f'{counts[v]} {v}' for v in WORST_FIRST if v in counts)}")
+        lines += [f"never varied: {', '.join(self.unvaried)}"] * bool(self.unvaried)
         return "\n".join([*lines, *self.left_out, *(f"note: {note}" for note in self.notes)])
 
 
 def audit(
-    op: str | Op | Callable[..., Any], *, tier: str = "quick", args: Any = None, kwargs: Any = None, **keywords: Any
+    op: str | Op | Callable[..., Any],
+    *,
+    args: Any = None,
+    kwargs: Any = None,
+    keep: str | Iterable[str] | None = None,
+    also: Mapping[str, Any] | None = None,
+    tier: str = "quick",
+    families: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    shape: Any = None,
+    values: Any = None,
+    seed: int | None = None,
+    device: Any = None,
+    kernel: Any = None,
+    variant: str | None = None,
+    backward: bool | str | None = None,
+    form: str | None = None,
+    format: Any = None,
+    layout: Any = None,
+    absent: str | Sequence[str] | None = None,
+    weight_dtype: Any = None,
+    repeats: int | None = None,
+    call_history: str | None = None,
+    unused_values: str | None = None,
+    reuses: str | Sequence[str] | None = None,
+    allow: Any = None,
+    require: Grade | None = None,
+    hf32: bool | None = None,
+    prec: float | None = None,
+    prec16: float | None = None,
+    **options: Any,
 ) -> Audit:
     """Hunt for faults in a kernel, forward and backward, and shrink the first one found.
 
     `op` is an op; or a reference as for `verify`, whose `args` and `kwargs` are the example that the hunt varies.
-    The keywords are those of `check`. Any that the audit would vary, such as an option, keeps the value given.
-    `tier` is "quick" or "deep". The same seed gives the same cases.
+    `keep` names arguments to hold fixed, and `also` lists more values to try, as in {"target": [-100]}. `tier` is
+    "quick" or "deep". `families` limits the hunt to some of its families of cases.
+
+    The keywords from `dtype` on are those of `check`. Any that the audit would vary, such as an option, keeps the
+    value given. The same seed gives the same cases.
     """
-    started, keywords = time.perf_counter(), lower_keys(keywords)
+    keywords = lower_keys(Case.keywords_among(locals()) | options)
+    started, only = time.perf_counter(), None if families is None else _listed(families)
     if isinstance(op, str | Op) == (args is not None or kwargs is not None):
         raise BadInput("An audit takes an op; or else a reference, with args= as an example of a call.")
     if isinstance(op, str | Op):
@@ -106,32 +144,46 @@ def audit(
         case = case_of(Example.of(op, keywords.get("kernel"), args or (), kwargs), keywords.get("kernel"), keywords)
     if str(tier).lower() not in TIERS:
         raise unknown("tier", tier, TIERS)
+    if not isinstance(also or {}, Mapping):
+        raise BadInput('Give also= as a dict from arguments to their values, as in {"target": [-100]}.')
     pinned = {key for key, value in keywords.items() if value is not None} - {"op", "kernel", "device"}
-    backend = find_backend(case.device)
-    hunt = Hunt(case, pinned, TIERS[tier.lower()], _forms(case), backend.has_formats)
+    with torch_threads(1):  # small cases run many times slower when their threads have to share cores
+        trials = Trials(case, pinned, _listed(keep or ()), TIERS[tier.lower()].primitives)
+        hunt = Hunt(trials, TIERS[tier.lower()], _forms(case), find_backend(case.device).has_formats, also)
+        found = _hunted(hunt, only, f"{'partial' if only is not None else tier.lower()} audit")
+    return replace(found, notes=found.notes + _notes(found, hunt), seconds=time.perf_counter() - started)
+
+
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _hunted(hunt: Hunt, only: list[str] | None, title: str) -> Audit:
+    """Run the hunt's cases, and diagnose those that fail."""
     families: dict[str, list[Result]] = {}
     failed: list[Failure] = []
-    with torch_threads(1):  # small cases run many times slower when their threads have to share cores
-        for family, trial in _trials(hunt):
-            # No kernel has to take two dtypes, and most refuse by raising.
-            if (result := tried(trial, may_refuse=bool(trial.weight_dtype) and "weight_dtype" not in pinned)) is None:
-                continue
-            families.setdefault(family, []).append(result.without_tensors())
-            if result.verdict in (Verdict.FAIL, Verdict.ERROR):
-                failed.append(Failure(family, trial, result))
-            if result.lost_device:
-                break
-        is_cut_short = bool(failed) and failed[-1].result.lost_device  # then nothing can be shrunk
-        verdict, cause = (Verdict.ERROR, None) if is_cut_short else _verdict(families)
-        leads = [failure for failure in failed if failure.result.verdict is verdict]
-        findings = [as_it_is(failed[-1])] if is_cut_short else list(diagnose(leads, families, pinned))
-    found = Audit(f"{tier.lower()} audit of {subject_of(families['ordinary values'][0])}", verdict, cause, families)
+    counted: list[Result] = []  # a refusal of new arguments says nothing for the kernel, and nothing against it
+    for family, case in _trials(hunt, only):
+        if (result := hunt.trials.run(case)) is None:
+            continue
+        families.setdefault(family, []).append(result.without_tensors())
+        counted += families[family][-1:] * (result.verdict is not Verdict.UNSUPPORTED or not hunt.trials.refusals(case))
+        if result.verdict in (Verdict.FAIL, Verdict.ERROR):
+            failed.append(Failure(family, case, result))
+        if result.lost_device:
+            break
+    is_cut_short = bool(failed) and failed[-1].result.lost_device  # then nothing can be shrunk
+    verdict, cause = (Verdict.ERROR, None) if is_cut_short else _verdict(counted, families["ordinary values"])
+    found = Audit(f"{title} of {subject_of(counted[0])}", verdict, cause, families, unvaried=hunt.trials.unvaried)
+    leads = [failure for failure in failed if failure.result.verdict is verdict]
+    findings = [as_it_is(failed[-1])] if is_cut_short else list(diagnose(leads, families, hunt.trials))
     notes = [f"The audit ended at its case {len(found.results)}. The others were not tried."] * is_cut_short
+    notes += [f"Only these families were tried: {', '.join(families)}."] * (only is not None)
     if findings:
         first, *others = findings
         found = replace(found, cause=first.cause, smallest=first.smallest, reproducer=first.reproducer)
         notes += [*first.hints, *(f"Another fault: {f.cause} See {f.smallest.as_python()}" for f in others)]
-    return replace(found, notes=notes + _notes(found, hunt), seconds=time.perf_counter() - started)
+    return replace(found, notes=notes)
 
 
 def _forms(case: Case) -> list[str]:
@@ -144,12 +196,13 @@ def _forms(case: Case) -> list[str]:
     return ["out", "aliased"] * ("out" in parameters) + ["inplace"] * ("inplace" in parameters)
 
 
-def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
+def _trials(hunt: Hunt, only: list[str] | None) -> Iterator[tuple[str, Case]]:
     """Yield the hunt's cases with their families, and then a sweep if the op has one 16-bit input."""
-    yield from hunt.cases()
+    yield from hunt.cases(only)
     case = hunt.default
     if (
         case.dtype != "float32"
+        and (only is None or SWEEP in only)
         and not case.operator.is_from_call
         and arity_of(case) == 1
         and not hunt.pinned & {"shape", "values"}
@@ -157,13 +210,12 @@ def _trials(hunt: Hunt) -> Iterator[tuple[str, Case]]:
         options = [(name, other) for name, option in case.operator.options.items() for other in option.others]
         for changes in [{}, *({name: other} for name, other in options if name not in hunt.pinned)]:
             if swept := if_legal(case, shape=2**16, values="patterns(0, 1)", **changes):
-                yield _SWEEP, swept
+                yield SWEEP, swept
 
 
-def _verdict(families: dict[str, list[Result]]) -> tuple[Verdict, str | None]:
+def _verdict(results: list[Result], ordinary: list[Result]) -> tuple[Verdict, str | None]:
     """Return the audit's verdict, and the cause of the first case that has it."""
-    results = [result for results in families.values() for result in results]
-    verdict, ordinary = overall_verdict(result.verdict for result in results), families["ordinary values"]
+    verdict = overall_verdict(result.verdict for result in results)
     if verdict.passed and any(result.verdict is Verdict.INCONCLUSIVE for result in ordinary[:2]):
         return Verdict.INCONCLUSIVE, next(result.cause for result in ordinary if not result.passed)
     cause = next((result.cause for result in results if result.verdict is verdict), None)
@@ -183,6 +235,10 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     ]
     notes += [f"Not tried, since too large: {name} of {min(ns)} and more." for name, ns in hunt.too_large.items()]
     notes += ["Not tried: out= and in-place forms, since the kernel has no such parameter."] * (not hunt.forms)
+    refused = [change for change in hunt.variations.wanted if not hunt.trials.is_legal(changed(hunt.base, change))]
+    notes += [f"Not tried, since the reference refuses it: {change} from also=." for change in refused]
+    if names := hunt.trials.never_passed:
+        notes.append(f"Not tried: {', '.join(names)}, which the example does not pass.")
     general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures, r.verdict))
     notes += [note for note, _ in general.most_common(_NOTES)]
     if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):

@@ -28,18 +28,20 @@ def _repeating(call: Call, result: Result) -> Call:
     shape = result.figures[worst["tensor"]].shape if worst else ()
     at = int(np.ravel_multi_index(worst["index"], shape)) if worst and shape else 0
 
+    # Offsets, lengths and slots have rules of their own.
+    keeps_integers = call.op.arithmetic.sees_dtypes
+
     def repeating(x: Tensor | None) -> Tensor | None:
-        if x is None or x.numel() <= 2 * PERIOD:
+        if x is None or x.numel() <= 2 * PERIOD or (keeps_integers and not x.is_floating_point()):
             return x
         start = min(at if x.shape == shape else x.numel(), x.numel() - PERIOD)
         period = x.reshape(-1)[start : start + PERIOD][(np.arange(PERIOD) - start) % PERIOD]
         return period.repeat(x.numel() // PERIOD + 1)[: x.numel()].reshape(x.shape)
 
-    inputs = list(map(repeating, call.inputs))
-    try:
-        call.op.output_shapes(inputs, call.options)
-    except BadInput:  # a table of lengths or blocks has rules of its own
-        inputs = [repeating(x) if x is not None and x.is_floating_point() else x for x in call.inputs]
+    inputs = [
+        x if result.launch and result.launch.case.holds(name) else repeating(x)
+        for name, x in zip(call.names, call.inputs, strict=True)
+    ]
     return replace(call, inputs=inputs, grad_outputs=call.grad_outputs and list(map(repeating, call.grad_outputs)))
 
 

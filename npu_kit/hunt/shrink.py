@@ -1,22 +1,40 @@
 """Shrink a failing case. Whatever cannot be removed from it is a condition of its fault."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from npu_kit.cases.case import Case
+from npu_kit.cases.values import parse_values
 from npu_kit.hunt.lengths import Length, elements_of, if_legal, lengths_of, name_of_length, resized, steps_of
-from npu_kit.judging.result import Result
+from npu_kit.hunt.trials import Trials
+from npu_kit.judging.result import Result, Verdict
+from npu_kit.ops.own.parameters import ABSENT
 
 _SHORT = 8  # up to here every length is tried; beyond, the boundary is found by halving
 _EFFORT = 900  # calls of a simple op. It is a count and not a time, so that audits repeat exactly
 _ABOUT_THE_CALL = ("layout", "format", "form", "call_history", "unused_values", "absent", "weight_dtype")
-_SETTINGS = {
+_FORMS = {
     "out": "with out=",
     "aliased": "when out= is the input itself (aliased)",
     "inplace": "in place",
+}
+HISTORIES = {
     "other_inputs": "after a call with other inputs, which leaves stale state behind",
     "same_memory": "after a call with other values at the same addresses, of which it keeps a stale copy",
     "interleaved": "when another call comes between the forward and the backward pass, and overwrites its state",
+    "other_strides": "after a call with another view of the same memory, whose stale strides it goes on using",
+    "fewer_rows": "after a call with the first rows of the same memory, whose stale shape it goes on using",
+    "other_options": "after a call of the same shapes with the usual options, whose stale values it goes on using",
+    "later_call": "after a later call, which overwrites the result that this one has returned",
+    "second_backward": "in a second backward pass over the same graph",
+}
+_EDITS = {
+    "planted": "with {0:g} in {name}",
+    "repeated": "with repeated values in {name}",
+    "flipped": "with {name} flipped",
+    "peaked": "with {0:g} added to the entry of {name} that {index} points to",
 }
 
 
@@ -32,8 +50,8 @@ class Shrinker:
     Simpler means fewer keywords, then plainer values, then fewer and shorter axes.
     """
 
-    def __init__(self, case: Case, result: Result, run: Callable[[Case], Result | None], pinned: set[str]) -> None:
-        self.case, self.result, self._run, self._pinned = case, result, run, pinned
+    def __init__(self, case: Case, result: Result, trials: Trials, pinned: set[str]) -> None:
+        self.case, self.result, self._trials, self._pinned = case, result, trials, pinned
         self.conditions: dict[Length, str] = {}  # by key or axis; each was seen to matter
         self._tried: dict[str, Result | None] = {}
         self._effort = _EFFORT
@@ -43,12 +61,23 @@ class Shrinker:
         """Simplify `case` step by step, and note in `conditions` what the failure needs."""
         self._adopt(if_legal(self.case, backward=False))
         sizes = {name for name in lengths_of(self.case) if isinstance(name, str)}
-        for key in (*_ABOUT_THE_CALL, *self.case.settings, "values", "seed"):
+        if frozen := self.case.frozen:
+            self._drop("backward", f"with {' and '.join(frozen)} frozen, so that it needs no gradient", backward=None)
+        for key in (*_ABOUT_THE_CALL, *self.case.settings):
             value = self.case.keywords(brief=True).get(key)
             if value is not None and key not in self._pinned and (key not in sizes or self._follows(key)):
-                plain = if_legal(self.case, **{key: None})
-                if not self._adopt(plain) and key != "seed" and self._matters(plain):
-                    self.conditions[key] = _condition(key, value)
+                self._drop(key, _condition(self._trials.names.get(key, key), value), **{key: None})
+        made_up = {key: name for key, name in self._trials.made_up(self.case).items() if key in self._values}
+        for key, name in made_up.items():
+            self._drop(key, self._with_edit(name), values={k: v for k, v in self._values.items() if k != key} or None)
+        rest = {key: text for key, text in self._values.items() if key not in made_up} if made_up else self.case.values
+        if rest and "values" not in self._pinned:
+            self._drop(
+                "values",
+                _condition("values", rest),
+                values={k: v for k, v in self._values.items() if k in made_up} or None,
+            )
+        self._adopt(None if "seed" in self._pinned else if_legal(self.case, seed=None))
         any(self._adopt(if_legal(self.case, values=values)) for values in self._plainer_values())
         for length in lengths_of(self.case) if "shape" not in self._pinned else ():
             self._shorten(length)
@@ -58,6 +87,28 @@ class Shrinker:
                     self.conditions["rank"] = f"at rank {len(self.case.shape)}, and not with fewer dimensions"
                 break
 
+    @property
+    def _values(self) -> dict[str, str]:
+        return self.case.values if isinstance(self.case.values, dict) else {}
+
+    def _drop(self, key: str, condition: str, /, **plainer: Any) -> None:
+        """Take the plainer keywords if the case fails with them too, and else note that it needs what they replace."""
+        plain = if_legal(self.case, **plainer)
+        is_needed = plain and not self._trials.is_legal(plain)  # as a factor of 0 is, for NaN in its term
+        if is_needed or (not self._adopt(plain) and self._matters(plain)):
+            self.conditions[key] = condition
+
+    def _with_edit(self, name: str) -> str:
+        """Return the words for the made-up values of one input."""
+        edit, launch = parse_values(self._values[name.lower()]), self.result.launch
+        index = " or ".join(spec.name for spec in self.case.inputs if spec.dtype and not spec.dtype.is_floating_point)
+        x = launch.call.inputs[launch.call.names.index(name)] if launch else torch.empty(0)
+        if edit.kind == "planted" and x.dtype is torch.bool:
+            return f"with {bool(edit.arguments[0])} in {name}"
+        if edit.kind in _EDITS or not x.numel():
+            return _EDITS.get(edit.kind, f"with {edit} in {{name}}").format(*edit.arguments, name=name, index=index)
+        return f"with values from {x.double().min():.6g} to {x.double().max():.6g} in {name}"
+
     def _follows(self, size: str) -> bool:
         return self.case.operator.sizes[size].default is None
 
@@ -65,7 +116,7 @@ class Shrinker:
         affordable = case and self._effort > 0 and elements_of(case) <= max(4 * elements_of(self.case), 2**18)
         if case and affordable and str(case) not in self._tried:
             self._effort -= steps_of(case) + elements_of(case) // 2**15
-            self._tried[str(case)] = self._run(case)
+            self._tried[str(case)] = self._trials.run(case)
         return self._tried.get(str(case))
 
     def _passes(self, case: Case | None) -> bool:
@@ -93,14 +144,21 @@ class Shrinker:
         """Yield plainer `values` to try: small integers, and then the inputs of the worst element alone."""
         if self.case.values is None and "values" not in self._pinned:
             yield "cycle(1, -2, 3)"
-        for row in self.result.worst(0 if "values" in self._pinned else 1):
-            inputs = [value for name, value in row["inputs"].items() if not name.startswith("grad ")]
+        call = self.result.launch and self.result.launch.call
+        for row in (
+            self.result.worst(1)
+            if call and "values" not in self._pinned and not self._trials.made_up(self.case).keys() & self._values
+            else ()
+        ):
+            inputs = [
+                value for name, value in row["inputs"].items() if name in call.op.operands(call.inputs, call.options)
+            ]
             yield from [f"cycle({', '.join(map(repr, inputs))})"] if inputs else []
 
     def _shorten(self, length: Length) -> None:
         now, name = lengths_of(self.case)[length], name_of_length(self.case, length)
-        if now == 0 and self._matters(resized(self.case, length, 2)):
-            self.conditions[length] = f"when {name} is empty (size 0)"
+        if now in (0, 1) and self._matters(resized(self.case, length, 2)):
+            self.conditions[length] = f"when {name} is {'1' if now else 'empty (size 0)'}"
         if not now or length in self._pinned:
             return
         if any(self._adopt(resized(self.case, length, n)) for n in range(1, min(now, _SHORT + 1))) or now <= _SHORT:
@@ -110,14 +168,22 @@ class Shrinker:
             return
         if n % _SHORT == 0 and all(self._passes(resized(self.case, length, n + more)) for more in (2, n // 2 + 2)):
             self.conditions[length] = f"at whole tiles: when {name} is {n} or a multiple, and not just beside that"
+        elif n & (n - 1) and self._passes(resized(self.case, length, 1 << n.bit_length())):
+            self.conditions[length] = f"at awkward sizes of {name}, such as {n}, that leave a partial last tile"
+        elif self._fails_beyond(length, n):
+            self.conditions[length], self.has_size = f"beyond a size: when {name} is {n} or larger", True
         else:
-            whole = self._passes(resized(self.case, length, 1 << n.bit_length()))
-            self.has_size |= not (whole and n & (n - 1))
-            self.conditions[length] = (
-                f"at awkward sizes of {name}, such as {n}, that leave a partial last tile"
-                if whole and n & (n - 1)
-                else f"beyond a size: when {name} is {n} or larger"
-            )
+            self.conditions[length] = f"at some sizes of {name}, such as {n}"
+
+    def _fails_beyond(self, length: Length, least: int) -> bool:
+        """Return whether larger lengths than the least fail too, the first case's among them, and no short one does."""
+        usual = lengths_of(self._trials.default).get(length) or 0
+        sizes = {1 << least.bit_length(), 2 * least + 1, 3 * least, *[usual] * (usual > least), 1, 2, _SHORT}
+        found = {
+            n: result for n in sorted(sizes) if (result := self._outcome(resized(self.case, length, n))) is not None
+        }
+        failing = {n for n, result in found.items() if result.verdict in (Verdict.FAIL, Verdict.ERROR)}
+        return min(failing, default=0) > least and not any(result.passed for n, result in found.items() if n > least)
 
     def _halve(self, length: Length, fails: int) -> Case | None:
         """Find the least failing length by bisection, and return the case just shorter than that.
@@ -154,5 +220,5 @@ def _condition(key: str, value: Any) -> str:
     if key == "values":
         return f"with values such as {next(iter(each.values()))}" + (f" in {', '.join(each)}" if each is value else "")
     if key in ("form", "call_history"):
-        return _SETTINGS[value]
-    return f"with {value} absent" if key == "absent" else f"with {key}={value}"
+        return (_FORMS | HISTORIES)[value]
+    return f"with {value if key == 'absent' else key} absent" if ABSENT in (key, value) else f"with {key}={value}"

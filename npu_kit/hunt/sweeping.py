@@ -1,7 +1,7 @@
 """`sweep` tries every bit pattern of an op's input."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from npu_kit.judging.notes import notes_on
 from npu_kit.judging.policy import Policy
 from npu_kit.judging.result import Outcome, Result, Verdict, seen
 from npu_kit.ops import Op
-from npu_kit.ops.op import Formula
+from npu_kit.ops.op import Formula, Grade
 
 CHUNK = 2**16  # inputs judged in full before the rest is streamed
 # It is odd, so its multiples visit all 2^32 patterns. Each chunk spans the range, and falls between the others.
@@ -108,13 +108,34 @@ def arity_of(case: Case) -> int | None:
     return None
 
 
-def sweep(op: str | Op, *, limit: int | None = None, progress: bool = True, **keywords: Any) -> Sweep:
+def sweep(
+    op: str | Op,
+    *,
+    limit: int | None = None,
+    progress: bool = True,
+    dtype: Any = None,
+    seed: int | None = None,
+    device: Any = None,
+    kernel: Any = None,
+    variant: str | None = None,
+    backward: bool | str | None = None,
+    repeats: int | None = None,
+    call_history: str | None = None,
+    reuses: str | Sequence[str] | None = None,
+    allow: Any = None,
+    require: Grade | None = None,
+    hf32: bool | None = None,
+    prec: float | None = None,
+    prec16: float | None = None,
+    **options: Any,
+) -> Sweep:
     """Judge a unary op on every input of its dtype, or a gated op on every pair of 16-bit inputs.
 
-    The keywords are those of `check`, but for shape and values. A sweep of 2^32 patterns is forward only unless
-    `backward=True`, and ends at its first failure. `limit` ends it after about that many, spread over the whole range.
+    The keywords from `dtype` on are those of `check`. A sweep of 2^32 patterns is forward only unless `backward=True`,
+    and ends at its first failure. `limit` ends it after about that many inputs, spread over the whole range.
     """
-    keywords = {key: value for key, value in lower_keys(keywords).items() if value is not None}
+    keywords = lower_keys(Case.keywords_among(locals()) | options)
+    keywords = {key: value for key, value in keywords.items() if value is not None}
     started, case = time.perf_counter(), Case.parse(op, **{"dtype": "float16", **keywords})
     arity, bits = arity_of(case), 8 * DTYPES[case.dtype].itemsize
     if fixed := sorted({"shape", "values", "unused_values", "layout", "form", "format", "dim"} & {*keywords}):

@@ -97,7 +97,7 @@ def _findings(
     if mismatch:
         yield Verdict.FAIL, f"The kernel's results do not fit: {mismatch}."
     for incident in incidents:
-        is_refusal = policy.may_refuse and incident.kind is Kind.RAISED
+        is_refusal = incident.kind is Kind.RAISED and issubclass(incident.error, policy.refusals)
         yield Verdict.UNSUPPORTED if is_refusal else VERDICT_OF[incident.kind], incident.words
     if comparison is None:
         return

@@ -18,7 +18,7 @@ class Policy:
     hf32: bool = False
     deviations: tuple[AllowedDeviation, ...] = ()  # the known issues that cover the case, and the user's allowance
     needs_gradients: bool = False  # without a judged gradient there is no pass
-    may_refuse: bool = False  # the case is optional, so an exception from the kernel means `unsupported`
+    refusals: tuple[type, ...] = ()  # the case is optional, so these exceptions from the kernel mean `unsupported`
     may_skip_blind_gradients: bool = False  # a real gradient may cancel to nothing. The caller counts it as left out
     sample_seed: int | None = None  # with one, a large call passes if a sample of its rows does
 
@@ -38,7 +38,7 @@ class Policy:
             "hf32": bool(case.hf32),
             "deviations": (*deviations, *([AllowedDeviation.of(case.allow)] if case.allow else [])),
             # A caller's own tensors ask for gradients by requiring them.
-            "needs_gradients": isinstance(case.backward, str)
+            "needs_gradients": case.backward in ("required", "all")
             or bool(case.backward and op.is_from_call and op.backward_grade),
             "precs": (case.prec, case.prec16),
         }

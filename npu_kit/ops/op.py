@@ -47,6 +47,7 @@ class Option:
     default: Any
     others: tuple[Any, ...] = ()  # what an audit tries besides
     kind: Any = None  # a pydantic annotation; by default the type of `default`
+    is_complete: bool = False  # an audit makes up no other values
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:

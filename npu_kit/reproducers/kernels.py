@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from npu_kit.devices.base import Kernel
 from npu_kit.ops.importing import import_named, name_of
 from npu_kit.ops.own.example import Flat
+from npu_kit.ops.own.parameters import ABSENT, with_options
 from npu_kit.ops.own.primitive import AtenCall
 from npu_kit.ops.own.program import state_of
 
@@ -45,11 +46,13 @@ class Code(str):
     __repr__ = str.__str__
 
 
-def kernel_source(kernel: Kernel, named: object, names: list[str]) -> str:
+def kernel_source(kernel: Kernel, named: object, names: list[str], options: dict[str, Any]) -> str:
     """Return source that defines `kernel`. `named` is the case's keyword, and `names` are the inputs' variables."""
     if isinstance(kernel, AtenCall):
         return kernel.source(names)
-    return _flat_kernel(kernel, named, names) if isinstance(kernel, Flat) else _function(kernel, named, "kernel")
+    return (
+        _flat_kernel(kernel, named, names, options) if isinstance(kernel, Flat) else _function(kernel, named, "kernel")
+    )
 
 
 def _function(kernel: Kernel, named: object, variable: str) -> str:
@@ -76,9 +79,11 @@ def _function(kernel: Kernel, named: object, variable: str) -> str:
     return imported if importable else f"{variable} = ...  # put your kernel here: {name!r} cannot be imported\n"
 
 
-def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
+def _flat_kernel(flat: Flat, named: object, names: list[str], options: dict[str, Any]) -> str:
     """Define `kernel` to call the user's kernel as it was called, and to return its results in one list."""
-    args, kwargs, state = flat.op.arguments.rebuilt(list(map(Code, names)))
+    options = {key: value if value == ABSENT else Code(f"options[{key!r}]") for key, value in options.items()}
+    arguments = with_options(flat.op.arguments, flat.op.options, options, flat.function)
+    args, kwargs, state = arguments.rebuilt(list(map(Code, names)))
     args, kwargs = tree_map(_argument_source, (args, kwargs))
     if isinstance(flat.function, torch.nn.Module):
         own = {name: state_of(flat.function)[name][0] for name in state}
@@ -91,7 +96,8 @@ def _flat_kernel(flat: Flat, named: object, names: list[str]) -> str:
     given = {"args": args, "kwargs": kwargs, "state": state, "inputs": list(map(Code, names))}
     given = {name: value for name, value in given.items() if name in call + left}
     body = f"    {', '.join(given)} = {', '.join(map(repr, given.values()))}\n    return [*flat({call}){left}]"
-    return f"{source}\n{_FLATTEN}{_UNPICKLE * ('Loader(' in body)}\ndef kernel({', '.join(names)}):\n{body}\n\n"
+    parameters = ", ".join(names) + ", /, **options" * bool(options)
+    return f"{source}\n{_FLATTEN}{_UNPICKLE * ('Loader(' in body)}\ndef kernel({parameters}):\n{body}\n\n"
 
 
 def _argument_source(x: Any) -> Any:

@@ -22,7 +22,21 @@ from npu_kit.reproducers.tensors import READ_SAVED, WRITTEN_OUT, from_saved, lit
 _RUNNER = [name for name, x in vars(runner).items() if getattr(x, "__module__", None) == runner.__name__]
 _MODULES = ("base64", "io", "json", "pickle", "pkgutil", "sys")
 _TAKEN = {*_RUNNER, *_MODULES, "kernel", "function", "flat", "call", "device", "outputs", "grads", "index", "want"}
-_TAKEN |= {"allowed", "got", "right", "total", "torch", "inf", "nan", "saved", "header", "data", "file", "out"}
+_TAKEN |= {
+    "allowed",
+    "got",
+    "right",
+    "total",
+    "torch",
+    "inf",
+    "nan",
+    "saved",
+    "header",
+    "data",
+    "file",
+    "out",
+    "options",
+}
 _MAX_LENGTH = 2**21  # characters, of a script in a report
 
 
@@ -95,8 +109,10 @@ def _lines(result: Result, launch: Launch, saved: Path | None) -> Iterator[str]:
     yield from ['\nsys.path.insert(0, "")  # run this where the kernel can be imported'] * (case.kernel is not None)
     yield from [READ_SAVED.format(path=str(saved))] * bool(saved)
     yield from (f"\n\n{_source_of(name)}" for name in _used_by("\n".join([*tensors, body])))
-    yield f"\n\n{kernel_source(launch.kernel, case.kernel, names)}\ndevice = {str(launch.backend.device)!r}"
+    yield f"\n\n{kernel_source(launch.kernel, case.kernel, names, call.options)}"
+    yield f"device = {str(launch.backend.device)!r}"
     yield from [*tensors, "", "", *_call(launch, operands), "", ""]
+    yield from [*_call(launch.earlier, operands, "earlier_call"), "", ""] if launch.earlier else ()
     yield f"for _ in range({10 * case.repeats}):\n{textwrap.indent(body, '    ')}" if case.repeats > 1 else body
     yield 'print("The fault does not show.")'
 
@@ -139,14 +155,14 @@ def _place(
     return [*lines, f"{variable}_before = {memory}.cpu().clone()"], [guard]
 
 
-def _call(launch: Launch, operands: list[str]) -> Iterator[str]:
+def _call(launch: Launch, operands: list[str], function: str = "call") -> Iterator[str]:
     """Yield the function that the runner calls, as `Launch.__call__` is."""
     variables = [
         None if x is None else Code(name) for name, (_, _, x, _) in zip(operands, launch.operands, strict=True)
     ]
     positional, keywords = launch.arguments(variables)
     called = f"kernel({', '.join([*map(repr, positional), *(f'{key}={value!r}' for key, value in keywords.items())])})"
-    yield f"def call({', '.join(operands)}):"
+    yield f"def {function}({', '.join(operands)}):"
     yield (
         f"    {called}\n    return {[variables[at] for at in launch.outputs_at]}"
         if launch.outputs_at
@@ -160,6 +176,7 @@ def _run(launch: Launch, operands: list[str], upstream: list[Code]) -> Iterator[
     yield from (f"{operands[at]}.requires_grad_()" for at in launch.trained if backward)
     arguments = ["call", f"[{', '.join(operands)}]", *[f"lambda outputs: {upstream}"] * backward]
     arguments += [f"{key}={value!r}" for key, value in launch.options.items() if value]
+    arguments += ["earlier=earlier_call"] * bool(launch.earlier)
     yield f"outputs, grads = {f'run_with_history({history!r}, ' if history else 'run('}{', '.join(arguments)})"
 
 

@@ -40,7 +40,7 @@ def _other_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
     yield from (supposing(claim, Kind.FORMULA, formula=formula) for claim, formula in op.rivals.items())
     for name, option in op.options.items():
         for other in (option.default, *option.others):
-            if other != call.options[name]:
+            if other != call.options.get(name, option.default):
                 yield supposing(
                     f"ignores the option {name}, and computes {name}={other}", Kind.SETTING, options={name: other}
                 )

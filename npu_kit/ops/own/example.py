@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -25,6 +24,7 @@ from npu_kit.errors import BadInput, NoBudgetRule
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
 from npu_kit.ops.own.argument_state import Held, altered
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
+from npu_kit.ops.own.parameters import parameters_of, signature_of, with_options
 from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, shared_state
 
 _DEFAULT_SHAPE = (64, 257)
@@ -43,7 +43,7 @@ class Outline:
     reads_other_parameters: bool  # tensors that require gradients, and are no inputs
 
 
-class _OnTheCpu(TorchDispatchMode):
+class OnTheCpu(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes = [1]
@@ -82,7 +82,7 @@ def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Out
             torch.autocast("cpu", enabled=False),
             torch.compiler.set_stance("force_eager"),
             _Names() as names,
-            _OnTheCpu() as run,
+            OnTheCpu() as run,
         ):
             returned, before, after = arguments.call(reference, copies)
             results = flat_results(returned)
@@ -135,14 +135,16 @@ class Flat:
     op: Example
     is_kernel: bool = False
 
-    def __call__(self, *inputs: Tensor) -> list[Any]:
+    def __call__(self, /, *inputs: Tensor, **options: Any) -> list[Any]:
         op, places = self.op, [x.device for x in self.op.arguments.tensors]
         written = [op.input_names.index(name) for name in op.written]
         if not self.is_kernel:
             inputs = tuple(x.clone() if at in written else x for at, x in enumerate(inputs))
         elif len(set(places)) > 1:  # such as lengths that stay on the CPU
             inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
-        returned, before, after = op.arguments.call(self.function, inputs)
+        returned, before, after = with_options(op.arguments, op.options, options, self.function).call(
+            self.function, inputs
+        )
         results, wanted = flat_results(returned), op.output_names[: len(op.output_names) - len(op.places)]
         for place in altered(before, after) if self.is_kernel else ():
             old, new = before.get(place), as_tensor(after[place])
@@ -151,13 +153,13 @@ class Flat:
                 and isinstance(old, Tensor | np.ndarray)
                 and not _same(as_tensor(old), new)
             ):
-                raise ValueError(f"it changes {op.arguments.name_of(place)}, which the reference leaves alone")
+                raise RuntimeError(f"it changes {op.arguments.name_of(place)}, which the reference leaves alone")
         if (
             results.keys() != {*wanted}
             and len(results) == len(wanted)
             and _naming(results) == _naming(wanted) != "other"
         ):
-            raise ValueError(f"its results are {', '.join(results)}, and the reference's {', '.join(wanted)}")
+            raise RuntimeError(f"its results are {', '.join(results)}, and the reference's {', '.join(wanted)}")
         return [*results.values(), *left_at(op.places, after)]
 
 
@@ -191,6 +193,7 @@ class Example(Op):
             dtype=next((name for name, dtype in DTYPES.items() if dtype is first.dtype), "float32"),
             input_names=tuple(arguments.names),
             output_names=tuple(outline.results),
+            options=parameters_of(reference, arguments, outline.places.values()),
             sizes=_other_lengths(arguments),
             grade="stepwise",
             backward_grade="stepwise" if has_gradients and len(frozen) < len(arguments.names) else None,
@@ -251,12 +254,13 @@ class Example(Op):
     def parts(self, inputs: Inputs, options: Options) -> set[str]:
         return set(self._outlines[None].called)
 
-    def _outline(self, inputs: Inputs) -> Outline:
+    def _outline(self, inputs: Inputs, options: Options) -> Outline:
         """Return the outline of a call on these inputs. Placeholders have no values, so they get the example's."""
         if inputs[0].is_meta:
             return self._outlines[None]
-        if (key := _key(inputs)) not in self._outlines:
-            outline, first = outline_of(self.reference, self.arguments, inputs), self._outlines[None]
+        if (key := (*_key(inputs), *options.items())) not in self._outlines:
+            arguments = with_options(self.arguments, self.options, options, self.reference)
+            outline, first = outline_of(self.reference, arguments, inputs), self._outlines[None]
             self.expect(len(outline.results) <= len(first.results), "it has more results here than in the example")
             after = {f"{name} afterwards": inputs[self.input_names.index(name)] for name in self.written}
             after = {name: after.get(name, first.results[name]) for name in self.places}
@@ -267,20 +271,20 @@ class Example(Op):
         return self._outlines[key]
 
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
-        return [tuple(y.shape) for y in self._outline(inputs).results.values()]
+        return [tuple(y.shape) for y in self._outline(inputs, options).results.values()]
 
     def dtypes_of_outputs(self, inputs: Inputs, options: Options) -> Sequence[torch.dtype | None]:
-        return [y.dtype for y in self._outline(inputs).results.values()]
+        return [y.dtype for y in self._outline(inputs, options).results.values()]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
         return []
 
     def work(self, inputs: Inputs, options: Options) -> int:
         scale = inputs[0].numel() / max(math.prod(self.shape), 1) if inputs[0].is_meta else 1
-        return max(round(self._outline(inputs).work * scale), *(x.numel() for x in inputs))
+        return max(round(self._outline(inputs, options).work * scale), *(x.numel() for x in inputs))
 
     def steps(self, inputs: Inputs, options: Options) -> int:
-        return self._outline(inputs).steps
+        return self._outline(inputs, options).steps
 
     def for_budget(self, formula: Formula) -> Formula:
         return with_layers(formula)
@@ -316,11 +320,5 @@ def _resampled(x: Tensor, shape: Shape, random: np.random.Generator) -> Tensor:
 
 def _alike_inputs(function: Function) -> list[Tensor]:
     """Return arguments for a function without an example: a random tensor for each parameter without a default."""
-    try:
-        parameters = inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        ).parameters
-        count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())
-    except (TypeError, ValueError):
-        count = 1
+    count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in signature_of(function).values())
     return [torch.randn(_DEFAULT_SHAPE).requires_grad_() for _ in range(count or 1)]

@@ -14,7 +14,7 @@ Lengths = dict[str, Shape]  # by axis name; only `...` may stand for other than 
 
 _AXIS = re.compile(r"(?:([1-9]\d*)\*)?([a-z_]\w*)|(\d+)|\.\.\.")
 _CONTENT = re.compile(r"(bool|u?int\d+|b?float\d+)?\s*(?:index\(\s*(\w+)\s*\)|(.+))?")
-_DRAWN_AS = {
+DRAWN_AS = {
     "bool": "choice(0, 1, 1)",
     "int8": "integers(-127, 127)",
     "uint8": "integers(0, 255)",
@@ -47,9 +47,9 @@ class Pattern:
             raise BadInput(f"The axes of {name} hold ... twice.")
         dtype, indexes, values = found.groups() if (found := _CONTENT.fullmatch(content)) else (None, None, content)
         dtype = dtype or ("int64" if indexes else None)
-        if dtype not in (None, *_DRAWN_AS) or (indexes and "int" not in str(dtype)):
-            raise BadInput(f"{name} cannot be {dtype}. The dtypes are {', '.join(_DRAWN_AS)}; an index is an integer.")
-        values = values or _DRAWN_AS.get(dtype or "")
+        if dtype not in (None, *DRAWN_AS) or (indexes and "int" not in str(dtype)):
+            raise BadInput(f"{name} cannot be {dtype}. The dtypes are {', '.join(DRAWN_AS)}; an index is an integer.")
+        values = values or DRAWN_AS.get(dtype or "")
         return cls(text, tuple(axes), values, getattr(torch, dtype) if dtype else None, indexes)
 
     @property

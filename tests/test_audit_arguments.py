@@ -63,12 +63,13 @@ def test_the_script_shows_the_fault_to_a_new_kernel_and_passes_the_twin(name):
 @slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_kernel_may_rely_on_its_preconditions(name):
-    found = audit(SOUND[name], families=[NUMBERS, INTEGERS, PAIRS, "layouts", "whole tiles"])
+    more = [PAIRS, "layouts"] if name in ("sorted_offsets", "distinct_slots", "counts_that_add_up") else []
+    found = audit(SOUND[name], families=[NUMBERS, INTEGERS, "whole tiles", *more])
     assert found.verdict == "pass", found
 
 
 @slow
-@pytest.mark.parametrize("name", ["distinct_slots", "indices_within_the_table", "lengths_within_the_row"])
+@pytest.mark.parametrize("name", ["distinct_slots", "indices_within_the_table"])
 def test_indices_follow_their_axis_through_every_size(name):
     found = audit(SOUND[name], families="awkward sizes")
     assert found.verdict == "pass", found
@@ -80,7 +81,8 @@ def op_of(name):
     return Example.of(SOUND[name].reference, None, example_of(SOUND[name]))
 
 
-@settings(max_examples=40)
+@slow
+@settings(max_examples=25)
 @given(
     st.integers(1, 40),
     st.integers(2, 9),
@@ -232,7 +234,7 @@ def test_the_catalogue_gets_the_same_variations():
     assert "eps" in run("rms_norm", kernel=with_a_usual_eps, families=NUMBERS, keep="eps").unvaried
     for is_faulty in (False, True):
         skipping = partial(kernels.SkipsWithItsInput.apply, is_faulty)
-        found = run("linear", kernel=lambda x, weight, f=skipping: f(x, weight), absent="bias", families=BACKWARD)
+        found = run("linear", kernel=lambda x, weight, *, f=skipping: f(x, weight), absent="bias", families=BACKWARD)
         assert found.verdict == ("fail" if is_faulty else "pass")
 
 

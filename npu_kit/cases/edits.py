@@ -93,7 +93,7 @@ def lengths_between(old: Call, new: Call) -> dict[int, int]:
     pairs = [(a.shape, b.shape) for a, b in zip(old.inputs, new.inputs, strict=True) if a is not None]
     spans = [(a[i:j], b[i:j]) for a, b in pairs for i, j in combinations(range(len(a) + 1), 2)]
     found |= {math.prod(a): math.prod(b) for a, b in sorted(spans, key=lambda span: -len(span[0]))}
-    return {was: now for was, now in found.items() if was > 1 and type(now) is int}
+    return {was: now for was, now in found.items() if type(now) is int and (was > 1 or was == now == 1)}
 
 
 def _integers(call: Call) -> dict[str, Tensor]:
@@ -171,7 +171,7 @@ def followers(call: Call) -> dict[str, int]:
             sizes.append((int(old.max()), int(new.max()), uses[name].is_extent))
             if old.dim() == 1 < min(len(old), len(new)) and uses[name].is_extent and (old.diff() >= 0).all():
                 sizes.append((int(old.diff().max()), int(new.diff().max()), True))
-    found = {}
+    found: dict[str, int] = {}
     for key, n in numbers.items():
         equal = [now for was, now, _ in sizes if was == n and options[key].is_passed]
         above = [max(n, now) for was, now, is_extent in sizes if is_extent and was < n and "max" in key]
@@ -186,25 +186,29 @@ def edited(call: Call, case: Case) -> Call:
     tensors = {name: x for name, x in zip(call.names, call.inputs, strict=True) if x is not None and x.numel()}
     if not (edits := {name: edit for name, edit in edits.items() if edit.kind in EDITS and name in tensors}):
         return call
-    uses, new = read(call).uses, _integers(call)
+    # An example shows its rules better than a small variation of it does, unless an option keeps it from reading one.
+    model, uses = _example(call.op) if isinstance(call.op, Example) else (call, Reading().uses)
+    if not all(uses[name].is_read and name in _integers(model) for name in _integers(call)):
+        model, uses = call, read(call).uses
+    new, lengths = _integers(call), lengths_between(model, call)
     for name, edit in edits.items():
         x = tensors[name]
         if edit.kind == "peaked":
-            new[name] = _peaked(x, edit.arguments[0], _integers(call), uses)
+            new[name] = _peaked(x, edit.arguments[0], _integers(call), read(call).uses)
         elif x.is_floating_point():
             call.op.expect(edit.kind == "planted", f"{edit} is for integers, and {name} is floating-point")
             new[name] = _edited(x.double(), edit).to(x.dtype)
         else:
-            rules = Rules.of(x, uses[name], lengths_between(call, call))
+            rules = Rules.of(old := _integers(model)[name], uses[name], lengths)
             if edit.kind == "spread":
-                rules = replace(rules, low=0, high=1, distinct=0) if is_mask(x, uses[name]) else rules
+                rules = replace(rules, low=0, high=1, distinct=0) if is_mask(old, uses[name]) else rules
             y = rules.arranged(
                 rules.drawn(x.shape, _random(case, name)) if edit.kind == "spread" else _edited(x.long(), edit)
             )
             is_within = rules.limit is None or uses[name].constants or y.max() <= max(rules.high, x.max())
             call.op.expect(is_within and y.to(x.dtype).long().equal(y), f"{name} cannot hold {edit}")
             new[name] = y.to(x.dtype)
-    return _settled(call, case, new, _integers(call), uses)
+    return _settled(call, case, new, _integers(model), uses)
 
 
 def is_mask(x: Tensor, use: Use) -> bool:

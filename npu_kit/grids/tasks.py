@@ -22,7 +22,8 @@ def _record(found: Audit | Sweep, shown: Result, notes: list[str], script: str |
 
 def audited(keywords: dict[str, Any], case: Case) -> Record:
     """Audit the case's op, and return the record. `keywords` are the user's own, which the audit does not vary."""
-    found = audit(case.op, **dict(keywords, device=case.device))
+    keywords = keywords | {"device": case.device}
+    found = audit(case.op, **keywords)
     alike = (result for result in found.results if result.verdict is found.verdict)
     shown = found.smallest or next(alike, found.results[0])
     judged = f"Judged {len(found.results) - len(found.unjudged)} of {len(found.results)} cases."

@@ -97,7 +97,7 @@ class Variations:
     def _others(self, key: str, option: Option) -> list[Any]:
         """Return 0, 1, another size and both sides of each constant; or the other truth value; or the other words."""
         now, listed = self.base.options[key], () if self.op.is_from_call else option.others
-        like, constants = next(iter(listed), None) if now is None else now, self.reading.compared[key].constants
+        constants = self.reading.compared[key].constants
         found: list[Any] = [not now] if isinstance(now, bool) else []
         if isinstance(now, str) and now != GIVEN and self.op.is_from_call:  # a word that equals none meets them all
             unknown = self.base.changed(**{key: "?"})
@@ -105,19 +105,19 @@ class Variations:
                 *option.others,
                 *sorted(word for word, _ in constants | self._read(unknown).compared[key].constants),
             ]
-        elif type(like) is int:
+        elif type(now) is int:
             found = [
                 0,
                 1,
                 *_sides(constants),
-                *(() if listed else (2 * like or 4, like // 2 if like > 3 else like + 2)),
+                *(() if listed else (2 * now or 4, now // 2 if now > 3 else now + 2)),
             ]
-        elif type(like) is float:
+        elif type(now) is float:
             sides = [c + side * half * (abs(c) or 1) for c, side in sorted(constants)[:_MOST] for half in (0, 0.5)]
             sizes = (
                 []
                 if listed
-                else [float(f"{factor * like or factor:.3g}") for factor in (0.3, 2.5)[: 1 + (not 0 < like < 1)]]
+                else [float(f"{factor * now or factor:.3g}") for factor in (0.3, 2.5)[: 1 + (not 0 < now < 1)]]
             )
             found = [float(value) for value in (0, 1, *sides, *sizes) if math.isfinite(value)]
         found += [ABSENT] * (getattr(option, "fallback", REQUIRED) is not REQUIRED)

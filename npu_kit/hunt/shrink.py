@@ -144,15 +144,10 @@ class Shrinker:
         """Yield plainer `values` to try: small integers, and then the inputs of the worst element alone."""
         if self.case.values is None and "values" not in self._pinned:
             yield "cycle(1, -2, 3)"
-        call = self.result.launch and self.result.launch.call
-        for row in (
-            self.result.worst(1)
-            if call and "values" not in self._pinned and not self._trials.made_up(self.case).keys() & self._values
-            else ()
-        ):
-            inputs = [
-                value for name, value in row["inputs"].items() if name in call.op.operands(call.inputs, call.options)
-            ]
+        is_free = "values" not in self._pinned and not self._trials.made_up(self.case).keys() & self._values
+        if is_free and (launch := self.result.launch) and (rows := self.result.worst(1)):
+            operands = launch.call.op.operands(launch.call.inputs, launch.call.options)
+            inputs = [value for name, value in rows[0]["inputs"].items() if name in operands]
             yield from [f"cycle({', '.join(map(repr, inputs))})"] if inputs else []
 
     def _shorten(self, length: Length) -> None:

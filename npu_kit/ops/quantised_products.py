@@ -14,7 +14,7 @@ from npu_kit.dtypes import DTYPES
 from npu_kit.ops.formats import FORMATS, count_of, quantised, scales_of, spread
 from npu_kit.ops.op import Formula, Input, Inputs, Option, Options, Plain, Shape, initial_weights, one_of
 
-_GROUP = Option(0, (32, 128), NonNegativeInt)  # along the summed axis; 0 is all of it
+_GROUP = Option(0, (32, 128), NonNegativeInt, is_complete=True)  # along the summed axis; 0 is all of it
 
 
 def _exact_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Parameter(Option):
         kinds = str if isinstance(self.default, str) else int | float
         if self.default == GIVEN or not isinstance(value, kinds):
             raise BadInput(f"Bad {name} {value!r}: the example has {self.default!r} there.")
-        return type(self.default)(value) if isinstance(self.default, bool | float) else value  # type: ignore[arg-type]
+        return type(self.default)(value) if isinstance(self.default, bool | float) else value
 
 
 def signature_of(function: Function) -> Mapping[str, inspect.Parameter]:
@@ -125,9 +125,5 @@ def with_options(arguments: Arguments, known: Mapping[str, Any], options: Option
 def has_default(function: Function, parameter: Parameter) -> bool:
     """Return whether a function declares that this argument may be left out."""
     declared = signature_of(function)
-    own = (
-        declared.get(parameter.name)
-        if isinstance(parameter.place, str)
-        else dict(enumerate(declared.values())).get(parameter.place)
-    )  # type: ignore[arg-type]
+    own = next((p for at, p in enumerate(declared.values()) if parameter.place in (at, p.name)), None)
     return own is not None and own.default is not REQUIRED

@@ -51,7 +51,7 @@ def available_devices() -> list[str]:
 
 
 def find_backend(name: str) -> Backend:
-    """Return the backend of a device. `auto` is the first accelerator, or else `emu`.
+    """Return the backend of a device. `auto` is the first accelerator; or `emu`, if torch_npu is not installed.
 
     A device that is asked for by name is never replaced by another: `BadInput` says why it is missing.
     """
@@ -60,6 +60,11 @@ def find_backend(name: str) -> Backend:
         word = name = os.environ.get(DEVICE_VARIABLE, "").strip().lower() or word
     if word == "auto":
         word = next((kind for kind in ACCELERATORS if _device_count(kind)), "emu")
+        if word == "emu" and ("torch_npu" in sys.modules or find_spec("torch_npu")):
+            raise BadInput(
+                f"device=auto found torch_npu, but no NPU that works: {_why_no_npu()}. To use the emulator all the "
+                f"same, name the device `emu`, or set {DEVICE_VARIABLE}=emu."
+            )
     if word in ("emu", *_EMULATORS):
         return EmuBackend(CHIPS[word.partition(":")[2] or EMULATED[0]])
     if word in ("cpu", "cpu:0"):
@@ -82,5 +87,8 @@ def _why_absent(kind: str, count: int) -> str:
         return f"the last is {kind}:{count - 1}"
     if kind != "npu":
         return f"torch {torch.__version__} finds none"
-    reason = ("torch_npu" not in sys.modules and _why_no_torch_npu()) or "torch_npu finds no Ascend NPU"
-    return f"{reason}. The device `emu` emulates an NPU, and `npu-kit emulate` runs torch_npu code without one"
+    return f"{_why_no_npu()}. The device `emu` emulates an NPU, and `npu-kit emulate` runs torch_npu code without one"
+
+
+def _why_no_npu() -> str:
+    return ("torch_npu" not in sys.modules and _why_no_torch_npu()) or "torch_npu finds no Ascend NPU"

@@ -201,7 +201,7 @@ def test_much_left_out_is_no_pass_anywhere(tmp_path):
         opaque(opaque(opaque(torch.ones(3)))).relu()
     assert (found.verdict, found.coverage, found.exit_status) == ("inconclusive", 0.25, 1)
     assert "25%" in (first := str(found).partition("\n")[0]) and "watched.opaque (no reference) ×3" in first
-    assert 'failures="1"' in (tmp_path / "junit.xml").read_text()
+    assert 'failures="2"' in (tmp_path / "junit.xml").read_text()
     assert "Only 25% of the calls" in (tmp_path / "report.html").read_text()
 
 

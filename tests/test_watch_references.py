@@ -111,16 +111,16 @@ def test_what_cannot_be_registered_is_refused(target):
 
 
 @pytest.mark.parametrize("reuses", [(), "x"])
-@pytest.mark.parametrize("is_declared", [False, True])
-def test_kernel_may_overwrite_an_input_only_if_someone_says_so(reuses, is_declared):
+@pytest.mark.parametrize("is_in_torch", [False, True])
+def test_kernel_may_overwrite_an_input_only_if_someone_says_so(reuses, is_in_torch):
     class Thrifty(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             y = x.sin()
-            x.zero_() if is_declared else x.numpy().fill(0)
+            x.zero_() if is_in_torch else x.numpy().fill(0)
             return y
 
     nk.register(Thrifty, lambda x: x.sin(), reuses=reuses)
     with nk.watch(quiet=True) as found:
         Thrifty.apply(torch.randn(8, 16))
-    assert found.passed if reuses or is_declared else "overwrote its input x" in found.cause
+    assert found.passed if reuses else "overwrote its input x" in found.cause

@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,7 @@ class Findings(Outcome):
         *,
         strict: bool = False,
         whole: bool = True,
+        skip: str | Iterable[str] = (),
     ) -> None:
         self.out = None if out is None else path_of(out).absolute()  # the program may change directory
         self.title, self.device, self._strict = title, device, strict
@@ -109,7 +111,8 @@ class Findings(Outcome):
         self.first_non_finite: NonFinite | None = None
         self.deliberate_non_finite: list[NonFinite] = []
         self.non_finite_inputs: list[str] = []
-        self._hidden: set[str] = set()  # what ran kernels that no one can count
+        self._unseen: set[str] = set()  # keys of `not_covered` of which one call is enough to withhold a pass
+        self._skip = [name.strip().replace("::", ".") for name in ([skip] if isinstance(skip, str) else skip)]
         self._whole, self.is_unfinished = whole, False
         self.mishaps: list[str] = []  # of watching itself
         self._found: list[Finding] = []
@@ -145,9 +148,13 @@ class Findings(Outcome):
         counts["covered"], counts["left_out"] = counts["covered"] + covered, counts["left_out"] + left_out
         self.not_covered.update({why: left_out} if left_out else {})
 
+    def note_unseen(self, why: str) -> None:
+        """Withhold the pass for this key of `not_covered`, unless the user has named it in `skip`."""
+        self._unseen.add(why)
+
     def note_hidden(self, name: str) -> None:
-        self._hidden.add(name)
-        self.count(None, 0, 1, f"{name} (its kernels are hidden)")
+        self.count(None, 0, 1, why := f"{name} (its kernels are hidden)")
+        self.note_unseen(why)
 
     @property
     def doubts(self) -> list[str]:
@@ -157,9 +164,17 @@ class Findings(Outcome):
             doubts.append(f"There already is NaN or Inf in {', '.join(names[:3])}{', ...' * (len(names) > 3)}.")
         if self.first_non_finite:
             doubts.append(f"The first NaN or Inf: {self.first_non_finite}.")
-        if self._hidden:
-            doubts.append(f"The kernels within {' and '.join(sorted(self._hidden))} could not be seen.")
-        if self.modules and self.not_covered and self.coverage < LEAST_COVERAGE:
+        left_out = {
+            why: calls
+            for why, calls in self.not_covered.most_common()
+            if not any(fnmatchcase(words, name) for name in self._skip for words in (why, why.partition(" (")[0]))
+        }
+        if unseen := [why for why in left_out if why in self._unseen]:
+            doubts.append(
+                f"These kernels ran, but were not judged: {', '.join(unseen)}. Give each a reference with "
+                f'nk.register, or accept that with skip=["{unseen[0].partition(" (")[0]}"] (--skip).'
+            )
+        if self.modules and self._covered < LEAST_COVERAGE * (self._covered + sum(left_out.values())):
             doubts.append(f"Only {percent(self.coverage)} of the calls could be judged.")
         elif self.modules and self._found and not self.coverage and all(f.is_judged for f in self._found):
             doubts.append("Only calls on integers were judged.")

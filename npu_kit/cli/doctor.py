@@ -45,8 +45,9 @@ def doctor() -> None:
         out.print(f"    {package}: {_version(package)}")
     for device in devices if "npu:0" in devices else ["npu", *devices]:
         out.print("\n".join(_facts(device)))
-    chosen = find_backend("auto")
-    out.print(
-        f"auto chooses {chosen.name}" + (" (emulated), since there is no accelerator." if chosen.emulated else ".")
-    )
+    try:
+        chosen = find_backend("auto")
+        out.print(f"auto chooses {chosen.name}{' (emulated), since there is no accelerator' * chosen.emulated}.")
+    except BadInput as error:
+        out.print(str(error))
     out.print(f"{len(list(known_issues()))} known issues, from: {', '.join(map(str, known_issue_files()))}")

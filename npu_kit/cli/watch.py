@@ -12,6 +12,7 @@ from npu_kit.errors import path_of
 
 Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
 Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
+Skip = Annotated[list[str] | None, typer.Option(help="Accept that this kernel is not judged. It may hold a *.")]
 Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused or stepwise.")]
 
 
@@ -22,6 +23,7 @@ def watch(
     every: Annotated[int | None, typer.Option(min=1, help="Judge every n-th repeat, not ever rarer ones.")] = None,
     require: Require = None,
     strict: Strict = False,
+    skip: Skip = None,
     whole: Annotated[bool, typer.Option("--whole", help="Judge every row of a large call, not a sample.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
 ) -> None:
@@ -35,7 +37,7 @@ def watch(
         from npu_kit.ascend.stand_in import install
 
         install()
-    findings = Findings(out, shlex.join(command), device, strict=strict, whole=whole)
+    findings = Findings(out, shlex.join(command), device, strict=strict, whole=whole, skip=skip or ())
     with watching_into(findings, every, require):
         status = run_script(command)
         findings.is_unfinished = bool(status)
@@ -53,12 +55,13 @@ def judge(
     hf32: Annotated[bool, typer.Option("--hf32", help="Reduced matmul operands (HF32, TF32) were on.")] = False,
     require: Require = None,
     strict: Strict = False,
+    skip: Skip = None,
 ) -> None:
     """Judge saved calls or an msprobe dump. A dump's entries without tensors become a grid."""
     from npu_kit.capture.files.judging import judge_stored
     from npu_kit.capture.findings import Findings
 
-    findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict)
+    findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict, skip=skip or ())
     grid = judge_stored(findings, path_of(path), made_on=made_on, hf32=hf32, require=require)
     print(findings.summary())
     if grid:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from npu_kit.core.runner import run
-from npu_kit.dtypes import DTYPES, dtype_name
+from npu_kit.dtypes import DTYPES, dtype_name, to_tensor
 from npu_kit.errors import BadInput, DeviceLost, InternalError, NoBudgetRule, NoRoom
 from npu_kit.ops.op import Formula, Reference, Shape
 
+UPSTREAM = "grad"  # in `reuses`, it stands for the gradients that arrive at the outputs
 UNKNOWN_DEVICE = {"device": "unknown", "emulated": False, "chip": "unknown", "versions": {}, "switches": {}}
 # torch refuses with a RuntimeError: older releases a dtype, and compiled code a second backward pass.
 _REFUSAL = re.compile('"\\w+" not implemented for \'|This backward function was compiled with non-empty donated')
@@ -138,6 +139,14 @@ class Incident:
         deeds += [f"writes outside the bounds of {name}" for name in overrun]
         return cls(Kind.DAMAGE, f"The kernel {' and '.join(deeds)}.")
 
+    @classmethod
+    def of_overwritten_upstream(cls) -> Incident:
+        return cls(
+            Kind.DAMAGE,
+            "The kernel's backward pass overwrote the upstream gradient, which a residual connection also reads. "
+            f'If it does that on purpose, pass reuses="{UPSTREAM}".',
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Observed:
@@ -196,5 +205,5 @@ def on_cpu(what: str, tensors: Any) -> list[Any]:
     for x in tensors if isinstance(tensors, list | tuple) else [tensors]:
         if x is not None and not isinstance(x, Tensor | np.ndarray | np.generic):
             raise BadInput(f"{what} must hold tensors or None, not {type(x).__name__}.")
-        found.append(x.detach().cpu() if isinstance(x, Tensor) else x if x is None else torch.from_numpy(np.array(x)))
+        found.append(x.detach().cpu() if isinstance(x, Tensor) else x if x is None else to_tensor(x))
     return found

@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Typ
 from torch import Tensor
 from yaml.composer import Composer
 
+from npu_kit.ascend.chips import CHIPS, EMULATED
 from npu_kit.backends import DEVICE_KINDS, FACTS
 from npu_kit.budget.estimate import underflow_variance
 from npu_kit.budget.score import Slack
@@ -177,6 +178,9 @@ class KnownIssue(BaseModel):
         vocabulary: list[tuple[str, Iterable[str], Iterable[str]]] = [
             ("op", (name for name in self.op if ":" not in name), [*ops, "any"]),
             ("device", (name.partition(":")[0] for name in self.device), DEVICE_KINDS),
+            ("emulated chip", (name[4:] for name in self.device if name.startswith("emu:")), EMULATED),
+            ("device index", (name for name in self.device if re.match(r"(?!emu)\w+:(?!\d{1,2}$)", name)), ["npu:0"]),
+            ("chip family", self.when.get("family", ()), [*CHIPS, "any"]),
             ("condition", self.when, [*FACTS, "strided", "blocked", *(key for op in named for key in Case.keys(op))]),
             ("layout", (word for word in self.when.get("layout", ()) if "{" not in word), [*LAYOUTS, "none", "any"]),
             ("form", (word.partition(":")[0] for word in self.when.get("form", ())), [*FORMS, "any"]),

@@ -54,7 +54,7 @@ class Verdict(str, Enum):
     @property
     def meaning(self) -> str:
         return {
-            "pass": "every output and gradient is within the error that sound rounding can explain",
+            "pass": "each tensor that was compared is within the error that sound rounding can explain",
             "known": "outside the budget, but within a documented deviation or your allowance. Only strict fails it",
             "fail": "further off than sound rounding can explain",
             "inconclusive": "too little could be judged, so it is no pass",
@@ -249,7 +249,8 @@ class Result(Outcome):
         lines += [
             f"  {f.name}: {f.failed} of {f.count} outside the budget; z max {f.max_z:.3g}, rms {f.rms_z:.2g} "
             f"(limit {f.rms_limit:.2g}); error {f.max_abs:.3g} absolute, {f.max_rel:.3g} relative, "
-            f"{f.max_ulp:.3g} ulp; {f.correct_bits:.1f} correct bits"
+            f"{f.max_ulp:.3g} ulp"
+            + (f"; {f.correct_bits:.1f} correct bits" if f.judged and math.isfinite(f.correct_bits) else "")
             + (f"; sensitivity {f.sensitivity:.2g}" if f.sensitivity is not None else "")
             + (f"; {f.count - f.judged} not judged" if f.judged < f.count else "")
             for f in self.figures.values()

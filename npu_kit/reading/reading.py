@@ -71,6 +71,7 @@ class Reading:
     mask_is_finite: bool = False  # the kernel hides a key by adding a large finite value, even for a boolean mask
     require: str | None = None
     reuses: Sequence[str] = ()  # inputs that the kernel may overwrite
+    originals: dict[int, Tensor] = field(default_factory=dict)  # the tensors within objects, by their copies' `id`
 
     def __post_init__(self) -> None:
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]

@@ -40,7 +40,13 @@ class DumpJudge:
             if name and name in READERS and entry.library in (*_LIBRARIES, "Module"):
                 self._judge_entry(dump, entry, name)
             elif computes(name or entry.name):
-                self._findings.not_covered[name or f"module {entry.name}"] += 1
+                self._leave_out(name or f"module {entry.name}")
+
+    def _leave_out(self, why: str) -> None:
+        """Count an entry that is not judged. One of torch_npu's fused ops is enough to withhold the pass."""
+        self._findings.not_covered[why] += 1
+        if why.startswith("npu_"):
+            self._findings.note_unseen(why)
 
     def _judge_entry(self, dump: Dump, entry: Entry, name: str) -> None:
         finding, reading = Finding(dump.place(entry), calls=1), None
@@ -56,7 +62,7 @@ class DumpJudge:
                 case = case_like(reading, result, dump, entry.backward, name if name in FUSED_READERS else None)
                 self.cases.setdefault(str(case), case)
         except NotCovered as reason:
-            self._findings.not_covered[f"{name} ({reason})"] += 1
+            self._leave_out(f"{name} ({reason})")
         except (Unreadable, *_MALFORMED) as error:
             why = error if isinstance(error, Unreadable) else f"it is malformed ({type(error).__name__}: {error})"
             self._findings.add(finding, self._lost(name, reading, f"The entry cannot be read: {why}."))

@@ -16,7 +16,7 @@ from npu_kit.capture.live.gradients import cpu_copy, unobserved
 from npu_kit.capture.live.kernels import Copied, Role, role_of
 from npu_kit.capture.live.overwrites import declared_writes, fail_if_overwritten
 from npu_kit.capture.live.sampling import Group, form_of
-from npu_kit.capture.live.watcher import Watcher
+from npu_kit.capture.live.watcher import NO_RULE, Watcher
 from npu_kit.capture.places import Site
 from npu_kit.capture.readers.names import tensors_in
 from npu_kit.capture.recorded import Recorded
@@ -74,7 +74,7 @@ class Dispatched:
         watcher, name = self.watcher, schema_of(function).name
         if role_of(function) is not Role.COMPUTES:
             return None
-        if not _has_floats(name, args, kwargs, tensors):
+        if function.namespace == "aten" and not _has_floats(name, args, kwargs, tensors):
             return self._of_integers(function, args, kwargs, tensors, site)
         watcher.thread.seen += 1
         is_unwritten = watcher.non_finites.reads_unwritten(function, args, kwargs)
@@ -85,16 +85,16 @@ class Dispatched:
             whole.backward_calls, whole.finding.kernels[name] = whole.backward_calls + 1, None
             return None
         if is_unwritten:
-            self.unseen(_OUTSIDE, "it wrote what this call read", site)
+            self.unseen(_OUTSIDE, "it wrote what this call read", site, is_custom=True)
+        name = name if function.namespace in ("aten", "npu") else f"{function.namespace}.{name}"
         try:
             ensure_readable(tensors)
             form: Any = function, form_of((args, *kwargs.values()), with_floats=False)
         except NotCovered as reason:
-            self.unseen(name, str(reason), site)
+            self.unseen(name, str(reason), site, is_custom=function.namespace != "aten")
             return None
-        name = name if function.namespace in ("aten", "npu") else f"{function.namespace}.{name}"
         group = watcher.groups.count(name, site, node and node.name(), form)
-        group.forward_calls += 1
+        group.forward_calls, group.is_custom = group.forward_calls + 1, function.namespace != "aten"
         return group
 
     def _of_integers(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site) -> Group | None:
@@ -105,7 +105,7 @@ class Dispatched:
         watcher, name = self.watcher, schema_of(function).name
         is_unique = torch.Tag.pointwise in function.tags or _ONE_ANSWER.fullmatch(name)
         is_elsewhere = watcher.findings.device or _device_of(tensors, kwargs).type != "cpu"
-        if not (is_unique and is_elsewhere and function.namespace == "aten") or watcher.thread.whole:
+        if not (is_unique and is_elsewhere) or watcher.thread.whole:
             return None
         with suppress(NotCovered):
             ensure_readable(tensors)
@@ -113,10 +113,16 @@ class Dispatched:
             return watcher.groups.count(name, site, None, (function, form_of(tensors)))
         return None
 
-    def unseen(self, name: str, reason: str, site: Site) -> None:
+    def note_outside(self, kernel: str, frame: FrameType) -> None:
+        """Count a kernel that runs outside torch, unless it is a step of a call that is counted already."""
+        thread, (site, node) = self.watcher.thread, self.watcher.places.site(frame)
+        if site and not (thread.whole or thread.is_in_kernel or (node and id(self.watcher) in node.metadata)):
+            self.unseen(_OUTSIDE, kernel, site, is_custom=True)
+
+    def unseen(self, name: str, reason: str, site: Site, *, is_custom: bool) -> None:
         """Count a call that cannot be judged."""
         group = self.watcher.groups.count(name, site, None, reason)
-        group.not_covered, group.forward_calls = reason, group.forward_calls + 1
+        group.not_covered, group.forward_calls, group.is_custom = reason, group.forward_calls + 1, is_custom
 
     def _sample(
         self, group: Group, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]
@@ -199,6 +205,4 @@ def _device_of(tensors: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
 
 
 def _why_unjudged(result: Result) -> str:
-    return (
-        "too large" if result.lacked_memory else "no rule" if result.verdict is Verdict.INCONCLUSIVE else "unsupported"
-    )
+    return "too large" if result.lacked_memory else NO_RULE if result.verdict is Verdict.INCONCLUSIVE else "unsupported"

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_kit.cases.interface import autograd_nodes
-from npu_kit.dtypes import bits_of
+from npu_kit.dtypes import bits_of, same_bits
 from npu_kit.reading.reading import Arrange, unchanged
 
 Edge = tuple[Any, int]  # an autograd node, and which of its forward results
@@ -99,6 +99,7 @@ class Tap:
 
     def __init__(self, entrance: Entrance, returned: Sequence[Any], when_over: Callable[["Tap"], None]) -> None:
         self.complete, self.is_all = False, entrance.tells_all_apart
+        self.overwrote = False  # the backward pass changed the gradient that arrived
         self._pass: int | None = None
         self._sums: dict[tuple[str, int], Tensor] = {}
         token = _Token()
@@ -107,8 +108,16 @@ class Tap:
         exits = _exits(returned, entrance.first_node)
         for (node, slot), (index, arrange) in exits.items():
             node.register_prehook(partial(self._on_gradients, token, [(slot, "arriving", index, arrange)]))
-        for node, routes in _routes(exits, entrance.ports(returned), entrance.first_node):
+            node.register_hook(partial(self._after_exit, slot, index, arrange))
+        others: list[Edge] = []
+        for node, routes in _routes(exits, entrance.ports(returned), entrance.first_node, others):
             node.register_hook(partial(self._on_gradients, token, routes))
+        self.reaches_others = bool(others)  # a gradient leaves for a tensor that is no argument
+
+    def _after_exit(self, slot: int, index: int, arrange: Arrange, _: Any, arrived: Sequence[Tensor | None]) -> None:
+        if self.finish.alive and (before := self._sums.get(("arriving", index))) is not None:
+            with suppress(Exception), unobserved():  # the program must go on
+                self.overwrote |= not same_bits([before], [arrange(cpu_copy(arrived[slot]))])  # type: ignore[arg-type]
 
     def _on_gradients(self, token: _Token, routes: list[Any], grads: Sequence[Tensor | None], *_: Any) -> None:
         if not self.finish.alive:
@@ -155,8 +164,13 @@ def nodes_within(returned: Sequence[Tensor], first_node: int) -> set[Any]:
     return {node for node in found if node.name() != "ToCopyBackward0"}
 
 
-def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> Iterator[tuple[Any, list[Any]]]:
-    """Yield each node of the call that passes a gradient to an argument or to a result of the call, with its routes."""
+def _routes(
+    exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int, others: list[Edge]
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each node of the call that passes a gradient to an argument or to a result of the call, with its routes.
+
+    An edge that leaves the call for any other tensor is added to `others`.
+    """
     waiting = list(seen := {node for node, _ in exits})
     while waiting:
         node, routes = waiting.pop(), []
@@ -168,7 +182,9 @@ def _routes(exits: dict[Edge, Any], ports: dict[Edge, Any], first_node: int) -> 
                 continue
             if edge in exits:
                 routes.append((slot, "inner", *exits[edge]))
-            if edge[0] not in seen and edge[0]._sequence_nr() >= first_node:
+            if not first_node <= edge[0]._sequence_nr() < 2**63:  # a leaf's node has the highest number
+                others.append(edge)
+            elif edge[0] not in seen:
                 seen.add(edge[0])
                 waiting.append(edge[0])
         if routes:

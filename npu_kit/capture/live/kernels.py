@@ -72,8 +72,8 @@ class Copied:
         """Copy a call's arguments. Of lists, take both ends first, and then as many places as fit in `room` bytes."""
         schema = schema_of(function)
         is_known = function.namespace == "aten" or plain_name(schema.name) in READERS or reference_of(function)
-        only_if(is_known, "no reference")
         only_if(schema.name == "native_dropout" or not is_random(function, args, kwargs), "random")
+        only_if(is_known, "no reference")
         parts, found = list(schema.separately(schema.bind(args, kwargs))), []
         for at, arguments in (*parts[-1:], *parts[:-1]):
             found.append(cls.part(schema, at, arguments))

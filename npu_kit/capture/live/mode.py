@@ -3,8 +3,9 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
+from importlib import import_module
 from types import FrameType, FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -170,10 +171,26 @@ for _function in (_Functions.__torch_function__, _has_torch_function):
     eval_frame.set_code_exec_strategy(_function.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
+def _noticing_triton(calls: Dispatched) -> AbstractContextManager[Any]:
+    """Tell `calls` of each launch of a Triton kernel, as in `kernel[grid](x)`. No mode of torch sees those."""
+    try:
+        kernels = import_module("triton.runtime.jit").KernelInterface
+    except ImportError:
+        return nullcontext()
+    with_grid = kernels.__getitem__
+
+    def noticed(kernel: Any, grid: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            calls.note_outside(f"the Triton kernel {getattr(kernel, 'base_fn', kernel.fn).__name__}", sys._getframe())
+        return with_grid(kernel, grid)
+
+    return patch.object(kernels, "__getitem__", noticed)
+
+
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Show the watcher every call that this thread makes in the block, and those of the threads that it starts."""
-    wholes, handle = WholeCalls(watcher), partial(_dispatch, Dispatched(watcher))
+    wholes, handle = WholeCalls(watcher), partial(_dispatch, dispatched := Dispatched(watcher))
     functions, start, run_graph = _Functions(wholes), threading.Thread.start, CompiledFxGraph.__call__
 
     def start_watched(thread: threading.Thread) -> None:
@@ -202,6 +219,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
             patch.object(threading.Thread, "start", start_watched),
             patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
             patch.object(CompiledFxGraph, "__call__", run_compiled),
+            _noticing_triton(dispatched),
             functions,
             AtenCalls(handle),
         ):

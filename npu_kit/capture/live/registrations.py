@@ -43,7 +43,10 @@ class Registration:
             raise NotCovered(str(error).rstrip(".")) from None
         require = self.function.grade if isinstance(self.function, OwnOp) else None
         outputs = list(map(Output, range(len(op.output_names))))
-        return _OwnReading(op, op.arguments.tensors, {}, outputs, require=require, reuses=self.reuses)
+        originals = {id(copies[id(y)]): y for y in within}
+        return _OwnReading(
+            op, op.arguments.tensors, {}, outputs, require=require, reuses=self.reuses, originals=originals
+        )
 
 
 class _OwnReading(Reading):
@@ -59,7 +62,7 @@ def register(target: Any, reference: Function, *, reuses: str | Iterable[str] = 
 
     `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the
     same arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
-    `reuses` names the arguments that the kernel overwrites on purpose.
+    `reuses` names the arguments that the kernel overwrites on purpose, and "grad" names the upstream gradient.
     """
     reuses = (reuses,) if isinstance(reuses, str) else tuple(reuses)
     if not callable(reference):

@@ -45,6 +45,7 @@ class Group:
     name: str
     finding: Finding
     is_small: bool
+    is_custom: bool = False  # a user's kernel, a vendor's fused op, or one outside torch
     not_covered: str | None = None  # why its last sample could not be judged
     backward_tries: int = BACKWARD_TRIES  # left; 0 once a backward pass was judged
     was_blind: bool = False  # to that sample's values. Others may do better

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from npu_kit.capture.findings import Findings
@@ -20,16 +20,20 @@ def watch(
     every: int | None = None,
     require: str | None = None,
     whole: bool = False,
+    skip: str | Iterable[str] = (),
     quiet: bool = False,
 ) -> Iterator[Findings]:
     """Judge every call that is made inside the block, backward passes and optimizers included, on its real inputs.
 
     `out` is a folder for the report and the failing calls. With `device`, each call is replayed there, and that is
     judged. `every=n` judges every n-th repeat, in place of ever rarer ones. `whole` judges every row of a large call.
+    A kernel that cannot be judged, such as a custom op without a reference, makes the verdict `inconclusive`, unless
+    `skip` names it as `not_covered` does.
+
     The findings are complete when the block ends; they are then printed on stderr, unless `quiet`. A failure raises
     nothing: see `raise_on_failure`.
     """
-    findings = Findings(out, "Watched calls", device, whole=whole)
+    findings = Findings(out, "Watched calls", device, whole=whole, skip=skip)
     with watching_into(findings, every, require):
         yield findings
     if not quiet:

@@ -17,9 +17,11 @@ from npu_kit.capture.live.sampling import Group, Groups
 from npu_kit.capture.places import Places
 from npu_kit.capture.recorded import Recorded
 from npu_kit.errors import BadInput
+from npu_kit.judging.result import Verdict
 from npu_kit.reading.reading import NotCovered
 
 R = TypeVar("R")
+NO_RULE = "no rule"
 MAX_HELD = 4 * 2**30  # bytes of copies that wait to be judged; also at most a quarter of the free memory
 
 
@@ -81,7 +83,9 @@ class Watcher:
             else:
                 reason = finding.result.verdict if finding.judged else group.not_covered or "never sampled"
             left_out = group.forward_calls + group.backward_calls - covered
-            self.findings.count(finding.module, covered, left_out, f"{group.name} ({reason})")
+            self.findings.count(finding.module, covered, left_out, why := f"{group.name} ({reason})")
+            if reason == NO_RULE or (group.is_custom and reason not in ("random", group.blind_to, *Verdict)):
+                self.findings.note_unseen(why)
 
 
 def apart(work: Callable[[], R]) -> R:

@@ -25,7 +25,8 @@ from npu_kit.capture.live.watcher import Watcher
 from npu_kit.capture.readers.names import read, tensors_in
 from npu_kit.capture.readers.recording import add_backward, ensure_mask_is_covered, only_read, record
 from npu_kit.capture.recorded import Recorded
-from npu_kit.core.records import Incident
+from npu_kit.cases.interface import interface_of
+from npu_kit.core.records import UPSTREAM, Incident, Kind
 from npu_kit.errors import BadInput
 from npu_kit.reading.reading import Reading, ensure_readable, only_if
 
@@ -43,6 +44,14 @@ class Whole:
     @property
     def given(self) -> tuple[Any, dict[str, Any]]:
         return self.args, {key: value for key, value in self.kwargs.items() if key != "out"}
+
+    def may_write(self, within: list[torch.UntypedStorage]) -> list[torch.UntypedStorage]:
+        """Return the memory that the call declares it writes. `within` is what its ATen calls declare.
+
+        The steps of a user's kernel declare nothing: only its own schema can, if it is an op.
+        """
+        declared = [self.args[at] for at in interface_of(self.function).writes if at < len(self.args)]
+        return [x.untyped_storage() for x in tensors_in(declared)] if self.reference else within
 
 
 @dataclass(eq=False)
@@ -91,7 +100,9 @@ class WholeCalls:
         function = whole.reference or whole.function
         form = function, form_of(whole.args), *whole.kwargs, form_of([*whole.kwargs.values()]), _autocast(tensors[0])
         is_small = sum(x.numel() for x in tensors) <= SMALL
-        return self.watcher.groups.count(whole.name, site, None, form, is_small=is_small)
+        group = self.watcher.groups.count(whole.name, site, None, form, is_small=is_small)
+        group.is_custom = bool(whole.reference) or whole.name.startswith("npu_")
+        return group
 
     def _run(self, group: Group, whole: Whole, *, claims_backward: bool) -> Any:
         """Run the call. If it is not covered as a whole, the ATen calls within it are left to the dispatcher."""
@@ -101,7 +112,8 @@ class WholeCalls:
             result = whole.function(*whole.args, **whole.kwargs)
         finally:
             thread.whole = None
-        if thread.seen == seen:  # its kernel went round the dispatcher
+        # Its kernel went round the dispatcher; or its steps were judged, but not against the user's reference.
+        if thread.seen == seen or (whole.reference and group.not_covered):
             group.forward_calls, group.finding.kernels[group.name] = group.forward_calls + 1, None
         if claims_backward and not group.not_covered:
             with torch._C.DisableTorchFunction():
@@ -146,7 +158,7 @@ class WholeCalls:
             watcher.thread.written = None
         with watcher.excused(group):
             with unobserved():
-                originals = dict(zip(map(id, copies), tensors, strict=True))
+                originals = dict(zip(map(id, copies), tensors, strict=True)) | reading.originals
                 returned = reading.returned(result, whole.given, originals)
                 outputs = [
                     cpu_copy(y) if index in reading.used or whole.reference else None
@@ -158,14 +170,14 @@ class WholeCalls:
                     recorded = record(reading, outputs, autocast=autocast, strided=is_strided)
                 self._describe(recorded, group, device)
                 recorded.incidents += [Incident.of_fallbacks(fallbacks)] * bool(fallbacks)
-                fail_if_overwritten(recorded, only_read(reading, recorded, originals), written)
+                fail_if_overwritten(recorded, only_read(reading, recorded, originals), whole.may_write(written))
                 sample = _Sample(group, is_due, reading, copies, recorded)
                 if entrance and any(isinstance(y, Tensor) and y.requires_grad for y in returned):
                     self._await_gradients(sample, entrance, returned)
                     return result
             if entrance:
                 group.backward_tries = 0  # the op has no gradients
-            watcher.apart(partial(self._conclude, sample, {}, {}, is_all=False))
+            watcher.apart(partial(self._conclude, sample))
         return result
 
     def _note_raised(self, group: Group, reading: Reading, device: torch.device, error: Exception) -> None:
@@ -200,17 +212,21 @@ class WholeCalls:
                 if sample := self._waiting.pop(tap := self._over.popleft(), None):
                     self.watcher.room += sample.held
                     with self.watcher.excused(sample.group):
-                        self.watcher.apart(lambda: self._conclude(sample, *tap.take(), is_all=tap.is_all))  # noqa: B023
+                        self.watcher.apart(partial(self._conclude, sample, tap))
 
-    def _conclude(
-        self, sample: _Sample, arriving: dict[int, Tensor], leaving: dict[int, Tensor], *, is_all: bool
-    ) -> None:
+    def _conclude(self, sample: _Sample, tap: Tap | None = None) -> None:
         group, recorded, findings = sample.group, sample.recorded, self.watcher.findings
-        if arriving:
+        arriving, leaving = tap.take() if tap else ({}, {})
+        if tap and arriving:
+            if tap.overwrote and UPSTREAM not in sample.reading.reuses:
+                recorded.incidents.append(Incident.of_overwritten_upstream())
+            if tap.reaches_others and recorded.has_own_kernel:
+                words = "It passes a gradient to a tensor that is no argument, and that gradient cannot be judged."
+                recorded.incidents.append(Incident(Kind.NOT_TESTED, f"{words} Make that tensor an argument."))
             by_id = {id(sample.arguments[position]): grad for position, grad in leaving.items()}
             add_backward(sample.reading, recorded, arriving, by_id)
             group.backward_tries = 0
-            group.has_backward |= is_all and bool(recorded.grad_inputs)
+            group.has_backward |= tap.is_all and bool(recorded.grad_inputs)
         if sample.is_due or recorded.grad_inputs:
             result, recorded = findings.verdict_on(recorded, group.finding.judged, may_skip_blind_gradients=True)
             group.blind_to = " and ".join(result.left_out) or group.blind_to

@@ -574,3 +574,18 @@ def paged(q, cache, table, lengths):
 def lengths_within_the_table(q, cache, table, lengths):
     expect((lengths <= table.shape[1] * cache.shape[1]).all() and (table >= 0).all())
     return paged(q, cache, table, lengths)
+
+
+def bag_sums(tokens, table, starts):
+    ends = [*starts.tolist()[1:], len(tokens)]
+    return torch.stack([table[tokens[start:end]].sum(0) for start, end in zip(starts.tolist(), ends, strict=True)])
+
+
+@sound(bag_sums, lambda: (torch.randint(20, (11,)), randn(20, 6), ints(0, 3, 4, 8)))
+def torchs_embedding_bag(tokens, table, starts):
+    return F.embedding_bag(tokens, table, starts, mode="sum")
+
+
+@sound(lambda x, length: x[:, :length].amax(1), lambda: (randn(3, 9), torch.tensor(9)))
+def length_in_a_scalar_tensor(x, length):
+    return x.narrow(1, 0, int(length)).amax(1)

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 import npu_kit as nk
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import LAYOUTS
-from npu_kit.hunt.cases import TIERS, Hunt
+from npu_kit.hunt.cases import Hunt
 from npu_kit.hunt.lengths import lengths_of
+from npu_kit.hunt.planning import TIERS
 from npu_kit.hunt.trials import Trials
 from npu_kit.ops import CATALOGUE
 from npu_kit.reproducers.script import reproducer

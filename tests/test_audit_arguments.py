@@ -164,6 +164,8 @@ def test_an_exception_on_a_shape_is_an_error():
         return kernels.tempered(x, scale)
 
     assert audit(FAULTS["constant_scale"], kernel=kernel, families="whole tiles").verdict == "error"
+    # So it is where a number follows a length, and the kernel could have refused that.
+    assert nk.audit(kernels.tempered, kernel=kernel, args=(randn(3, 10), 3), families="whole tiles").verdict == "error"
 
 
 @slow

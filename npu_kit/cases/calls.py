@@ -14,6 +14,7 @@ from npu_kit.cases.values import EDITS, parse_values
 from npu_kit.core.records import Call, gradient_name, on_cpu
 from npu_kit.core.runner import run
 from npu_kit.dtypes import DTYPES, dtype_name
+from npu_kit.errors import BadInput
 from npu_kit.ops import Op, find_op
 from npu_kit.ops.op import Input, Plain
 
@@ -100,11 +101,14 @@ def _with_unused(call: Call, case: Case) -> Call:
     leaves = [
         x if x is None or x.dtype not in DTYPES.values() else x.float().clone().requires_grad_() for x in call.inputs
     ]
-    _, slopes = run(
-        lambda *inputs: call.op.formula(*inputs, **call.options),
-        leaves,
-        lambda outputs: [torch.arange(y.numel()).add_(1).sin().view(y.shape) for y in outputs],
-    )
+    try:
+        _, slopes = run(
+            lambda *inputs: call.op.formula(*inputs, **call.options),
+            leaves,
+            lambda outputs: [torch.arange(y.numel()).add_(1).sin().view(y.shape) for y in outputs],
+        )
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise BadInput(f"unused_values needs the gradient of every input, but the reference raised: {error}") from error
     inputs, values = list(call.inputs), parse_values(str(case.unused_values))
     for at, slope in enumerate(slopes or ()):
         if slope is not None:

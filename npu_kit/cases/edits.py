@@ -36,6 +36,7 @@ class Rules:
     order: int  # along the last axis: 1 if it rises, -1 if it falls, else 0
     are_ends: bool  # it rises to the length of an axis, as offsets do
     are_counts: bool  # its running sums do that
+    starts_at_zero: bool  # as offsets may
     distinct: int  # along so many of the last axes no value occurs twice
 
     @classmethod
@@ -56,7 +57,8 @@ class Rules:
         distinct = next((n for n in (x.dim(), 1) if plain.flatten(-n).sort().values.diff().all()), 0)
         is_index = not (are_ends or are_counts) and any(more == -1 for _, more in use.bounds)
         low = int(x.min()) if limit is None else int(not is_index and (plain != 0).all())  # a length may have to be 1
-        return cls(low, high, limit, order, are_ends, are_counts, distinct)
+        starts_at_zero = is_list and order == 1 and not are_counts and not x[0]
+        return cls(low, high, limit, order, are_ends, are_counts, starts_at_zero, distinct)
 
     def drawn(self, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
         """Draw values from the whole range, its upper end included."""
@@ -76,15 +78,18 @@ class Rules:
 
     def arranged(self, x: Tensor) -> Tensor:
         """Return the values in their order, and with their ends or their sum."""
+        y = torch.atleast_1d(x)
         if self.are_counts:
-            return x.index_add(0, x.argmax()[None], self.high - x.sum(0, keepdim=True))
-        x = x.sort(descending=self.order < 0).values if self.order else x
+            return y.index_add(0, y.argmax()[None], self.high - y.sum(0, keepdim=True))
+        y = y.sort(descending=self.order < 0).values if self.order else y
+        if self.starts_at_zero:
+            y[0] = y[0].clamp(max=0)
         if self.are_ends:
-            if len(x) < 2 - self.low and self.high:
+            if self.starts_at_zero and len(y) < 2 and self.high:
                 raise BadInput("Offsets need a start and an end.")
-            x = x.clamp(0, self.high)
-            x[0], x[-1] = x[0] * self.low, self.high
-        return x
+            y = y.clamp(0, self.high)
+            y[-1] = self.high
+        return y.view(x.shape)
 
 
 def lengths_between(old: Call, new: Call) -> dict[int, int]:

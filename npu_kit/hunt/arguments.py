@@ -29,11 +29,9 @@ _LARGE = (300, 3000, 70000)  # past the integers that bfloat16 holds, past float
 def changed(case: Case | None, *changes: Change) -> Case | None:
     """Return the case with these changes, or None if that is illegal."""
     for change in changes:
-        case = case and if_legal(
-            case,
-            **change
-            | {key: with_values(case, change[key]) for key in {"values"} & {*change} if isinstance(change[key], dict)},
-        )
+        values = change.get("values")
+        joined = {"values": with_values(case, values)} if case and isinstance(values, dict) else {}
+        case = if_legal(case, **change | joined)
     return case
 
 
@@ -57,19 +55,11 @@ class Variations:
         for value in values if isinstance(values, list | tuple | range) else [values]:
             if tensors and value is not None and str(value) != ABSENT:
                 yield from ({"values": {tensors[0].lower(): parse_drawn(text)}} for text in _as_values(value))
+            elif keys:
+                value = ABSENT if value is None and self.op.is_from_call else value
+                yield {keys[0]: self.base.changed(**{keys[0]: value}).setting(keys[0])}
             else:
-                key = keys[0] if keys else "absent"
-                yield {
-                    key: self.base.changed(
-                        **{
-                            key: tensors[0]
-                            if key == "absent"
-                            else ABSENT
-                            if value is None and self.op.is_from_call
-                            else value
-                        }
-                    ).setting(key)
-                }
+                yield {"absent": self.base.changed(absent=tensors[0]).absent}
 
     @cached_property
     def numbers(self) -> list[Change]:
@@ -100,26 +90,16 @@ class Variations:
         constants = self.reading.compared[key].constants
         found: list[Any] = [not now] if isinstance(now, bool) else []
         if isinstance(now, str) and now != GIVEN and self.op.is_from_call:  # a word that equals none meets them all
-            unknown = self.base.changed(**{key: "?"})
-            found = [
-                *option.others,
-                *sorted(word for word, _ in constants | self._read(unknown).compared[key].constants),
-            ]
+            constants = constants | self._read(self.base.changed(**{key: "?"})).compared[key].constants
+            found = [*option.others, *sorted(word for word, _ in constants)]
         elif type(now) is int:
-            found = [
-                0,
-                1,
-                *_sides(constants),
-                *(() if listed else (2 * now or 4, now // 2 if now > 3 else now + 2)),
-            ]
+            sizes = [2 * now or 2, now // 2 if now > 3 else 3 * now or 8]
+            found = [0, 1, *_sides(constants), *sizes * (not listed)]
         elif type(now) is float:
             sides = [c + side * half * (abs(c) or 1) for c, side in sorted(constants)[:_MOST] for half in (0, 0.5)]
-            sizes = (
-                []
-                if listed
-                else [float(f"{factor * now or factor:.3g}") for factor in (0.3, 2.5)[: 1 + (not 0 < now < 1)]]
-            )
-            found = [float(value) for value in (0, 1, *sides, *sizes) if math.isfinite(value)]
+            factors = () if listed else (0.3,) if 0 < now < 1 else (0.3, 2.5)  # a share stays below 1
+            found = [0.0, 1.0, *sides, *(float(f"{factor * now or factor:.3g}") for factor in factors)]
+            found = [float(value) for value in found if math.isfinite(value)]
         found += [ABSENT] * (getattr(option, "fallback", REQUIRED) is not REQUIRED)
         return [value for value in dict.fromkeys(found) if value != now and value not in listed]
 

@@ -15,9 +15,10 @@ from npu_kit.core.records import Call
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported, unknown
 from npu_kit.hunt.arguments import changed
-from npu_kit.hunt.cases import SWEEP, TIERS, Hunt
+from npu_kit.hunt.cases import SWEEP, Hunt
 from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose
 from npu_kit.hunt.lengths import if_legal
+from npu_kit.hunt.planning import TIERS
 from npu_kit.hunt.sweeping import arity_of, subject_of
 from npu_kit.hunt.trials import Trials
 from npu_kit.judging.notes import notes_on

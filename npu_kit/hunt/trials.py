@@ -97,11 +97,8 @@ class Trials:
         return self._options[str(case)] is not None
 
     def _keeps(self, case: Case, call: Call) -> bool:
-        first = (
-            self.first
-            if self.op.is_from_call or not self.kept
-            else drawn_arguments(self.default.changed(seed=case.seed))
-        )
+        is_drawn = self.kept and not self.op.is_from_call  # so that it depends on the seed
+        first = drawn_arguments(self.default.changed(seed=case.seed)) if is_drawn else self.first
         return all(
             _same(first.inputs[at], call.inputs[at])
             and case.setting_for("layout", spec.name, spec.role) not in ("expanded", "shared")
@@ -124,7 +121,8 @@ class Trials:
         if any(all(_holds(case, key, value) for key, value in change.items()) for change in self.wanted):
             return REFUSED not in hazards
         undefined = reading.undefined - self.reading.undefined
-        return not hazards and not (undefined if is_strict else undefined & {"NaN"} and not case.values)
+        # A case that is about floating-point values may well give NaN. A new shape should not, as from a masked row.
+        return not hazards and not (undefined if is_strict else "NaN" in undefined and not case.values)
 
     def _holding(self, case: Case, keys: Iterable[str] = ()) -> Case:
         """Return the case with `values` that leave these numbers alone, and all that is kept or never read."""
@@ -141,20 +139,22 @@ class Trials:
         following = (self._options.get(str(case)) or {}).keys() - self.made_up(case) if self.op.is_from_call else set()
         result = self._run(self._holding(case), (*_REFUSALS * bool(following), *self.refusals(case)))
         if following and result is not None and result.verdict is Verdict.UNSUPPORTED:
-            result = self._run(self._holding(case, following), _REFUSALS) or result  # they may be equal by chance
+            # A number may equal a length by chance. If the kernel says the same without it, it has refused the shape.
+            held = self._run(self._holding(case, following), _REFUSALS)
+            is_same = held is not None and held.cause == result.cause
+            result = self._run(self._holding(case), self.refusals(case)) if is_same else held or result
         if not result:
             self.not_passed.add(str(case))
         if result is not None and result.launch and result.verdict not in (Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE):
-            call, first = result.launch.call, self.first
-            self._varied |= {
-                self.names[key] for key, value in call.options.items() if value != self.default.options[key]
-            }
-            for name, x in zip(call.names, call.inputs, strict=True):
-                if name not in (*self._varied, *self.kept) and not _same(
-                    dict(zip(first.names, first.inputs, strict=True)).get(name), x
-                ):
-                    self._varied.add(name)
+            self._note_varied(result.launch.call)
         return result
+
+    def _note_varied(self, call: Call) -> None:
+        first = dict(zip(self.first.names, self.first.inputs, strict=True))
+        self._varied |= {self.names[key] for key, value in call.options.items() if value != self.default.options[key]}
+        for name, x in zip(call.names, call.inputs, strict=True):
+            if name not in (*self._varied, *self.kept) and not _same(first.get(name), x):
+                self._varied.add(name)
 
     def _run(self, case: Case, refusals: tuple[type, ...]) -> Result | None:
         try:

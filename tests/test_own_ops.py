@@ -159,7 +159,7 @@ def test_an_error_that_a_whole_row_shares_does_not_average_out():
     assert check(small("softmax by hand"), dtype="float16", shape=(3, 4099)).verdict == "pass"
     op = define(lambda q, k: (30 * torch.tanh(q @ k.T / 30)).softmax(-1) @ k, q="s d", k="t d")
     same = dict.fromkeys(("all", "grad"), "constant(0.7)")
-    assert check(op, dtype="bfloat16", shape=(5000, 3), t=3, values=same).verdict == "inconclusive"
+    assert check(op, dtype="bfloat16", shape=(5000, 3), t=3, values=same).verdict == "pass"
 
 
 def test_the_decorator_in_both_forms():

@@ -79,13 +79,14 @@ def _in_lanes(rows: Tensor, lanes: int) -> Tensor:
     return rows[..., : rows.shape[-1] // lanes * lanes].unflatten(-1, (-1, lanes))
 
 
-def in_sorted_order(rows: Tensor, key: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return each row's float32 sum, with the terms sorted by `key`.
+def in_sorted_order(rows: Tensor, key: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """Return each row's float32 sum, with the terms sorted by `key`, or as they come.
 
     This order is replayed on demand. To allow for it in every budget would blind the budget to signed terms.
     """
+    rows = rows.gather(-1, key(rows).argsort(-1)) if key else rows
     with np.errstate(all="ignore"):  # torch's cumsum would add in float64
-        return torch.as_tensor(np.cumsum(rows.gather(-1, key(rows).argsort(-1)).float().numpy(), -1)[..., -1]).double()
+        return torch.as_tensor(np.cumsum(rows.float().numpy(), -1)[..., -1]).double()
 
 
 def drift_of(rows: Tensor, *, rescaled: bool) -> Tensor:

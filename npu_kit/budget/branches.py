@@ -104,7 +104,8 @@ def where(arithmetic: Arithmetic, condition: Any, a: Any, b: Any) -> Estimate:
     if condition.variance is not None:
         result.widen(condition.variance * (a.tame - b.tame).square())
         if not (a.finite and b.finite) and result.value.is_floating_point():
-            result.may_be(torch.where(chosen, b.value, a.value), condition.variance >= RARE_JUMP)
+            is_unbounded = (a.value.isinf() | b.value.isinf()) & (a.value != b.value)
+            result.give_up(is_unbounded & (condition.variance >= RARE_JUMP))
     if not (a.peak >= 0 and b.peak >= 0):
         in_doubt = condition.variance is not None and condition.variance != 0
         hidden_nan = torch.where(chosen, b.value, a.value).isnan() & ~result.value.isnan()
@@ -146,6 +147,6 @@ def sign(arithmetic: Arithmetic, x: Estimate) -> Estimate:
 @rule("threshold_backward")
 def threshold_backward(arithmetic: Arithmetic, grad: Any, x: Estimate, threshold: float) -> Estimate:
     """Follow relu's backward pass. It is undefined at NaN, and where an infinite gradient meets the mask's zero."""
-    grad, off = as_estimate(grad), RULES["le"](arithmetic, x.unclamped or x, threshold)
+    grad, off = as_estimate(grad), RULES["le"](arithmetic, x, threshold)
     result = where(arithmetic, off, 0.0, grad)
     return result if x.finite and grad.finite else result.give_up(x.value.isnan() | (off.value & grad.value.isinf()))

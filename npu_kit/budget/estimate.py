@@ -17,7 +17,7 @@ EPS32 = 2.0**-23
 TINY32 = 2.0**-126
 HEADROOM = 4  # an equivalent order of steps may overflow this much sooner than the formula's own
 
-Variance = Tensor | None  # None is exactly zero. NaN or Inf marks an element that cannot be judged.
+Variance = Tensor | None  # None is exactly zero. NaN or Inf marks an element that has no budget.
 
 
 class Rounding(IntEnum):
@@ -30,9 +30,13 @@ class Rounding(IntEnum):
 
 @dataclass
 class Escapes:
-    """A record of what a formula took out of torch, as with `.item()`, where the budget cannot follow it."""
+    """A record of one run of a formula, above all of what the budget could not follow, as with `.item()`."""
 
-    variance: float = 0.0  # the largest relative one. Any Python number may have it from then on
+    steps: int = 0  # calls of a rule
+    formats: set[torch.dtype] = field(default_factory=set)  # to which a step rounded
+    has_choices: bool = False  # a decision was taken on a value that a kernel may see otherwise
+    has_writes: bool = False
+    variance: float = 0.0  # the largest relative one that left torch. Any Python number may have it from then on
     in_doubt: bool = False  # a sound kernel may have got another integer, or taken another branch
     has_ties: bool = False  # an order is in doubt
     longest_tie: int = 0  # of values in an order that are exactly equal
@@ -66,6 +70,7 @@ class Arithmetic:
     swaps: int | None = None
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
+    reader: Reader | None = None  # stands between each step and its operands
     # The rest change true values, to replay a suspected fault.
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None
@@ -99,6 +104,11 @@ class Estimate:
     choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
     adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
     candidates: Tensor | None = None  # of indices: the places that those in doubt may point at
+    exactness: float = 0.0  # see `deciding.exactness`
+    undefined: Tensor | None = None  # of a result: where 0, NaN and Inf are as right as the value
+    has_choices: bool = False  # of a result: other decisions may give other values
+    has_writes: bool = False  # of a result: a user's formula wrote in place, and took no decision
+    unspecified: Tensor | None = None  # of a result: where the op allows any value
     is_whole: Tensor | None = None  # where any sound kernel gets this very integer, as log2 does of a power of two
     sources: float = math.inf  # of a result: at most so many of its errors are independent
     terms: Tensor | None = None  # of a sum, along the last axis
@@ -125,11 +135,14 @@ class Estimate:
     def square(self) -> Tensor:
         return self.tame * self.tame
 
+    def rounds_to(self, arithmetic: Arithmetic) -> torch.dtype:
+        return arithmetic.store if self.rounding is Rounding.STORED else self.dtype or arithmetic.step
+
     def noise(self, arithmetic: Arithmetic) -> Variance:
         """Return the variance that the next step sees, with the last rounding. It is NaN near an overflow."""
         if self.rounding is Rounding.NONE:
             return self.variance
-        dtype = arithmetic.store if self.rounding is Rounding.STORED else self.dtype or arithmetic.step
+        arithmetic.escapes.formats.add(dtype := self.rounds_to(arithmetic))
         if dtype not in self._noise:
             noise = rounding_variance(self.square, dtype)
             if self.variance is not None:
@@ -150,20 +163,16 @@ class Estimate:
         """Add to the variance, in place."""
         if extra is not None:
             self.variance = (extra if self.variance is None else self.variance + extra).expand(self.value.shape)
-            self._noise = {}
+            self._noise, self.exactness = {}, 0.0
         return self
 
     def give_up(self, where: Tensor) -> Estimate:
-        """Mark elements, and so everything computed from them, as not to be judged."""
+        """Mark elements, and so everything computed from them, as having no budget. See `vouching`."""
         return self.widen(torch.where(where, math.nan, 0.0).double()) if where.any() else self
 
-    def may_be(self, other: Tensor, where: Tensor) -> Estimate:
-        """Note that a choice may put `other` at `where`. If either value is Inf, the element's value is unknown."""
-        if (unknown := where & (self.value.isinf() | other.isinf()) & (self.value != other)).any():
-            self.value = self.value.masked_fill(unknown, math.nan)
-            for cached in ("peak", "tame", "square"):
-                vars(self).pop(cached, None)
-        return self.give_up(unknown)
+
+# (an operand, the step's arithmetic, the step's name if it takes a decision on the operand) -> what the step sees
+Reader = Callable[[Estimate, Arithmetic, str | None], Estimate]
 
 
 def rms_limit(rows: float) -> float:

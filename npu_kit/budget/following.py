@@ -29,9 +29,7 @@ class Following(TorchDispatchMode):
             primitive = torch.ops.aten.zeros.default
         if primitive is torch.ops.aten.lift_fresh.default:
             return self._table(arguments[0].cpu(), arguments[0].dtype)
-        target = keywords.get("out", arguments[0] if arguments else None)
-        if primitive._schema.is_mutable and type(target) is not BudgetTensor and is_float(target):
-            raise NoBudgetRule(f"{primitive.overloadpacket}, which writes to a tensor that is no argument")
+        self.arithmetic.escapes.has_writes |= primitive._schema.is_mutable and self.arithmetic.as_written
         arguments, keywords = _lifted(arguments), {key: _lifted(value) for key, value in keywords.items()}
         if operands_of(arguments, keywords):
             return interpret(primitive, arguments, keywords, self)
@@ -69,7 +67,7 @@ class Following(TorchDispatchMode):
 def _seen_as_floats(view: Tensor) -> Tensor:
     """Wrap a floating-point view of integers, such as float8 in a cache of bytes. A write reaches the integers."""
     floats = _lifted(view)
-    floats.memory.echoes.append(lambda: view.copy_(settled(floats)))
+    floats.memory.echoes = [lambda: view.copy_(settled(floats))]
     return floats
 
 
@@ -88,4 +86,12 @@ def _lifted(x: Any) -> Any:
         return x
     if x.is_complex() or x.layout is not torch.strided:
         raise NoBudgetRule("complex or sparse tensors")
-    return BudgetTensor(as_estimate(x.detach().cpu()), None, x.dtype) if x.is_floating_point() else x.cpu()
+    if not x.is_floating_point():
+        return x.cpu()
+    lifted = BudgetTensor(as_estimate(x.detach().cpu()), None, x.dtype)
+    lifted.memory.echoes.append(_refuse_write)  # the next read would wrap the tensor anew, and not see it
+    return lifted
+
+
+def _refuse_write() -> None:
+    raise NoBudgetRule("a write to a tensor that is no argument")

@@ -1,9 +1,10 @@
 """Follow ATen calls under the budget: by a rule, or else by decomposing the call into simpler ones."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, reduce
+from dataclasses import replace
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     branches,
-    correlation,
     library,
     movement,
     ordering,
@@ -23,12 +24,15 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     sums,
 )
 from npu_kit.budget.compound import DECOMPOSITIONS
+from npu_kit.budget.deciding import decides_on, exactness, without_false_doubt
 from npu_kit.budget.estimate import RULES, Arithmetic, Estimate, Rounding, rounded_number
+from npu_kit.budget.shaking import Shaker
 from npu_kit.budget.tensor import BudgetTensor, Sources
 from npu_kit.errors import NoBudgetRule
 
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div", "clamp", "clamp_min", "clamp_max"))
-_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes")  # a user may write through them
+_COMPARISONS = ("gt", "ge", "lt", "le")
+_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes", "_unsafe_view", "lift")  # a user may write through them
 FOR_TABLES = Arithmetic(as_written=True)
 
 
@@ -71,23 +75,25 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
     if primitive.namespace not in ("aten", "prims"):
         raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")
     refuse_random(primitive, arguments, keywords)
-    is_alias = (
-        name in _UNDECLARED_VIEWS
-        and isinstance(x := arguments[0], BudgetTensor)
-        and x.arithmetic
-        and x.arithmetic.sees_dtypes
-    )
+    is_alias = name in _UNDECLARED_VIEWS and isinstance(arguments[0], BudgetTensor) and mode
     if is_alias or (primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten"):
         return _view(primitive, name, arguments, keywords)
     if primitive._schema.is_mutable and name not in DECOMPOSITIONS:
         return _write(primitive, name, arguments, keywords, mode)
     operands = operands_of(arguments, keywords)
-    if name not in movement.TAKES_INDICES and not any(map(is_float, (*operands, *arguments))):
+    is_final = name not in movement.TAKES_INDICES and not primitive._can_decompose()
+    if is_final and not any(map(is_float, (*operands, *arguments))):
         return _on_integers(primitive, arguments, keywords, operands)
     if name in RULES and name not in DECOMPOSITIONS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
     with mode or nullcontext(), _within(operands):
-        return _decomposed(primitive, name, arguments, keywords)
+        result = _decomposed(primitive, name, arguments, keywords)
+        if primitive._can_decompose() or primitive.is_view or primitive._schema.is_mutable:
+            return result
+        # The kernel returns new memory, where its decomposition may return an operand.
+        return tree_map_only(
+            BudgetTensor, lambda y: y.clone() if any(y.memory is x.memory for x in operands) else y, result
+        )
 
 
 @contextmanager
@@ -108,27 +114,37 @@ def _within(operands: list[BudgetTensor]) -> Iterator[None]:
 def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list[BudgetTensor]) -> Any:
     arithmetic, dtype = next((x.arithmetic for x in operands if x.arithmetic), None), _dtype_of(keywords, operands)
     rounds = (arithmetic or FOR_TABLES).for_dtype(dtype)
-    unwrapped = _unwrapped(arguments, rounds)
-    named = {key: _unwrapped(value, rounds) for key, value in keywords.items()}
-    result = RULES[name](rounds, *_as_read(name, unwrapped, rounds), **named)
+    rounds.escapes.steps += 1
+    decisions = [name if decides_on(name, at, keywords) else None for at in range(len(arguments))]
+    if name in ("argmin", "min") and operands[0].estimate.exactness:  # it rounds to the nearest entry of a table
+        rounds = replace(rounds, first_wins=True)
+    own = _each(arguments, lambda x: x.estimate, BudgetTensor)
+    read = _as_read(name, [_each(x, partial(_seen, rounds, d)) for x, d in zip(own, decisions, strict=True)], rounds)
+    if reader := rounds.reader:
+        choosing = replace(rounds, first_wins=rounds.first_wins or bool(keywords.get("stable")))
+        read = [_each(x, lambda y, d=d: reader(y, choosing, d)) for x, d in zip(read, decisions, strict=True)]  # type: ignore[misc]
+    result = RULES[name](
+        rounds, *read, **{key: _each(x, lambda y: y.estimate, BudgetTensor) for key, x in keywords.items()}
+    )
+    if (rounds.sees_dtypes or not arithmetic) and (level := exactness(name, own, result, rounds.step)):
+        result.exactness = level
     if not arithmetic and name in _ARITHMETIC and all(_is_exact(x.estimate) for x in operands):
         is_whole = result.value.equal(result.value.round().to(rounds.step).double())  # as in (1 - mask) * lowest
         result = Estimate(result.value) if is_whole else result
-    common, sources = None, Sources()
-    if rounds.sees_dtypes:
-        common = correlation.carry(name, rounds, unwrapped, [getattr(x, "common", None) for x in arguments], result)
-        sources = reduce(Sources.least, map(_sources, operands), sources)
+    sources = reduce(Sources.least, map(_sources, operands if rounds.sees_dtypes else ()), Sources())
 
     def wrapped(y: Any) -> Any:
         if isinstance(y, list | tuple):
             return type(y)(map(wrapped, y))
         if not isinstance(y, Estimate):
             return y
-        if not y.value.is_floating_point() and not y.unrounded and (y.variance is None or not y.variance.any()):
+        may_get_doubt = name == "ge" and rounds.masks_by_product  # clamp's backward pass writes its other bound into it
+        is_sure = y.variance is None or not (may_get_doubt or y.variance.any())
+        if not y.value.is_floating_point() and not y.unrounded and is_sure:
             return y.value
         y.dtype = y.dtype or (rounds.step if rounds.is_by_dtype else None)
         tensor = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)
-        tensor.common, tensor.memory.sources = common, sources
+        tensor.memory.sources = sources
         return tensor
 
     return wrapped(result)
@@ -151,15 +167,24 @@ def _sources(x: BudgetTensor) -> Sources:
     return x.memory.sources.least(Sources(count, count if x.element_size() == 2 else math.inf))
 
 
-def _unwrapped(argument: Any, rounds: Arithmetic) -> Any:
-    if isinstance(argument, BudgetTensor):
-        return argument.estimate.as_read_in(rounds.step, rounds)
-    return [_unwrapped(item, rounds) for item in argument] if isinstance(argument, list | tuple) else argument
+def _each(argument: Any, change: Callable[[Any], Any], kind: type = Estimate) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_each(item, change, kind) for item in argument]
+    return change(argument) if isinstance(argument, kind) else argument
+
+
+def _seen(rounds: Arithmetic, decision: str | None, x: Estimate) -> Estimate:
+    if decision:
+        x = without_false_doubt((x.unclamped or x) if decision == "threshold_backward" else x)
+        rounds.escapes.has_choices |= not _is_exact(x)
+    return x.as_read_in(rounds.step, rounds)
 
 
 def _as_read(name: str, operands: list[Any], arithmetic: Arithmetic) -> list[Any]:
     """Return the operands with their constants rounded. Beside a rounded value that adds little, and is skipped."""
-    if name not in _ARITHMETIC or not (arithmetic.escapes.variance or all(map(_is_exact, operands))):
+    # torch keeps a constant in float32 whatever the dtype. In a long iteration, that rounding adds up.
+    matters = arithmetic.escapes.variance or (isinstance(arithmetic.reader, Shaker) and arithmetic.step.itemsize > 2)
+    if name not in _COMPARISONS and (name not in _ARITHMETIC or not (matters or all(map(_is_exact, operands)))):
         return operands
     return [*(rounded_number(arithmetic, x) for x in operands[:2]), *operands[2:]]
 
@@ -174,21 +199,14 @@ def _view(primitive: Any, name: str, arguments: Any, keywords: dict[str, Any]) -
         raise NoBudgetRule(f"{primitive}, which makes a number complex")
     if primitive is torch.ops.aten.view.dtype:
         return x.viewed_like(x) if rest[0] is x.dtype else _as_bits(x, rest[0])
-    if name in ("detach", "alias"):
+    if name in ("detach", "alias", "lift"):
         view = x.viewed_like(x)
-        view._seen, view.common = x._seen, x.common
+        view._seen = x._seen
         return view
-    shaped = primitive(x.part_of(x.memory.dense().value), *rest, **keywords)
-    if not isinstance(shaped, Tensor):
-        return [x.viewed_like(each) for each in shaped]
-    view = x.viewed_like(shaped)
-    if name == "t" and x.common and x.dim() == 2:
-        view.common = x.common.transposed()
     if name == "expand" and x.arithmetic and x.arithmetic.sees_dtypes:
-        rounds = x.arithmetic.for_dtype(x.dtype)
-        view.common = correlation.carry(name, rounds, [x.estimate], [], view.estimate)
         x.memory.sources = _sources(x)
-    return view
+    shaped = primitive(x.part_of(x.memory.dense().value), *rest, **keywords)
+    return x.viewed_like(shaped) if isinstance(shaped, Tensor) else [x.viewed_like(each) for each in shaped]
 
 
 def _as_bits(x: BudgetTensor, dtype: torch.dtype) -> Any:

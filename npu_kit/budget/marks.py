@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.budget.deciding import without_false_doubt
 from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding
 from npu_kit.budget.movement import rounded_to
+from npu_kit.budget.shaking import Shaker
 from npu_kit.budget.tensor import BudgetTensor, plainly
 
 Differentiated = tuple[Tensor, Callable[[Tensor], tuple[Tensor | None, ...]]]
@@ -57,10 +59,15 @@ def as_one_plus(x: Tensor) -> Tensor:
 
 
 @plainly
-def either(stable: Tensor, usual: Tensor) -> Tensor:
-    """Return `stable` with the wider of its own budget and that of `usual`, another form of the same value."""
+def either(stable: Tensor, usual: Tensor, *, is_same: bool = True) -> Tensor:
+    """Return `stable` with the wider of its own budget and that of `usual`, another form of the same value.
+
+    Unless `is_same`, `usual` is only the part of that form through which a shared error comes.
+    """
     if isinstance(stable, BudgetTensor) and isinstance(usual, BudgetTensor) and usual.estimate.variance is not None:
         own, other = stable.estimate.variance, usual.estimate.variance
+        if is_same and stable.arithmetic and isinstance(stable.arithmetic.reader, Shaker):  # errors are in the values
+            other = other + (usual.estimate.tame - stable.estimate.tame).square()
         stable.estimate.widen(other if own is None else (other - own).clamp_min(0))
     return stable
 
@@ -77,7 +84,8 @@ def arbitrary(x: Tensor) -> Tensor:
 def unspecified(x: Tensor, where: Tensor) -> Tensor:
     """Mark the elements at `where` as ones that the op does not define."""
     if isinstance(x, BudgetTensor):
-        x.estimate.give_up(where.estimate.value if isinstance(where, BudgetTensor) else where)
+        x.estimate.unspecified = where.estimate.value if isinstance(where, BudgetTensor) else where
+        x.estimate.give_up(x.estimate.unspecified)
     return x
 
 
@@ -89,7 +97,7 @@ def encoded(x: Tensor, encode: Callable[[Tensor], Tensor], decode: Callable[[Ten
     """
     if not isinstance(x, BudgetTensor):
         return encode(x)
-    value, noise = x.estimate.value, x.estimate.noise(x.arithmetic or Arithmetic())
+    value, noise = x.estimate.value, without_false_doubt(x.estimate).noise(x.arithmetic or Arithmetic())
     reach = value * 0 if noise is None else Z_LIMIT * noise.sqrt()
     codes, low, high = encode(value), *(decode(encode(value + side * reach)) for side in (-1, 1))
 

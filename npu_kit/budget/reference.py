@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_kit.budget.deciding import Chooser
 from npu_kit.budget.estimate import TINY32, Arithmetic, Escapes, Estimate, Rounding, as_estimate
 from npu_kit.budget.following import Following
+from npu_kit.budget.shaking import Tape, When, shaken
 from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.errors import BadInput, NoBudgetRule
 
@@ -43,6 +46,7 @@ class Problem:
     work: int = 0  # elements in the largest intermediate
     frozen: Collection[int] = ()  # inputs whose gradient nobody asks for
     returned: Sequence[Tensor | None] = ()  # the kernel's outputs, for its choices
+    shaken: When | None = None  # whether the variances are measured
 
 
 Box = tuple[slice, ...]
@@ -53,31 +57,44 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
     """Return estimates of the outputs, then of each input's gradient (None for an input that has none).
 
     Where a near tie decides more than the budget can follow, as the tokens that an expert gets, the formula is run with
-    such ties the other way. What changes is not judged, and the rest is.
+    such ties the other way. What changes is given up, and the rest keeps its budget.
     """
-    integers = [y for y in returned if y is not None and not y.is_floating_point() and y.dtype is not torch.bool]
-    arithmetic = replace(problem.forward, returned=integers, escapes=Escapes())
-    estimates, escapes = _evaluated(problem, arithmetic, inputs, grads), arithmetic.escapes
+    run, tape = partial(_run, problem, inputs, grads, returned), Tape()
+    estimates, escapes = run(reader=tape if problem.shaken else None)
     if escapes.has_ties and (escapes.in_doubt or escapes.lost_track):
-
-        def run(swaps: int, noted: Escapes) -> list[Any]:
-            return _evaluated(
-                problem, replace(problem.forward, returned=integers, escapes=noted, swaps=swaps), inputs, grads
-            )
-
-        settled = run(-1, noted := Escapes())
+        settled, noted = run(swaps=-1)
         ways = range(min(noted.longest_tie, _LONGEST_TIE) + 1 if noted.longest_tie > 2 else 2)
-        alike = [
-            each for each in zip(settled, *(run(way, Escapes()) for way in ways), strict=False) if each[0] is not None
-        ]
+        alike = [each for each in zip(settled, *(run(swaps=way)[0] for way in ways), strict=False) if each[0]]
         if all(len({estimate.value.shape for estimate in each}) == 1 for each in alike):
-            estimates, escapes = settled, noted
+            estimates, escapes = settled, replace(noted, has_ties=True)
             for own, *rest in alike:
-                for other in (each.value for each in rest):
-                    differs = ~own.value.isclose(other, 1e-9, 0, True)
-                    own.may_be(other, differs).give_up(differs)
-    problem.forward.escapes.in_doubt |= escapes.in_doubt
+                for other in rest:
+                    own.give_up(~own.value.isclose(other.value, 1e-9, 0, True))
+    whole = problem.forward.escapes
+    whole.in_doubt, whole.steps = whole.in_doubt | escapes.in_doubt, max(whole.steps, escapes.steps)
+    whole.formats |= escapes.formats
+    if problem.shaken:
+        estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken)
+    for estimate in filter(None, estimates):
+        estimate.has_choices = escapes.has_choices or escapes.has_ties
+        estimate.has_writes = escapes.has_writes and not (estimate.has_choices or estimate.choice)
     return estimates
+
+
+def with_choices(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors, way: int) -> list[Any]:
+    """Return the estimates once every decision that is in doubt has gone one way. Way 0 is the true one."""
+    estimates, escapes = _run(problem, inputs, grads, returned, reader=Chooser(way), swaps=-1)
+    for estimate in filter(None, estimates):
+        estimate.has_choices = escapes.longest_tie > _LONGEST_TIE // 2  # more than a few ways would list
+    return estimates
+
+
+def _run(
+    problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors, **changes: Any
+) -> tuple[list[Any], Escapes]:
+    integers = [y for y in returned if y is not None and not y.is_floating_point() and y.dtype is not torch.bool]
+    arithmetic = replace(problem.forward, returned=integers, escapes=Escapes(), **changes)
+    return _evaluated(problem, arithmetic, inputs, grads), arithmetic.escapes
 
 
 def _evaluated(problem: Problem, arithmetic: Arithmetic, inputs: Tensors, grads: Tensors | None) -> list[Any]:
@@ -91,7 +108,9 @@ def _evaluated(problem: Problem, arithmetic: Arithmetic, inputs: Tensors, grads:
     if not (grads and wanted):
         return estimates
     # Saved values are now read at the backward pass's precision.
-    vars(arithmetic).update(vars(problem.backward), escapes=arithmetic.escapes, swaps=arithmetic.swaps)
+    vars(arithmetic).update(
+        vars(problem.backward), escapes=arithmetic.escapes, swaps=arithmetic.swaps, reader=arithmetic.reader
+    )
     seeded = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]
     with _following(arithmetic):
         ys, gs = [y for y, _ in seeded], [g for _, g in seeded]
@@ -124,8 +143,9 @@ def _refusing_what_raises() -> Iterator[None]:
 
 def _slope_at(x: BudgetTensor, gradient: Tensor) -> Estimate:
     """Return the gradient's estimate, given up where `x` is NaN, Inf or a subnormal that float32 cannot scale."""
-    size = x.estimate.value.abs()
-    return _lower(gradient).give_up(~(size < math.inf) | ((size < TINY32) & (size > 0)))
+    size, slope = x.estimate.value.abs(), _lower(gradient)
+    slope.undefined = ~(size < math.inf) | ((size < TINY32) & (size > 0))
+    return slope.give_up(slope.undefined)
 
 
 def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:

@@ -46,8 +46,9 @@ class Scores:
     sigma: Tensor  # NaN where the budget says nothing
     z: Tensor
     ordinary: bool  # every value and every σ is finite
-    excused: int = 0  # elements that differ, where the formula itself overflows or is undefined
-    wrong_non_finite: int = 0  # of those, the ones that came back as NaN or Inf though the true value fits the dtype
+    excused: int = 0  # elements without a budget that differ from the true value
+    unvouched: int = 0  # elements without a useful budget, and with no value that they could rightly have
+    wrong_non_finite: int = 0  # of those, the ones that came back as NaN or Inf
     other_choices: int = 0  # indices that are not the formula's, but as good
 
 
@@ -75,12 +76,11 @@ def score(
     if truth.choice:
         as_good = truth.choice(result)
         other_choices = int(((as_good == 1) & (result != truth.value)).sum())
-        wrong = torch.where(result == truth.value, -1, truth.value)  # it is right in itself, but was given twice
-        truth = Estimate(torch.where(as_good == 0, wrong, result), as_good * 0)
-    if truth.unrounded and (
-        not floating or dtype.itemsize == 1
-    ):  # the rounding to an integer or to float8 is the last one
-        truth = truth.unrounded
+        is_repeated = (result == truth.value) & (as_good == 0)  # it is right in itself, but was given twice
+        truth = Estimate(torch.where(as_good == 1, result, torch.where(is_repeated, -1, truth.value)), as_good * 0)
+    if (before := truth.unrounded) and before.variance is not None and (not floating or dtype.itemsize == 1):
+        # The rounding to an integer or to float8 is the last one. An exactly known value has only one right neighbour.
+        truth = Estimate(before.value.where(before.variance != 0, truth.value), before.variance)
     got, want = result.double().reshape(-1), truth.value.double().reshape(-1)
     ulp = ulp_of(want, dtype)
     floor = ULP_FLOOR if floating else 2.0**-40
@@ -100,7 +100,7 @@ def score(
     z = torch.add(error - slack.at(want) if slack else error, ulp, alpha=-0.5).clamp_min_(0).div_(sigma)
     scores = Scores(got, want, error, ulp, error / ulp, sigma, z, ordinary, other_choices=other_choices)
     if not ordinary:
-        _excuse(scores, torch.finfo(dtype).max if floating else 0)
+        _leave_to_vouching(scores)
     return scores
 
 
@@ -111,17 +111,10 @@ def _error_beyond_range(got: Tensor, want: Tensor, dtype: torch.dtype) -> Tensor
     return error.nan_to_num_(math.inf, math.inf).masked_fill_(got.isnan() & want.isnan(), 0)
 
 
-def _excuse(scores: Scores, largest: float) -> None:
+def _leave_to_vouching(scores: Scores) -> None:
     got, want = scores.got, scores.want
-    lost = ~scores.sigma.isfinite()
-    lost |= (
-        got.isinf()
-        & want.isfinite()
-        & (want * got.sign() > torch.finfo(torch.float32).max / HEADROOM)
-        & (scores.z > Z_LIMIT)
-    )
-    dropped_inf = lost & want.isinf() & got.isfinite()
-    scores.excused = int((lost & ~dropped_inf & (scores.ulps > 1)).sum())
-    scores.wrong_non_finite = int((lost & ~got.isfinite() & (want.abs() < largest / HEADROOM)).sum())
+    nearly_overflows = want.isfinite() & (want * got.sign() > torch.finfo(torch.float32).max / HEADROOM)
+    lost = ~scores.sigma.isfinite() | (got.isinf() & nearly_overflows & (scores.z > Z_LIMIT))
+    scores.excused = int((lost & ~(want.isinf() & got.isfinite()) & (scores.ulps > 1)).sum())
     scores.sigma.masked_fill_(lost, math.nan)
-    scores.z.masked_fill_(lost, 0).masked_fill_(dropped_inf, math.inf)
+    scores.z.masked_fill_(lost, 0)

@@ -144,6 +144,7 @@ def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:
     noise = x.noise(arithmetic)
     if arithmetic.on_operand:
         x = Estimate(arithmetic.on_operand(x.value))
+    arithmetic.escapes.formats |= {torch.float16} if arithmetic.hf32 else set()  # it has as many bits
     # An operand may be truncated, not rounded: a whole ulp, with one sign.
     return x, total(noise, x.square * (HF32_EPS**2 / 3) + arithmetic.operand_floor) if arithmetic.hf32 else noise
 

@@ -15,7 +15,7 @@ from npu_kit.budget.sensitivity import BLIND, Sample, sensitivity
 
 BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
 _DEEP_REACH = 3  # in σ: errors this large in a third of the elements fail the rms
-_FEW = 16  # so few elements may all cancel by chance
+FEW = 16  # so few elements may all cancel by chance
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -61,8 +61,9 @@ class Figures:
     count: int = 0
     judged: int = 0  # elements whose budget is smaller than the values
     failed: int = 0
-    excused: int = 0  # differ, where the formula itself overflows or is undefined
-    wrong_non_finite: int = 0  # of those, the ones that are NaN or Inf though the inputs and the true value are finite
+    excused: int = 0  # differ, and have no budget: the formula overflows, is undefined, or makes a choice
+    unvouched: int = 0  # have no useful budget, and none of the values that they could rightly have
+    wrong_non_finite: int = 0  # of those, the ones that are NaN or Inf
     finite: int = 0  # elements whose true value is a number that the dtype can hold
     other_choices: int = 0  # indices that are not the formula's, but point at a value that is as good
     # The smallest ε for which scaling the tensor by 1 ± ε fails. None for integers, and for a tensor that cancels to
@@ -88,6 +89,11 @@ class Figures:
     @property
     def passed(self) -> bool:
         return not self.failed and self.rms_z <= self.rms_limit and not self.truncates and not self.is_scaled
+
+    @property
+    def fails_without_budget(self) -> bool:
+        """Whether only elements without a budget fail, so that no other budget would help."""
+        return 0 < self.failed <= self.unvouched
 
     @property
     def is_scaled(self) -> bool:
@@ -126,11 +132,12 @@ class Tally:
             return
         figures, max_z = self.figures, scores.z.max().item()
         if max_z > Z_LIMIT:
-            self._excuse_flushed(scores)
+            self._excuse_flushed(scores, shape)
             self._note_failures(box, shape, scores.z > Z_LIMIT)
             max_z = scores.z.max().item()
         figures.count += scores.z.numel()
         figures.excused += scores.excused
+        figures.unvouched += scores.unvouched
         figures.wrong_non_finite += scores.wrong_non_finite
         figures.other_choices += scores.other_choices
         figures.max_z = max(figures.max_z, max_z)
@@ -143,13 +150,14 @@ class Tally:
             some = want.reshape(-1)[:: max(1, want.numel() // BLOCKS) | 1]
             self._rows = np.union1d(self._rows, some.abs().nan_to_num(0.0).float().numpy())
 
-    def _excuse_flushed(self, scores: Scores) -> None:
+    def _excuse_flushed(self, scores: Scores, shape: Sequence[int]) -> None:
         """Accept zeros for subnormals, if the kernel returned no subnormal at all. A stray zero still fails."""
         self._flushes &= not ((scores.got.abs() < self._tiny) & (scores.got != 0)).any()
         if self._flushes:
             flushed = (
                 (scores.z > Z_LIMIT) & (scores.got == 0) & (scores.want.abs() < self._tiny + Z_LIMIT * scores.sigma)
             )
+            flushed &= may_flush(scores.want.view(shape), self.dtype).reshape(-1) & scores.z.isfinite()
             self.figures.flushed += int(flushed.sum())
             scores.z.masked_fill_(flushed, 0)
             scores.sigma.masked_fill_(flushed, math.nan)
@@ -247,7 +255,7 @@ class Tally:
         want, ulp = points.want[usable], points.ulp[usable]
         error = points.got[usable] - want
         weights = want / (points.sigma[usable] ** 2 + ulp**2 / 12)
-        if len(want) >= _FEW and (information := float(weights @ want)) > 0:
+        if len(want) >= FEW and (information := float(weights @ want)) > 0:
             spread, rows = math.sqrt(len(want) / information), min(self._rows_at_most, len(np.unique(want)))
             figures.scale = float(weights @ error) / information
             figures.scale_limit = torch.finfo(self.dtype).eps / 2 + spread * (
@@ -270,9 +278,10 @@ class Tally:
         if figures.sensitivity > BLIND and (judged := np.isfinite(sigma)).any():
             is_zero = (size <= sigma * 2**-20)[judged].all()  # but for what float64 leaves of a cancellation
             budget = (slack + Z_LIMIT * sigma)[judged].max()
-            by_chance = figures.count <= _FEW and size[judged].max() <= self.cancels_below
-            if (is_zero or by_chance) and budget <= max(self._negligible, _FEW * self._tiny):
+            by_chance = figures.count <= FEW and size[judged].max() <= self.cancels_below
+            if (is_zero or by_chance) and budget <= max(self._negligible, FEW * self._tiny):
                 figures.sensitivity, figures.resolution = None, float(budget)
+                figures.unvouched *= bool(figures.excused)  # a wide budget is bounded now
 
     @property
     def rms(self) -> float:
@@ -282,6 +291,18 @@ class Tally:
     def independent_rows(self) -> int:
         """The number of distinct rows. Errors within a row share its sums, and equal rows have equal errors."""
         return max(1, len(self._rows))
+
+
+def may_flush(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return where a kernel may take the subnormals of `x` as zero.
+
+    Devices flush float32's, and so bfloat16's. float16's are far larger: they must be a negligible part of their row.
+    """
+    if dtype is not torch.float16:
+        return torch.tensor(True)
+    size, info = x.float().abs().nan_to_num(0.0, 0.0), torch.finfo(dtype)
+    lost, whole = (each.sum(-1, keepdim=True) for each in (size.where(size < info.tiny, 0), size))
+    return (lost <= info.eps * whole).expand(x.shape)
 
 
 def is_truncated(points: Points) -> bool:

@@ -64,7 +64,6 @@ def _dense(x: Tensor) -> Tensor:
 class BudgetTensor(Tensor):
     interpret: ClassVar[Callable[..., Any]]  # set by the interpreter
     memory: Memory
-    common: Any = None  # see `correlation`
     _seen: tuple[Estimate, Estimate] | None = None  # the memory's estimate, and this view of it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -100,6 +99,7 @@ class BudgetTensor(Tensor):
         whole = self.memory.dense()
         variance = None if whole.variance is None else self.part_of(whole.variance)
         part = Estimate(self.part_of(whole.value), variance, whole.rounding, whole.dtype, adding=whole.adding)
+        part.exactness = whole.exactness
         if self.numel() == whole.value.numel() and self.is_contiguous():
             part.choice, part.candidates = whole.choice, whole.candidates
         return part
@@ -134,7 +134,7 @@ class BudgetTensor(Tensor):
         new, memory = source.estimate if isinstance(source, BudgetTensor) else as_estimate(source), self.memory
         if isinstance(source, BudgetTensor):
             memory.arithmetic = source.arithmetic or memory.arithmetic
-            memory.sources, self.common = memory.sources.least(source.memory.sources), source.common
+            memory.sources = memory.sources.least(source.memory.sources)
         if self._is_whole():
             memory.estimate = new
             return
@@ -152,11 +152,10 @@ class BudgetTensor(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        if new.shape != self.shape or new.dtype is not self.dtype:
-            raise NoBudgetRule("an assignment to .data that changes the shape or the dtype")
-        if getattr(new, "memory", None) is not self.memory:  # as after `x.data -= step`
-            self.memory, self._seen = Memory(self.memory.estimate, self.arithmetic), None
-        self.write(new)
+        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in (self, new)]
+        if layouts[0] != layouts[1] or not isinstance(new, BudgetTensor):
+            raise NoBudgetRule("an assignment to .data that changes the shape, the strides or the dtype")
+        self.memory, self._seen = new.memory, None
 
     def tolist(self) -> Any:
         return self.item() if not self.dim() else [row.tolist() for row in self.unbind()]

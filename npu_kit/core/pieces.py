@@ -3,19 +3,24 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
-from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding
-from npu_kit.budget.reference import PIECE, Box, Problem, evaluate
+from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, with_choices
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
+from npu_kit.budget.vouching import OWN_RUN
+from npu_kit.core.runner import run
 from npu_kit.core.slicing import Cut, Rows, box_of, cuts_of, shapes_of, take_from
+from npu_kit.dtypes import DTYPES
+from npu_kit.errors import NoBudgetRule
 
 _KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
 
@@ -27,6 +32,7 @@ class Part:
     position: int  # the outputs count first, and then the inputs' gradients
     box: Box
     estimate: Estimate
+    other: Callable[[int], Estimate | None] = lambda way: None  # what else it could rightly be: see `vouching`
 
 
 @dataclass
@@ -66,8 +72,16 @@ def parts(
     def piece(rows: Rows) -> tuple[list[Any], list[Part]]:
         inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
         grads = problem.grad_outputs and take_from(problem.grad_outputs, rows)
-        truths = enumerate(evaluate(problem, inputs, grads, take_from(problem.returned, rows)))
-        found = [Part(at, box_of(shapes[at], at, rows), truth) for at, truth in truths if truth is not None]
+        returned, own = take_from(problem.returned, rows), cache(partial(_own_run, problem, inputs, grads))
+
+        def other(at: int, shape: torch.Size, way: int) -> Estimate | None:
+            with suppress(NoBudgetRule, IndexError):
+                estimate = (own() if way == OWN_RUN else with_choices(problem, inputs, grads, returned, way))[at]
+                return estimate if estimate and estimate.value.shape == shape else None
+            return None
+
+        truths = enumerate(evaluate(problem, inputs, grads, returned))
+        found = [Part(at, box_of(shapes[at], at, rows), y, partial(other, at, y.value.shape)) for at, y in truths if y]
         return [then(p) for p in found if p.position not in cut.summed], [p for p in found if p.position in cut.summed]
 
     ranges = ([slice(start, start + step) for start in range(0, c.slices, step)] for c, step in cut.steps.items())
@@ -82,6 +96,22 @@ def parts(
             sums[share.position].add(share.box, share.estimate)
     for position, summed in sums.items():
         yield from map(then, summed.parts(position, problem.backward))
+
+
+def _own_run(problem: Problem, inputs: Tensors, grads: Tensors | None) -> list[Estimate | None]:
+    """Return the results that torch gives for the formula, in the dtypes of the budget. There are none if it cannot."""
+    widens = not problem.forward.as_written and problem.forward.step is torch.float32
+    copies = [
+        x if x is None else x.to(torch.float32 if widens and x.dtype in DTYPES.values() else x.dtype, copy=True)
+        for x in inputs
+    ]
+    for at, x in enumerate(copies):
+        if grads and x is not None and x.is_floating_point() and at not in problem.frozen:
+            x.requires_grad_()
+    with suppress(Exception):
+        outputs, found = run(problem.formula, copies, (lambda _: grads) if grads else None)
+        return [y if y is None else as_estimate(y.detach()) for y in (*outputs, *(found or ()))]
+    return []
 
 
 class _SumOfPieces:

@@ -15,8 +15,10 @@ from npu_kit.budget.estimate import Arithmetic, Escapes, Rounding
 from npu_kit.budget.reference import PIECE, Axis, Box, Problem
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.sensitivity import BLIND
+from npu_kit.budget.shaking import When
 from npu_kit.budget.tally import Figures, Points, Tally
 from npu_kit.budget.threads import torch_threads
+from npu_kit.budget.vouching import vouch
 from npu_kit.core.pieces import Part, parts, plan
 from npu_kit.core.records import Call, Observed, gradient_name
 from npu_kit.dtypes import dtype_name
@@ -33,6 +35,7 @@ class BudgetSettings:
     require: Grade | None = None
     hf32: bool = False
     autocast: torch.dtype | None = None
+    shaken: When | None = None  # the variances are measured, by running the reference with its roundings shaken
     slack: Slack = NO_SLACK
     every_step: bool = False  # whatever the op marks
     formula: Formula | None = None
@@ -79,6 +82,8 @@ class Assessment:
     figures: dict[str, Figures] = field(default_factory=dict)
     points: dict[str, Points] = field(default_factory=dict)
     in_doubt: bool = False  # the formula branched on a value that a sound kernel may see otherwise
+    steps: int = 0  # of the formula, in both passes
+    formats: set[torch.dtype] = field(default_factory=set)  # to which the budget lets a kernel round
 
     @cached_property
     def failing(self) -> list[Figures]:
@@ -132,6 +137,7 @@ def problem_of(call: Call, settings: BudgetSettings, *, backward: bool) -> Probl
         replace(settings.arithmetic_of(call, backward=True), rows=rows),
         axes if settings.formula is None else (),  # a wrong formula may couple any axes
         op.work(inputs, options),
+        shaken=settings.shaken,
     )
 
 
@@ -153,7 +159,7 @@ def assess(
     problem = replace(problem, frozen=frozen, returned=observed.outputs)
     results = observed.results
     tallies = _tallies(call, problem, settings, results)
-    cut = plan(problem)
+    cut, has_known_rows = plan(problem), call.op.has_known_rows and not settings.shaken
 
     def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
         if (tally := tallies.get(part.position)) is None:
@@ -164,8 +170,10 @@ def assess(
         exact = settings.grade(call, backward=tally.figures.is_gradient) == "exact"
         if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
             raise NoBudgetRule(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
-        tally.most_rows = min(tally.most_rows, math.inf if call.op.has_known_rows else part.estimate.sources)
-        return tally, part.box, got, score(got, part.estimate, exact=exact, slack=settings.slack, dtype=tally.dtype)
+        tally.most_rows = min(tally.most_rows, math.inf if has_known_rows else part.estimate.sources)
+        against = partial(score, got, exact=exact, slack=settings.slack, dtype=tally.dtype)
+        vouch(scores := against(part.estimate), part.estimate, tally.dtype, settings.slack, part.other, against)
+        return tally, part.box, got, scores
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
     threads = cores if small and problem.work > 4 * PIECE else 1
@@ -177,20 +185,18 @@ def assess(
             tally.add(box, got.shape, scores)
             if stop_early and tally.figures.failed:
                 break
-    assessment = Assessment(in_doubt=problem.forward.escapes.in_doubt)
+    noted = problem.forward.escapes
+    assessment = Assessment({}, {}, noted.in_doubt, noted.steps, noted.formats | {settings.coarsest(torch.float32)})
     of_first_input = tallies.get(len(call.output_shapes))
     among = BLIND * max((tally.rms for tally in tallies.values() if tally.figures.is_gradient), default=0)
     for tally in tallies.values():
         # A sum over all the rows has no more independent errors than there are rows.
-        if tally.figures.is_gradient and tally is not of_first_input and call.op.has_known_rows:
+        if tally.figures.is_gradient and tally is not of_first_input and has_known_rows:
             tally.most_rows = of_first_input.independent_rows if of_first_input else 1
         assessment.figures[tally.figures.name] = tally.figures
         assessment.points[tally.figures.name] = points = tally.finish(among * tally.figures.is_gradient)
         if not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
-    if any(f.wrong_non_finite for f in assessment.figures.values()) and not call.is_finite:
-        for figures in assessment.figures.values():
-            figures.wrong_non_finite = 0
     return assessment
 
 
@@ -205,7 +211,11 @@ def _tallies(call: Call, problem: Problem, settings: BudgetSettings, results: li
     tallies = {}
     for position, (name, result) in enumerate(zip(call.result_names, results, strict=False)):
         if result is not None:
-            places = range(result.dim()) if call.op.is_pointwise else [(*a.outputs, *a.inputs)[position] for a in axes]
+            places = (
+                range(result.dim())
+                if call.op.is_pointwise or settings.shaken
+                else [(*a.outputs, *a.inputs)[position] for a in axes]
+            )
             rows = [place for place in places if place is not None]
             rows = rows or list(range(result.dim() * (position > outputs)))  # the gradient of a weight, by element
             figures = Figures(name, position >= outputs, dtype_name(result.dtype), tuple(result.shape))
@@ -213,7 +223,10 @@ def _tallies(call: Call, problem: Problem, settings: BudgetSettings, results: li
             dtype = settings.coarsest(call.dtype if is_wide else result.dtype)
             dtype = torch.float32 if dtype is torch.float64 else dtype
             tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], settings.slack)
-            tallies[position].is_deep = not call.op.has_known_rows and dtype in (torch.float16, torch.bfloat16)
+            tallies[position].is_deep = (bool(settings.shaken) or not call.op.has_known_rows) and dtype in (
+                torch.float16,
+                torch.bfloat16,
+            )
             if not call.op.may_cancel:  # a small loss, say, has not cancelled
                 tallies[position].cancels_below = sizes[1] / 8 if figures.is_gradient else 0
     return tallies

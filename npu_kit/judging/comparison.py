@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from npu_kit.core.records import Call, Observed
 from npu_kit.core.sampling import samples_of
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
-from npu_kit.judging.blindness import doubts_about
+from npu_kit.judging.blindness import doubts_about, sensitivity_of, sharpened
 from npu_kit.judging.grades import grades_required
 from npu_kit.judging.known import AllowedDeviation
 from npu_kit.judging.memory import ensure_judging_fits
@@ -54,20 +54,22 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         OtherRules(*policy.precs, op=call.op.name),
     )
     evidence = Evidence(call, observed, settings, assess(call, observed, settings, rules if policy.rules else None))
-    has_failed, notes = not evidence.assessment.passed, notes_on_dtypes(call, observed, settings)
-    if has_failed and not policy.rules:
-        assess(call, observed, settings, rules)
-    if has_failed and (variant := under_sound_variant(evidence)):
+    notes = notes_on_dtypes(call, observed, settings)
+    if not evidence.assessment.passed and (variant := under_sound_variant(evidence)):
         notes, evidence = [variant[0], *notes], variant[1]
+    evidence = sharpened(evidence) if evidence.assessment.passed else evidence
+    if (has_failed := not evidence.assessment.passed) and not policy.rules:
+        assess(call, observed, settings, rules)
     figures, deviations = under_deviations(evidence, policy.deviations)
-    is_within = all(each.passed for each in figures.values())
+    is_within, formats = all(each.passed for each in figures.values()), evidence.assessment.formats
+    doubts = doubts_about(Assessment(figures, formats=formats), is_widened=bool(deviations)) if is_within else {}
     for name, own in evidence.assessment.figures.items():
-        own.sensitivity = figures[name].sensitivity
+        own.sensitivity = figures[name].sensitivity if has_failed else sensitivity_of(own, formats)
     return Comparison(
         evidence,
         is_within,
         deviations,
-        doubts=doubts_about(figures, is_widened=bool(deviations)) if is_within else {},
+        doubts=doubts,
         required=grades_required(call, observed, settings),
         rules=rules.verdicts() if policy.rules or has_failed else {},
         notes=notes,

@@ -30,8 +30,8 @@ def notes_on(figures: dict[str, Figures], verdict: Verdict) -> list[str]:
     notes = []
     for f in figures.values():
         counted = {
-            "elements differ but are not judged, since the formula itself overflows, meets Inf - Inf or 0 × Inf, or "
-            "amplifies rounding beyond any budget there": f.excused,
+            "elements differ where the formula itself overflows, is undefined or makes a choice. They are held to the "
+            "other values that it could give": f.excused,
             "subnormal results were flushed to zero": f.flushed,
             "values break a tie otherwise than torch does. For indices, require='exact' refuses that": f.other_choices,
         }

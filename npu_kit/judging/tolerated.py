@@ -1,5 +1,6 @@
 """Every second chance that a failed result gets: the variants of sound kernels, known issues and allowances."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,9 +9,11 @@ from functools import cache, partial, reduce
 import torch
 
 from npu_kit.budget.adding import in_sorted_order
-from npu_kit.budget.tally import Figures
+from npu_kit.budget.estimate import Z_LIMIT
+from npu_kit.budget.tally import Figures, may_flush
 from npu_kit.core.records import Call
 from npu_kit.dtypes import DTYPES, flush_subnormals
+from npu_kit.errors import NoBudgetRule
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
 from npu_kit.judging.blindness import doubts_about
 from npu_kit.judging.known import AllowedDeviation
@@ -24,16 +27,19 @@ def under_sound_variant(evidence: Evidence) -> tuple[str, Evidence] | None:
     A variant that explains the outputs holds for the gradients too, whether they are right or wrong.
     """
     failed_pass = evidence.observed.of_pass(backward=evidence.assessment.failing[0].is_gradient)
-    for note, call, settings in _sound_variants(evidence):
-        if assess(call, failed_pass, settings, stop_early=True).passed:
-            return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
+    for note, call, settings in (
+        () if evidence.assessment.failing[0].fails_without_budget else _sound_variants(evidence)
+    ):
+        with suppress(NoBudgetRule):
+            if assess(call, failed_pass, settings, stop_early=True).passed:
+                return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
     return None
 
 
 def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSettings]]:
     """Yield what sound kernels do otherwise than the formula: a note, the call as they read it, and their budget."""
-    call, settings = evidence.call, evidence.settings
-    if _has_subnormals(call):
+    call, settings, shakable = evidence.call, evidence.settings, evidence.settings
+    if _may_read_zeros(call):
         flushing = replace(settings, on_input=lambda x: flush_subnormals(x, x.dtype))
         grads = call.grad_outputs and [g if g is None else flush_subnormals(g, g.dtype) for g in call.grad_outputs]
         # A backward pass that only selects among the upstream gradient does no arithmetic that could flush it.
@@ -44,17 +50,24 @@ def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSetti
             yield f"The kernel {words}. require='fused' refuses that.", call, replace(settings, options=options)
         if call.op.arithmetic.as_written and _torch_rounds_more(evidence):
             note = "torch's own kernels for the reference round between their inner steps, so the kernel may too."
-            yield note, call, replace(settings, arithmetic={"rounds_inside": True})
+            yield note, call, (shakable := replace(settings, arithmetic={"rounds_inside": True}))
     worst = evidence.assessment.failing[0]
+    # Errors that n terms share add up to at most √n times what the rules allow.
+    if call.op.arithmetic.sees_dtypes and worst.max_z < Z_LIMIT * math.sqrt(call.op.work(call.inputs, call.options)):
+        note = "The reference's own errors add up, as over equal values. The budget was measured by running it."
+        yield note, call, replace(shakable, shaken="if wider")
     if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS:
         for key in (torch.clone, torch.neg):
             arithmetic = {"on_sum": partial(in_sorted_order, key=key)}
             yield "The kernel sorts the terms of its sums.", call, replace(settings, arithmetic=arithmetic)
 
 
-def _has_subnormals(call: Call) -> bool:
-    blocks = (block for x in call.tensors if x.dtype in DTYPES.values() for block in x.reshape(-1).split(2**20))
-    return any(((block != 0) & (block.abs() < torch.finfo(block.dtype).tiny)).any() for block in blocks)
+def _may_read_zeros(call: Call) -> bool:
+    """Return whether the inputs hold subnormals, and a kernel may take them all as zero."""
+    floats = [x for x in call.tensors if x.dtype in DTYPES.values()]
+    blocks = (block for x in floats for block in x.reshape(-1).split(2**20))
+    has_some = any(((block != 0) & (block.abs() < torch.finfo(block.dtype).tiny)).any() for block in blocks)
+    return has_some and all(may_flush(x, x.dtype).all() for x in floats)
 
 
 def _torch_rounds_more(evidence: Evidence) -> bool:
@@ -84,8 +97,8 @@ def under_deviations(
     for name in (each.name for each in evidence.assessment.failing):
         usable = tuple(deviation for deviation in deviations if deviation.reaches(name))
         fitting = []
-        for chosen in (each for each in [*zip(usable), usable] if each and under(*each).figures[name].passed):
-            if not doubts_about({name: under(*chosen).figures[name]}, is_widened=True):
+        for chosen in (each for each in [*zip(usable), usable] if each and _explains(under(*each), figures[name])):
+            if name not in doubts_about(under(*chosen), is_widened=True):
                 fitting = [chosen]
                 break
             fitting.append(chosen)
@@ -93,6 +106,12 @@ def under_deviations(
             return evidence.assessment.figures, []
         figures[name], used = under(*fitting[0]).figures[name], used | dict.fromkeys(fitting[0])
     return figures, list(used)
+
+
+def _explains(wider: Assessment, failed: Figures) -> bool:
+    """Return whether a tensor passes under a deviation, and not just because its wrong elements lose their budget."""
+    now = wider.figures[failed.name]
+    return now.passed and not (now.excused > failed.excused and (now.unvouched or 2 * now.judged < now.count))
 
 
 def absent_issues(evidence: Evidence, deviations: Sequence[AllowedDeviation]) -> list[str]:

@@ -40,7 +40,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) 
         inner = either((grad * y).sum(-1, keepdim=True), (p * dp).sum(-1, keepdim=True))
         ds = stored(stored(p * (dp - inner)) * scale)
         # The error of `inner` is common to a row, and the second form shows that it does not average out.
-        dq = either(ds @ keys, (inner * scale) * arbitrary(arbitrary(p) @ keys))
+        dq = either(ds @ keys, (inner * scale) * arbitrary(arbitrary(p) @ keys), is_same=False)
         dk, dv = ds.mT @ q, p.mT @ grad
         if groups > 1:
             dk, dv = (stored(x).unflatten(1, (-1, groups)).sum(2) for x in (dk, dv))

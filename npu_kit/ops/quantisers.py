@@ -28,9 +28,10 @@ def mx_quant(
     exponent = (top.frexp().exponent - 1 - kind.top_exponent + shift).masked_fill(top == 0, -E8M0_BIAS)
     exponent, is_undefined = exponent.clamp(-E8M0_BIAS, E8M0_BIAS), ~(top <= torch.finfo(torch.float32).max)
     scaled = torch.ldexp(wide, -spread(exponent, block_size, x.shape[-1]))
-    scaled = unspecified(scaled, spread(is_undefined, block_size, x.shape[-1]))
+    anywhere = spread(is_undefined, block_size, x.shape[-1])
+    y = unspecified(kind.stored(unspecified(scaled, anywhere), mode), anywhere[..., :: kind.per_byte])
     biased = unspecified(top.isnan() * top.new_zeros(()) + (exponent + E8M0_BIAS), is_undefined)
-    return kind.stored(scaled, mode), biased.to(torch.uint8)
+    return y, unspecified(biased.to(torch.uint8), is_undefined)
 
 
 def group_quant(

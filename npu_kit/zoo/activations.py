@@ -112,7 +112,7 @@ def silu_by_division(x: Tensor) -> Tensor:
     return with_slope(x / (1 + torch.exp(-x)), x, s * (1 + x * (1 - s)))
 
 
-@sound("silu")
+@sound("silu", "float32 bfloat16")
 def silu_flushing(x: Tensor) -> Tensor:
     """Flushes subnormal results to zero."""
     wide = x.float()

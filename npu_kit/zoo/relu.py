@@ -28,7 +28,7 @@ def saved_mask(x: Tensor) -> Tensor:
     return with_backward(x.clamp_min(0), [x], lambda g: [g.masked_fill(off, 0)])
 
 
-@sound("relu")
+@sound("relu", "float32 bfloat16")
 def flushing(x: Tensor) -> Tensor:
     """Reads subnormal inputs as zero, as some devices do."""
     return select(flushed(x, x.dtype))

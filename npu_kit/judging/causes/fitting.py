@@ -66,6 +66,10 @@ def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
     steps = call.op.steps(call.inputs, call.options) * (3 if backward else 1)
     if call.op.work(call.inputs, call.options) > MAX_WORK or steps > _MAX_STEPS:
         return False
+    if (
+        evidence.settings.shaken or evidence.assessment.failing[0].fails_without_budget
+    ):  # each trial would take many runs
+        return False
     observed = evidence.observed.of_pass(backward=backward)
     try:
         again = assess(evidence.call, observed, replace(evidence.settings, **changes), stop_early=True)

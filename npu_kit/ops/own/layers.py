@@ -77,6 +77,7 @@ class _Across(torch.autograd.Function):
 @plainly
 def _handed(x: BudgetTensor, dtype: torch.dtype, arithmetic: Arithmetic | None) -> BudgetTensor:
     own, is_inward = x.estimate, dtype is torch.float64
+    own = x.arithmetic.reader(own, x.arithmetic, None) if is_inward and x.arithmetic and x.arithmetic.reader else own
     estimate = (
         Estimate(own.value, own.noise(x.arithmetic or Arithmetic()))
         if is_inward

@@ -122,6 +122,9 @@ def fitted(call: Call, case: Case) -> Call:
     """Return a variation of an example with integer tensors and numbers that fit its shapes. Other calls do fit."""
     if not isinstance(call.op, Example):
         return call
+    is_alike = [x.shape for x in call.inputs] == [x.shape for x in call.op.arguments.tensors]
+    if is_alike and all(value is call.op.options[key].default for key, value in case.options.items()):
+        return replace(call, options={})
     example, uses = _example(call.op)
     lengths, tensors, olds = lengths_between(example, call), _integers(call), _integers(example)
     for name, x in tensors.items():

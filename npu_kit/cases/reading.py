@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_kit.budget.interpreter import is_random
 from npu_kit.core.records import Call
-from npu_kit.ops.own.example import OnTheCpu
+from npu_kit.ops.own.example import OnTheCpu, operands_in
 from npu_kit.ops.own.parameters import ABSENT, GIVEN
 
 # A constant is itself on one side of a comparison. The other side lies above it (1), below it (-1) or anywhere (0).
@@ -91,10 +91,10 @@ def read(call: Call, most_steps: float = math.inf) -> Reading:
                 found.outputs = [y for y in tree_leaves(call.op.formula(*inputs, **options)) if isinstance(y, Tensor)]
         except Exception:
             found.hazards.add(TOO_LONG if len(found.steps) > most_steps else REFUSED)
-    floats = [y.double() for y in found.outputs if y.is_floating_point()]
+    floats = [y for y in found.outputs if y.is_floating_point() and not y.float().isfinite().all()]
     signs = {
-        "NaN": any(y.isnan().any() for y in floats),
-        "Inf": any(y.isinf().any() for y in floats) and not any("inf" in step for step in found.steps),
+        "NaN": any(y.float().isnan().any() for y in floats),
+        "Inf": any(y.float().isinf().any() for y in floats) and not any("inf" in step for step in found.steps),
         "empty": not all(y.numel() for y in found.outputs),
         "a warning": bool(said),
     }
@@ -157,7 +157,11 @@ class _Steps(OnTheCpu):
 
     def __torch_dispatch__(self, primitive: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
         returned = super().__torch_dispatch__(primitive, types, args, keywords)
-        name, found, leaves = primitive.overloadpacket.__name__.strip("_"), self.found, tree_leaves((args, keywords))
+        name, found, leaves = (
+            primitive.overloadpacket.__name__.strip("_"),
+            self.found,
+            operands_in([*args, *(keywords or {}).values()]),
+        )
         found.steps.append(f"{name}{[x for x in leaves if isinstance(x, int | float | str)]}")
         if len(found.steps) > self._most_steps:
             raise TimeoutError
@@ -193,7 +197,7 @@ class _Steps(OnTheCpu):
             origins |= {argument: None if None in (offset, shift) else offset + shift} if is_value else {}
         if name == "local_scalar_dense":
             self.read_out.add(returned)
-        for y in tree_leaves(returned):
+        for y in operands_in([returned]):
             if isinstance(y, Tensor) and y.dtype is not torch.bool:
                 kept = {key: n for key, n in origins.items() if n is not None or not y.is_floating_point()}
                 if kept or id(y) in self._origins:

@@ -284,19 +284,19 @@ class Hunt(Plan):
         masked = [{"unused_values": "constant(nan)", "backward": False}]
         base, made_up = [self.base], numbers + integers
         kinds: list[tuple[int, Sequence[Any], Sequence[Change], Sequence[Change]]] = [
-            (2, base, [{}, *zeros], self.variations.unused),
-            (6, single, [{}, *options], [{}]),
+            (4, base, [{}, *zeros], self.variations.unused),
+            (12, single, [{}, *options], [{}]),
             (2, single, integers, [{}]),
             (1, base, integers, masked),
-            (3, base, made_up, options + integers),
-            (2, base, sizes, numbers),
+            (6, base, made_up, options + integers),
+            (4, base, sizes, numbers),
             (1, long, made_up, [{}]),
         ]
         for weight, *parts in kinds:
             pairs = [pair for pair in itertools.product(*parts) if not _arguments(pair[1]) & _arguments(pair[2])]
             random.Random(self.base.seed).shuffle(pairs)
-            count = weight * self.tier.mixtures // (3 if self.op.is_from_call or isinstance(self.op, OwnOp) else 8)
-            cases = (changed(*pair) for pair in pairs[: 4 * count])
+            count = weight * self.tier.mixtures // (6 if self.op.is_from_call or isinstance(self.op, OwnOp) else 16)
+            cases = (changed(*pair) for pair in pairs[: 8 * count])
             yield from itertools.islice(filter(self.trials.is_legal, cases), count)
 
     def _mixture(self) -> Case | None:

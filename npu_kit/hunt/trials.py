@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +51,7 @@ class Trials:
         self.wanted: list[dict[str, Any]] = []  # changes that the user asked for, which only the reference may refuse
         self.not_passed, self.too_long, self._steps = set[str](), set[str](), steps
         self._varied: set[str] = set()
-        self._options: dict[str, dict[str, Any] | None] = {}  # by case, as they were drawn. None if it is illegal
+        self._options: dict[str, dict[str, Any] | None] = {}  # as they were drawn, or None for an illegal case
 
     def find(self, name: str, keyword: str) -> tuple[list[str], list[str]]:
         """Return the keys and the tensors that a user means by a name."""
@@ -86,15 +87,24 @@ class Trials:
         """Return whether a case holds what is kept, and breaks no rule of the reference that the first case keeps."""
         if case is None or not (self.op.is_from_call or self.kept or self.made_up(case)):
             return case is not None
-        if str(case) not in self._options:
-            try:
+        if (key := self._key(case)) not in self._options:
+            self._options[key] = None
+            with suppress(BadInput):
                 call = laid_out(drawn_arguments(self._holding(case)), case)
-                self._options[str(case)] = (
-                    call.options if self._keeps(case, call) and self._is_sound(case, call) else None
-                )
-            except BadInput:
-                self._options[str(case)] = None
-        return self._options[str(case)] is not None
+                self._options[key] = call.options if self._keeps(case, call) and self._is_sound(case, call) else None
+        return self._options[key] is not None
+
+    def _key(self, case: Case) -> str:
+        """Return what decides whether a case is legal. Most cases differ only in what does not."""
+        if (
+            self.made_up(case)
+            or case.unused_values
+            or self.kept
+            or "expanded" in str(case.layout)
+            or "shared" in str(case.layout)
+        ):
+            return str(case)
+        return str((case.shape, case.settings, case.seed, bool(case.values)))
 
     def _keeps(self, case: Case, call: Call) -> bool:
         is_drawn = self.kept and not self.op.is_from_call  # so that it depends on the seed
@@ -136,7 +146,9 @@ class Trials:
         """Run a case and judge it, but look for no cause. Return None if the case is illegal."""
         if case is None or (case is not self.default and not self.is_legal(case)):
             return None
-        following = (self._options.get(str(case)) or {}).keys() - self.made_up(case) if self.op.is_from_call else set()
+        following = (
+            (self._options.get(self._key(case)) or {}).keys() - self.made_up(case) if self.op.is_from_call else set()
+        )
         result = self._run(self._holding(case), (*_REFUSALS * bool(following), *self.refusals(case)))
         if following and result is not None and result.verdict is Verdict.UNSUPPORTED:
             # A number may equal a length by chance. If the kernel says the same without it, it has refused the shape.

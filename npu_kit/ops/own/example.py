@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
@@ -43,6 +43,11 @@ class Outline:
     reads_other_parameters: bool  # tensors that require gradients, and are no inputs
 
 
+def operands_in(arguments: Iterable[Any]) -> list[Any]:
+    """Return a primitive's arguments with their lists spread out. This is several times as fast as `tree_leaves`."""
+    return [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
+
+
 class OnTheCpu(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -51,14 +56,15 @@ class OnTheCpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = {key: torch.device("cpu") if key == "device" else value for key, value in (keywords or {}).items()}
-        self.reads_a_leaf |= any(x.is_leaf and x.requires_grad for x in tree_leaves(arguments) if isinstance(x, Tensor))
-        arguments = tree_map_only(Tensor, Tensor.cpu, arguments)
+        tensors = [x for x in operands_in(arguments) if isinstance(x, Tensor)]
+        self.reads_a_leaf |= any(x.is_leaf and x.requires_grad for x in tensors)
+        arguments = arguments if all(x.is_cpu for x in tensors) else tree_map_only(Tensor, Tensor.cpu, arguments)
         try:
             returned = primitive(*arguments, **keywords)
         except NotImplementedError:  # the CPU lacks the dtype. Only the result's shape matters here
             shapes = primitive(*tree_map_only(Tensor, lambda x: x.to("meta"), arguments), **keywords)
             returned = tree_map_only(Tensor, lambda y: torch.zeros_like(y, device="cpu"), shapes)
-        self.sizes += [y.numel() for y in tree_leaves(returned) if isinstance(y, Tensor) and not primitive.is_view]
+        self.sizes += [y.numel() for y in operands_in([returned]) if isinstance(y, Tensor) and not primitive.is_view]
         return returned
 
 

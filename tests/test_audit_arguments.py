@@ -127,6 +127,13 @@ def test_a_kept_tensor_is_the_same_in_every_call():
     assert (found.verdict, found.unvaried) == ("pass", ["w"]), found
 
 
+@slow
+def test_the_axis_that_a_kept_index_points_into_may_still_grow():
+    found = audit(FAULTS["tokens_in_one_byte"], keep="tokens", families="long sums and sequences")
+    assert (found.verdict, found.unvaried) == ("pass", ["tokens"])
+    assert max(result.case["shape"][0] for result in found.results) > 256
+
+
 def test_unvaried_lists_what_the_reference_never_reads_and_what_has_no_other_value():
     def reference(x, scale, block, dtype, dims=(0,), eps=0.1):
         return (x * scale + eps).to(dtype).flip(dims)

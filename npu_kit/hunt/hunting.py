@@ -237,7 +237,7 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     notes += [f"Not tried, since too large: {name} of {min(ns)} and more." for name, ns in hunt.too_large.items()]
     notes += ["Not tried: out= and in-place forms, since the kernel has no such parameter."] * (not hunt.forms)
     refused = [change for change in hunt.variations.wanted if not hunt.trials.is_legal(changed(hunt.base, change))]
-    notes += [f"Not tried, since the reference refuses it: {change} from also=." for change in refused]
+    notes += [f"Not tried, since the reference refuses it or it changes what is kept: {change}." for change in refused]
     if names := hunt.trials.never_passed:
         notes.append(f"Not tried: {', '.join(names)}, which the example does not pass.")
     general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures, r.verdict))

@@ -137,7 +137,8 @@ class Trials:
     def _holding(self, case: Case, keys: Iterable[str] = ()) -> Case:
         """Return the case with `values` that leave these numbers alone, and all that is kept or never read."""
         held = [*keys, *(key for key in self.pinned & {*case.options} if key in followers(self.first))]
-        held += [*self.kept, *self.unread] if case.values or case.call_history else []
+        held += self.kept if case != self.default else []
+        held += self.unread if case.values or case.call_history else []
         own = self.default.values if isinstance(self.default.values, dict) else {}
         values = {name: "usual()" for name in held if name.lower() not in own}
         return case.changed(values=with_values(case, values)) if values else case

@@ -38,7 +38,9 @@ _CPU_WORK = 2**20  # elements: a larger case is not run a second time
 
 def case_from(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keywords of `check` from a notebook's variables. Raise `BadInput` for a wrong or unknown parameter."""
-    keys = Case.keys(find_op(namespace["op"]))
+    keys = Case.keys(op := find_op(namespace["op"]))
+    # A variable may well have the name of an argument of the reference. It counts only as a parameter.
+    keys = [key for key in keys if not (op.is_from_call and key in op.options) or key in _injected(namespace)]
     for name in _injected(namespace):
         if name not in (*keys, *_OWN_PARAMETERS):
             raise unknown("parameter", name, [*keys, "saved", "strict"])

@@ -129,7 +129,8 @@ def fitted(call: Call, case: Case) -> Call:
     lengths, tensors, olds = lengths_between(example, call), _integers(call), _integers(example)
     for name, x in tensors.items():
         values = case.setting_for("values", name, "table")
-        if name not in olds or case.holds(name) or (values and parse_values(values).kind not in EDITS):
+        is_given = values and parse_values(values).kind not in EDITS
+        if name not in olds or is_given or (case.holds(name) and x.shape == olds[name].shape):
             continue
         rules, y = Rules.of(olds[name], uses[name], lengths), x.long()
         if x.shape == olds[name].shape and rules.limit in (None, rules.high):

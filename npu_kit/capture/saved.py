@@ -25,7 +25,7 @@ SUFFIX = ".safetensors"
 _KEY = "npu_kit_call"  # in the file's metadata
 
 
-class _Environment(BaseModel):
+class Environment(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     device: str
@@ -39,7 +39,7 @@ class _Header(BaseModel):
     format_version: int
     op: str
     options: dict[str, Any]
-    environment: _Environment
+    environment: Environment
     variant: str
     hf32: bool
     require: Grade | None

@@ -2,7 +2,7 @@
 
 import typer
 
-from npu_kit.cli import audit, diff, doctor, drift, emulate, init, run, survey, watch
+from npu_kit.cli import audit, compare, diff, doctor, drift, emulate, init, run, survey, watch
 
 # Everything after the script's name belongs to the script.
 _PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -23,6 +23,7 @@ for command in (
     diff.diff,
     run.report,
     watch.judge,
+    compare.compare,
     drift.drift,
     init.init,
     doctor.doctor,

@@ -11,6 +11,7 @@ from npu_kit.errors import InternalError, NoBudgetRule, NoRoom, own_code
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.explaining import Explanation, explain
 from npu_kit.judging.comparison import Comparison, compare
+from npu_kit.judging.gaps import BLIND, Gap
 from npu_kit.judging.grades import grades_reached
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.notes import notes_on
@@ -88,6 +89,21 @@ def unjudged(case: dict[str, Any], environment: dict[str, Any], incident: Incide
     """Return the result of a call that left no tensors to judge, as when its process died."""
     call, observed = Call(Reference(case["op"], lambda: ()), [], {}), Observed((), None, environment, None, [incident])
     return judge_call(call, observed, Policy(), Origin(case, started=time.perf_counter() - seconds))
+
+
+def judge_point(
+    case: dict[str, Any], environment: dict[str, Any], gap: Gap, fault: str, doubt: str | None = None
+) -> Result:
+    """Judge one tensor of a model against another implementation's.
+
+    `fault` is the cause if it lies beyond the limit, and `doubt` a reason why that would prove nothing.
+    """
+    if gap.is_beyond:
+        return Result(case, environment, Verdict.INCONCLUSIVE if doubt else Verdict.FAIL, doubt or fault)
+    if gap.ratio >= 0 and gap.sensitivity <= BLIND:
+        return Result(case, environment, Verdict.PASS)
+    blind = f"The reference holds NaN, or its own error is so large that one of {BLIND:.0%} would have passed."
+    return Result(case, environment, Verdict.INCONCLUSIVE, doubt or blind)
 
 
 def _findings(

@@ -19,6 +19,7 @@ class Branch:
     covered: int = 0
     left_out: int = 0
     drift: float | None = None
+    ratio: float | None = None  # the largest in a comparison
 
     def path_to(self, module: str | None) -> Iterator[Branch]:
         """Yield each branch on the way down to a module, and create those that are missing."""
@@ -33,6 +34,8 @@ class Branch:
                 branch.left_out += counts["left_out"]
                 if "drift" in counts:
                     branch.drift = (branch.drift or 0) + float(counts["drift"])
+                if "ratio" in counts:
+                    branch.ratio = max(branch.ratio or 0, counts["ratio"])
 
     def add_verdict(self, module: str | None, verdict: str) -> None:
         for branch in self.path_to(module):

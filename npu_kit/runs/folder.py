@@ -50,6 +50,12 @@ def free_path(path: Path) -> Path:
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
+def of_this_rank(folder: Path) -> Path:
+    """Return the folder, or within a distributed job this rank's own: a launcher gives all the same command."""
+    rank = os.environ.get("RANK", "")
+    return folder / f"rank{rank}" if os.environ.get("WORLD_SIZE", "1") != "1" and rank.isdigit() else folder
+
+
 def write_beside(path: Path, text: str) -> Path:
     """Write a file that the user may edit later, and return its path.
 
@@ -97,6 +103,7 @@ class _About(BaseModel, strict=True):
     cases: int = 0
     doubts: list[str] = []
     drift: list[str] = []
+    comparison: list[str] = []
     coverage: float = 0
     not_covered: dict[str, int] = {}
     modules: dict[str, dict[str, float]] = {}

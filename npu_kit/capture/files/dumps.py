@@ -5,8 +5,10 @@ import pickle
 import re
 import stat
 import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,24 @@ class Dump:
                 return [self._entry(match) for match in matches]
         return []
 
+    def module_calls(self) -> Iterator[tuple[str, int, Entry]]:
+        """Yield each call of a module, with the module's name and the number of its earlier calls."""
+        counts = Counter[str]()
+        for match in filter(None, map(_MODULE_KEY.fullmatch, self._data)):
+            yield match["path"] or "", counts[match["path"]], self._entry(match)
+            counts[match["path"]] += 1
+
+    def saved_tensors(self, described: Any, slot: str = "") -> dict[str, tuple[torch.dtype, Callable[[], Tensor]]]:
+        """Return the dtype of each saved tensor within a description, and a function that loads it, by its path."""
+        if isinstance(described, dict) and "data_name" in described:
+            like = self.values(described, load=False)
+            return {slot or "0": (like.dtype, partial(self._tensor, described["data_name"], like))}
+        parts = dict(enumerate(described)) if isinstance(described, list) else described
+        found = (
+            (self.saved_tensors(parts[at], f"{slot}.{at}".lstrip(".")) for at in parts) if type(parts) is dict else ()
+        )
+        return {path: each for tensors in found for path, each in tensors.items()}
+
     def _entry(self, match: re.Match[str]) -> Entry:
         key = match.string
         backward = self._data.get(".backward".join(key.rsplit(".forward", 1)))
@@ -79,8 +99,8 @@ class Dump:
         if not isinstance(described.get("type"), str):
             return {key: self.values(item, load=load) for key, item in described.items()}
         if "shape" not in described:
-            return _dtype(described["value"]) if described["type"] == "torch.dtype" else described.get("value")
-        placeholder = torch.empty(described["shape"], dtype=_dtype(described["dtype"]), device="meta")
+            return dtype_named(described["value"]) if described["type"] == "torch.dtype" else described.get("value")
+        placeholder = torch.empty(described["shape"], dtype=dtype_named(described["dtype"]), device="meta")
         if load:
             return self._tensor(described.get("data_name"), placeholder)
         self.statistics[id(placeholder)] = described
@@ -156,7 +176,7 @@ class Dump:
         return Place(name, stack[0] if stack else None, stack[:8], self._prefix + entry.key)
 
 
-def _dtype(name: Any) -> torch.dtype:
+def dtype_named(name: Any) -> torch.dtype:
     dtype = vars(torch).get(str(name).lower().removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise Unreadable(f"it names the unknown dtype {name!r}")

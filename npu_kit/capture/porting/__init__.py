@@ -1,0 +1,1 @@
+"""`nk.compare` and `nk.record`: find where two implementations of a model part."""

@@ -1,0 +1,112 @@
+"""Run a model in another precision than its own, and leave it as it was."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from npu_kit.dtypes import keep_bits
+
+_PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"), "matmul")
+_PRODUCTS |= {f"conv{kind}{n}d": "conv2d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_QUESTIONS = ("__get__", "__getitem__", "size", "dim", "numel", "stride", "is_floating_point", "is_contiguous")
+_QUESTIONS += ("data_ptr", "untyped_storage", "element_size", "__len__", "__hash__", "__deepcopy__")
+_HF32_BITS = 10
+_OF_TORCH = frozenset(vars(Module()))
+
+
+@contextmanager
+def borrowed(model: Module, convert: Callable[[Tensor, bool], Tensor]) -> Iterator[None]:
+    """Give a model converted tensors during the block, and then put back all that it held.
+
+    `convert` is told whether a tensor is a weight. Buffers and attributes are copies, since a run may write to them.
+    A deep copy would not do: a patched `forward` would still call the original's modules.
+    """
+    new: dict[int, Tensor] = {}
+
+    def stand_in(x: Any, is_weight: bool) -> Any:
+        if not isinstance(x, Tensor):
+            return copy.copy(x) if type(x) in (list, dict) else x
+        if id(x) not in new and (y := convert(x, is_weight)) is x and isinstance(x, Parameter):
+            return x
+        if id(x) not in new:
+            new[id(x)] = Parameter(y.detach(), x.requires_grad) if isinstance(x, Parameter) else y.clone()
+        return new[id(x)]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            held, weights = vars(module), module._parameters
+            stack.callback(_put_back, held, dict(held))
+            changed = {name: y for name, x in weights.items() if (y := stand_in(x, True)) is not x}
+            stack.callback(weights.update, {name: weights[name] for name in changed})  # FSDP swaps the others itself
+            weights.update(changed)
+            fleeting = module._non_persistent_buffers_set
+            held["_buffers"] = {name: stand_in(x, name not in fleeting) for name, x in module._buffers.items()}
+            held.update({name: stand_in(x, False) for name, x in held.items() if name not in _OF_TORCH})
+        yield
+
+
+def _put_back(held: dict[str, Any], before: dict[str, Any]) -> None:
+    held.clear()
+    held.update(before)
+
+
+def in_float64(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function in float64, whatever dtype it asks for.
+
+    A weight is widened only while it is used, so that the model is never held in float64 as a whole.
+    """
+    if name in _QUESTIONS:
+        return func(*args, **kwargs)
+    if name == "embedding":
+        return _widened(func(*args, **kwargs))
+    func = Tensor.double if name in ("float", "half", "bfloat16") else func
+    written = name == "__setitem__" or name.endswith("_") and not name.endswith("__")
+    return func(*args[:written], *map(_widened, args[written:]), **{at: _widened(x) for at, x in kwargs.items()})
+
+
+def _widened(x: Any) -> Any:
+    """Return a tensor or a dtype in float64. A cast to float8 is part of the meaning, and stays."""
+    dtype = x.dtype if isinstance(x, Tensor) else x
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize in (2, 4):
+        return x.double() if isinstance(x, Tensor) else torch.float64
+    return type(x)(map(_widened, x)) if type(x) in (list, tuple) else x
+
+
+def as_a_port(hf32: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function with the roundings that a sound port may have. `hf32` lists the shortened products.
+
+    A 16-bit product is computed in float32 and then rounded. That gives the same, and is faster on a CPU.
+    """
+    if name == "scaled_dot_product_attention":
+        return _attention_in_steps(func, args, kwargs)
+    operands = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()] if name in _PRODUCTS else []
+    if not operands:
+        return func(*args, **kwargs)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else operands[0].dtype
+
+    def operand(x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        if dtype is torch.float32 and _PRODUCTS[name] in hf32:
+            return x + (keep_bits(x.detach().double(), _HF32_BITS).to(x.dtype) - x.detach())
+        return x.to(dtype).to(torch.promote_types(dtype, torch.float32))
+
+    with torch.autocast("cpu", enabled=False):
+        return func(*map(operand, args), **{at: operand(x) for at, x in kwargs.items()}).to(dtype)
+
+
+def _attention_in_steps(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run attention with its scores and weights rounded, as eager code has them. Large scores make that far coarser."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # it holds for the CPU too
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            return func(*args, **kwargs)
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)

@@ -1,0 +1,193 @@
+"""`nk.compare`: say whether two implementations of a model differ by more than rounding, and where first."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from npu_kit.capture.porting.arithmetic import borrowed
+from npu_kit.capture.porting.bitwise import aligned, compare_bits, tensors_at
+from npu_kit.capture.porting.concluding import conclude
+from npu_kit.capture.porting.following import (
+    Arguments,
+    Follower,
+    Metric,
+    eagerly,
+    keeping_random_streams,
+    run,
+)
+from npu_kit.capture.porting.pairing import Names, Port, rebuilt, renamed
+from npu_kit.capture.porting.points import KIND, Comparison
+from npu_kit.capture.porting.recordings import read_trace
+from npu_kit.capture.porting.traces import (
+    Fingerprint,
+    Key,
+    Trace,
+    device_of,
+    environment_of,
+    fingerprint,
+    flatten,
+    is_compiled,
+    modules_of,
+    outline,
+    tracing,
+    weights_of,
+)
+from npu_kit.dtypes import DTYPES, dtype_name, parse_dtype
+from npu_kit.errors import BadInput, path_of
+from npu_kit.runs.folder import ensure_usable, of_this_rank
+
+Side = Module | str | os.PathLike[str]
+_OTHER_INPUTS = "The recording was made with other inputs, so nothing was compared."
+
+
+def compare(
+    port: Side,
+    reference: Side,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    names: Names | None = None,
+    metric: Metric | None = None,
+    dtype: str | torch.dtype | None = None,
+    bitwise: bool = False,
+    out: str | os.PathLike[str] | None = None,
+) -> Comparison:
+    """Compare `port(*args, **kwargs)` with the reference's, module by module. Neither model is changed.
+
+    `port` is a module, the folder of `nk.record`, or an msprobe dump. A recording brings its own arguments. Modules
+    pair by name, and `names` maps parts of the port's names to the reference's. With `metric`, which turns the model's
+    result into a scalar, gradients are compared too. `dtype` runs both sides in that dtype. `bitwise` allows no
+    rounding at all, and then the reference may be a recording too. `out` is a folder for the report.
+    """
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+        raise BadInput("Give the arguments as a tuple, as in (batch,), and the keyword arguments as a dict.")
+    if not all(isinstance(side, Module | str | os.PathLike) for side in (port, reference)) or not callable(
+        metric or len
+    ):
+        raise BadInput("Each side must be a torch.nn.Module or the folder of a recording, and the metric a function.")
+    if not (bitwise or isinstance(reference, Module)):
+        raise BadInput(
+            "The reference must be a module, since it runs again in float64. Two recordings need bitwise=True."
+        )
+    if folder := None if out is None else of_this_rank(path_of(out)):
+        ensure_usable(folder, KIND)
+    wanted = None if dtype is None else DTYPES[parse_dtype(dtype)]
+    stored = [None if isinstance(side, Module) else read_trace(side) for side in (port, reference)]
+    if wanted and any(trace and _coarsest(trace.dtypes) is not wanted for trace in stored):
+        raise BadInput(f"A recording cannot run again in {dtype_name(wanted)}. Record the model in that dtype.")
+    recorded = stored[0] or stored[1]
+    calls = (
+        _recorded_calls(recorded) if recorded and not (args or kwargs or all(stored)) else [(args, dict(kwargs or {}))]
+    )
+    titles = [type(side).__name__ if isinstance(side, Module) else str(side) for side in (port, reference)]
+    found = Comparison(" against ".join(titles), bitwise)
+
+    def traced(model: Any) -> Trace:
+        return _traced(model, calls, metric, wanted, _dtype_of(reference if model is port else port))
+
+    with torch.inference_mode(False):
+        if bitwise:
+            _compare_bits(found, stored[0] or traced(port), stored[1] or traced(reference), names)
+        else:
+            with eagerly() if isinstance(port, Module) and is_compiled(port) else torch.enable_grad():
+                trace = stored[0] or traced(port)
+            _follow(found, trace, reference, calls, metric, wanted, names)  # type: ignore[arg-type]
+            if isinstance(port, Module) and is_compiled(port) and not found.first:
+                _follow(whole := Comparison(""), traced(port), reference, calls, metric, wanted, names)  # type: ignore[arg-type]
+                found.points += [replace(point, tensor=f"{point.tensor}, compiled") for point in whole.points]
+                found.doubts += ["The compiled model's result could not be compared."] * (not whole.points)
+                found.notes.append(
+                    "The port ran twice: as written, and compiled. Compiled code is seen only from outside."
+                )
+    if folder:
+        found.write(folder)
+    return found
+
+
+def _recorded_calls(trace: Trace) -> list[Arguments]:
+    if Key("", "input") not in trace.visits or not trace.calls:
+        raise BadInput(
+            " ".join([*trace.doubts, "The recording holds no call of the whole model to take arguments from."])
+        )
+    calls = [rebuilt(call, tensors_at(trace, Key("", "input", step))) for step, call in enumerate(trace.calls)]
+    return [
+        ([x for at, x in call.items() if at.isdigit()], {at: x for at, x in call.items() if not at.isdigit()})
+        for call in calls
+    ]
+
+
+def _coarsest(dtypes: Any) -> torch.dtype:
+    return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), torch.float32)
+
+
+def _dtype_of(model: Side) -> torch.dtype | None:
+    """Return the dtype of most of a module's parameters."""
+    sizes = Counter[torch.dtype]()
+    for x in model.parameters() if isinstance(model, Module) else ():
+        sizes[x.dtype] += x.numel() * (x.is_floating_point() and x.itemsize > 1)
+    return next(iter(dict((+sizes).most_common(1))), None)
+
+
+def _cast(x: Tensor, is_weight: bool, dtype: torch.dtype | None) -> Tensor:
+    """Return a tensor in `dtype`. A table that is no weight, such as rope's, is never narrowed."""
+    is_cast = dtype and x.is_floating_point() and x.itemsize > 1 and (is_weight or x.itemsize < dtype.itemsize)
+    return x.to(dtype) if is_cast else x
+
+
+def _traced(model: Module, calls: list[Arguments], metric: Metric | None, dtype: Any, other: Any) -> Trace:
+    """Run a model where it is. Arguments in the dtype of the other side get that of this one."""
+    trace, device, own = Trace(environment=environment_of(model)), device_of(model), dtype or _dtype_of(model)
+    with keeping_random_streams(), borrowed(model, partial(_cast, dtype=dtype)), tracing(model, trace):
+        trace.weights = {name: partial(fingerprint, x) for name, x in weights_of(model).items() if flatten(x)}
+        run(model, calls, metric, lambda x: _cast(x, True, own if dtype or x.dtype is other else None).to(device))
+    return trace
+
+
+def _compare_bits(found: Comparison, first: Trace, second: Trace, names: Names | None) -> None:
+    first = renamed(first, names, {key.module for key in second.visits})
+    if pair := aligned(first, second) if first.visits and second.visits else None:
+        conclude(found, compare_bits(*pair), pair[0], {n: partial(_stored, f) for n, f in pair[1].weights.items()})
+    found.doubts[:0] = dict.fromkeys([*first.doubts, *second.doubts, *[_OTHER_INPUTS] * (not pair)])
+
+
+def _follow(
+    found: Comparison, trace: Trace, reference: Module, calls: list[Arguments], metric: Any, wanted: Any, names: Any
+) -> None:
+    port = Port(trace := renamed(trace, names, modules_of(reference)), joins=len(trace.calls) > 1 == len(calls))
+    given = [dict(enumerate(args)) | kwargs for args, kwargs in calls]
+    if not trace.visits:
+        found.doubts.append(
+            "The port's run holds no call of the whole model. Call it as model(...), not model.forward(...)."
+        )
+    elif any(
+        port.has_other_inputs(n, {s: x.detach().cpu() for s, x in flatten(each).items()}, outline(each))
+        for n, each in enumerate(given)
+    ):
+        found.doubts.append(_OTHER_INPUTS)
+    else:
+        with borrowed(reference, partial(_cast, dtype=wanted)):
+            own = _dtype_of(reference) or _coarsest(trace.dtypes)
+            dtype = _coarsest({own, *trace.dtypes})
+            followed = Follower(reference, calls, metric, port, dtype, own is dtype).follow()
+            conclude(found, followed, port, {n: partial(_rounded, x) for n, x in weights_of(reference).items()})
+        if metric and not any(point.is_gradient for point in found.points):
+            found.doubts.append("No gradient was compared. Run the metric's backward pass inside `nk.record`.")
+        if not metric and any(key.is_gradient for key in trace.visits):
+            found.notes.append("The recording's gradients were not compared. Give metric= for that.")
+    found.doubts[:0] = dict.fromkeys(trace.doubts)
+
+
+def _rounded(weight: Tensor, dtype: torch.dtype) -> Fingerprint:
+    return fingerprint(weight.to(dtype))
+
+
+def _stored(fetch: Callable[[], Fingerprint], _: torch.dtype) -> Fingerprint:
+    return fetch()

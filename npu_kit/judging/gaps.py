@@ -62,6 +62,9 @@ def measure(got: Tensor, own: Tensor, true: Tensor, least: float) -> Gap:
     error, floor = norms[:2] / norms[2].clip(np.median(sizes) / 16 if len(sizes) else 1e-30)  # a row may cancel
     whole, usual = _rms(error), _rms(floor.clip(least))
     by_row = error / floor.clip(usual) / 2
+    if by_row.max() > LIMIT / 2:  # where one element carries a row, the row's error is that of one noisy sample
+        peaks = rows[2].nan_to_num(0, 0, 0).abs().amax(1).numpy() / norms[2].clip(1e-30)
+        by_row = error / floor.clip(usual).clip(2 * least * peaks) / 2
     return Gap(
         whole, math.inf if is_lost else usual, max(whole / usual, by_row.max().item()), int((by_row > LIMIT).sum())
     )

@@ -1,6 +1,7 @@
 """Run a model in another precision than its own, and leave it as it was."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -64,18 +65,28 @@ def in_float64(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _QUESTIONS:
         return func(*args, **kwargs)
     if name == "embedding":
-        return _widened(func(*args, **kwargs))
+        return _cast(func(*args, **kwargs), torch.float64)
     func = Tensor.double if name in ("float", "half", "bfloat16") else func
     written = name == "__setitem__" or name.endswith("_") and not name.endswith("__")
-    return func(*args[:written], *map(_widened, args[written:]), **{at: _widened(x) for at, x in kwargs.items()})
+
+    def call(dtype: torch.dtype) -> Any:
+        named = {at: _cast(x, dtype) for at, x in kwargs.items()}
+        return func(*args[:written], *[_cast(x, dtype) for x in args[written:]], **named)
+
+    try:
+        return call(torch.float64)
+    except RuntimeError as error:
+        if not re.search("double|float64", str(error), re.IGNORECASE):
+            raise
+        return _cast(call(torch.float32), torch.float64)  # it has no float64 kernel, as `grouped_mm` has not
 
 
-def _widened(x: Any) -> Any:
-    """Return a tensor or a dtype in float64. A cast to float8 is part of the meaning, and stays."""
+def _cast(x: Any, to: torch.dtype) -> Any:
+    """Return a floating-point tensor or dtype in another dtype. A cast to float8 is part of the meaning, and stays."""
     dtype = x.dtype if isinstance(x, Tensor) else x
-    if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize in (2, 4):
-        return x.double() if isinstance(x, Tensor) else torch.float64
-    return type(x)(map(_widened, x)) if type(x) in (list, tuple) else x
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1 and dtype is not to:
+        return x.to(to) if isinstance(x, Tensor) else to
+    return type(x)(_cast(each, to) for each in x) if type(x) in (list, tuple) else x
 
 
 def as_a_port(hf32: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

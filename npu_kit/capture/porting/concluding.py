@@ -9,7 +9,7 @@ from npu_kit.capture.porting.pairing import Port, Weights
 from npu_kit.capture.porting.points import Comparison, Point, describe
 from npu_kit.capture.porting.traces import Key, lineage
 from npu_kit.dtypes import dtype_name
-from npu_kit.judging.gaps import Gap
+from npu_kit.judging.gaps import BLIND, LIMIT, Gap
 from npu_kit.judging.judge import judge_point
 
 _WEIGHTS = {
@@ -39,8 +39,8 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
 
     for (key, slot), (each, gap) in measured.items():
         tensor, module = describe(key, slot), innermost(each.callers)
-        if key.side == "weight" and gap.floor > 1 and gap.ratio < 100:  # as that of attention's bias on the keys does
-            found.not_compared[tensor] = "it cancels to nothing"
+        if key.side == "weight" and BLIND < gap.sensitivity < math.inf and gap.ratio < (100 if gap.floor > BLIND else LIMIT):
+            found.not_compared[tensor] = "it cancels to nothing"  # as that of a bias on attention's keys does
         elif key.side == "weight" and gap.is_beyond and _is_kept_otherwise(key, slot, port, weights, held):
             found.not_compared[tensor] = "the port keeps that weight in another form"
         else:

@@ -107,7 +107,8 @@ class Follower:
     metric: Metric | None
     port: Port
     dtype: torch.dtype  # the coarser of the two sides'
-    is_native: bool  # the reference has that dtype. Otherwise it runs in float32, with autocast and rounded weights
+    is_native: bool  # the reference has that dtype. Otherwise its weights are cast to it, and autocast is on
+    casts: bool = True  # if it cannot run so, its weights are rounded but stay in float32
 
     def follow(self) -> Followed:
         """Follow the port, and leave out the tensors that mean something else on its side.
@@ -135,8 +136,13 @@ class Follower:
 
     def _round(self, limits: dict[Spot, float]) -> Followed:
         """Run both passes. At a spot in `limits`, the reference keeps its own tensor if the port's lies further off."""
-        found = Followed()
-        _OwnRun(self, found, limits).run()
+        try:
+            _OwnRun(self, found := Followed(), limits).run()
+        except RuntimeError:
+            if self.is_native or not self.casts:
+                raise
+            self.casts = False
+            return self._round(limits)
         _TrueRun(self, found).run()
         return found
 
@@ -166,8 +172,14 @@ class _Run(Visitor, TorchFunctionMode):
     def run(self) -> None:
         with keeping_random_streams(), eagerly(), borrowed(self.model, self.convert), self.attached():
             self._weights = {x.untyped_storage()._cdata for x in self.model.parameters()}
+            convert = partial(self.convert, is_weight=self._are_inputs_narrow())
             with self:
-                run(self.model, self.follower.calls, self.follower.metric, self.convert)
+                run(self.model, self.follower.calls, self.follower.metric, convert)
+
+    def _are_inputs_narrow(self) -> bool:
+        """Return whether the port got all its floating-point arguments in the dtype of its weights."""
+        given = [x for slot in self.port.slots(Key("", "input")) for x in self.port.pieces(Key("", "input"), slot)]
+        return all(x.dtype is self.follower.dtype for x in given if x.is_floating_point())
 
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         """Write to `x` without telling autograd. A parameter and an expanded tensor stay as they are."""
@@ -216,7 +228,8 @@ class _OwnRun(_Run):
     def convert(self, x: Tensor, is_weight: bool = False) -> Tensor:
         if self.follower.is_native or not x.is_floating_point() or x.itemsize == 1:
             return x.cpu()
-        return x.cpu().to(self.follower.dtype if is_weight else torch.float32).float()
+        rounded = x.cpu().to(self.follower.dtype if is_weight else torch.float32)
+        return rounded if self.follower.casts else rounded.float()
 
     def run(self) -> None:
         narrows = not self.follower.is_native and self.follower.dtype.itemsize == 2

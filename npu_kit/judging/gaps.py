@@ -46,7 +46,7 @@ def measure(got: Tensor, own: Tensor, true: Tensor, least: float) -> Gap:
     """
     widths = [math.prod(true.shape[axis:]) for axis in range(true.dim())]
     width = min((each for each in widths if each >= _ROW), default=true.numel())
-    wide = got.double()
+    wide, least = got.double(), least * (2 if width < _ROW else 1)
     if own is got and torch.equal(wide, true.double()):  # it has just been taken over, at another module's boundary
         return Gap(0, least, 0)
     error = wide - true

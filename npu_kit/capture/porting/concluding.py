@@ -1,7 +1,6 @@
 """Turn the meetings of two runs into judged points, and list all that was left out."""
 
 import math
-from collections.abc import Iterator
 from functools import cache
 
 from npu_kit.capture.porting.following import Followed
@@ -39,7 +38,11 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
 
     for (key, slot), (each, gap) in measured.items():
         tensor, module = describe(key, slot), innermost(each.callers)
-        if key.side == "weight" and BLIND < gap.sensitivity < math.inf and gap.ratio < (100 if gap.floor > BLIND else LIMIT):
+        if (
+            key.side == "weight"
+            and BLIND < gap.sensitivity < math.inf
+            and gap.ratio < (100 if gap.floor > BLIND else LIMIT)
+        ):
             found.not_compared[tensor] = "it cancels to nothing"  # as that of a bias on attention's keys does
         elif key.side == "weight" and gap.is_beyond and _is_kept_otherwise(key, slot, port, weights, held):
             found.not_compared[tensor] = "the port keeps that weight in another form"
@@ -69,7 +72,7 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
             f"Too little was paired: {count} modules, of the {len(ours)} and {len(theirs)} that ran. "
             "Pair the others with names=."
         )
-    found.doubts += _doubts_about_results(followed, port, extra)
+    _check_results(found, followed, port, extra)
 
 
 def _fault(tensor: str, gap: Gap) -> str:
@@ -86,10 +89,13 @@ def _is_kept_otherwise(key: Key, slot: str, port: Port, weights: Weights, held: 
     return state == "rearranged" or state == "differ" and any(each.module == key.module for each, _ in held)
 
 
-def _doubts_about_results(followed: Followed, port: Port, extra: list[Key]) -> Iterator[str]:
-    """Yield a doubt for each result of the whole model that was not compared. One side may return further tensors."""
+def _check_results(found: Comparison, followed: Followed, port: Port, extra: list[Key]) -> None:
+    """Add a doubt for each result of the whole model that was not compared. One side may return further tensors."""
     for key in (key for key in (*followed.visits, *extra) if key[:2] == ("", "output") and not key.is_gradient):
-        slots = followed.visits.get(key, [])
-        done = sum(bool(each and each.gap) for each in (followed.meetings.get((key, slot)) for slot in slots))
-        if not done or done < min(len(slots), len(port.slots(key))):
-            yield f"Some of {describe(key)} could not be compared: one side lacks it, or has it in another size."
+        meetings = [followed.meetings.get((key, slot)) for slot in followed.visits.get(key, ())]
+        done = [each.partner[0] for each in meetings if each and each.gap]
+        left = [f"{describe(key, slot)} in the port" for slot in port.slots(key) if slot not in done]
+        found.not_compared |= dict.fromkeys(left, "the reference has no such tensor")
+        if not done or (left and len(done) < len(meetings)):
+            why = "one side lacks it, or has it in another size"
+            found.doubts.append(f"Some of {describe(key)} could not be compared: {why}.")

@@ -107,8 +107,8 @@ class Follower:
     metric: Metric | None
     port: Port
     dtype: torch.dtype  # the coarser of the two sides'
-    is_native: bool  # the reference has that dtype. Otherwise its weights are cast to it, and autocast is on
-    casts: bool = True  # if it cannot run so, its weights are rounded but stay in float32
+    is_native: bool  # the reference has that dtype. Otherwise its weights are cast to it
+    casts: bool = True  # if it cannot run so, its weights are rounded but stay in float32, under autocast
 
     def follow(self) -> Followed:
         """Follow the port, and leave out the tensors that mean something else on its side.
@@ -232,7 +232,7 @@ class _OwnRun(_Run):
         return rounded if self.follower.casts else rounded.float()
 
     def run(self) -> None:
-        narrows = not self.follower.is_native and self.follower.dtype.itemsize == 2
+        narrows = not self.follower.casts and self.follower.dtype.itemsize == 2
         with self._undo, torch.autocast("cpu", self.follower.dtype if narrows else None, narrows):
             super().run()
 

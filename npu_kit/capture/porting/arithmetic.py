@@ -15,8 +15,8 @@ from npu_kit.dtypes import keep_bits
 
 _PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"), "matmul")
 _PRODUCTS |= {f"conv{kind}{n}d": "conv2d" for kind in ("", "_transpose") for n in (1, 2, 3)}
-_QUESTIONS = ("__get__", "__getitem__", "size", "dim", "numel", "stride", "is_floating_point", "is_contiguous")
-_QUESTIONS += ("data_ptr", "untyped_storage", "element_size", "__len__", "__hash__", "__deepcopy__")
+_QUESTIONS = {"__get__", "__getitem__", "__len__", "__hash__", "__deepcopy__", "size", "dim", "numel", "stride"}
+_QUESTIONS |= {"is_floating_point", "is_contiguous", "data_ptr", "untyped_storage", "element_size"}
 _HF32_BITS = 10
 _OF_TORCH = frozenset(vars(Module()))
 

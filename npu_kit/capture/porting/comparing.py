@@ -84,7 +84,7 @@ def compare(
     if wanted and any(trace and _coarsest(trace.dtypes) is not wanted for trace in stored):
         raise BadInput(f"A recording cannot run again in {dtype_name(wanted)}. Record the model in that dtype.")
     recorded = stored[0] or stored[1]
-    calls = (
+    calls: list[Arguments] = (
         _recorded_calls(recorded) if recorded and not (args or kwargs or all(stored)) else [(args, dict(kwargs or {}))]
     )
     titles = [type(side).__name__ if isinstance(side, Module) else str(side) for side in (port, reference)]

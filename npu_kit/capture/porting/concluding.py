@@ -50,7 +50,7 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
             state = state_of(module) if gap.is_beyond else None
             case = {"op": key.side + " gradient" * key.is_gradient, "dtype": dtype_name(each.dtype)}
             fault, doubt = _fault(tensor, gap) + _WEIGHTS[state], each.doubt or (None if key.module else no_root)
-            result = judge_point(case | {"shape": list(each.shape)}, port.trace.environment, gap, fault, doubt)  # type: ignore[operator]
+            result = judge_point(case | {"shape": list(each.shape)}, port.trace.environment, gap, fault, doubt)
             found.points.append(Point(module, tensor, key.is_gradient, gap, result, state))
     for key, slots in followed.visits.items():
         if key.side == "weight" or key.side == "output" and key.module in paired:

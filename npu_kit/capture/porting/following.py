@@ -75,7 +75,7 @@ def run(model: Module, calls: Sequence[Arguments], metric: Metric | None, conver
 
     with torch.set_grad_enabled(bool(metric)):
         for arguments in calls:
-            copies, leaves = dict[int, Tensor](), [x for x in model.parameters() if x.requires_grad]
+            copies, leaves = dict[int, Tensor](), list[Tensor](x for x in model.parameters() if x.requires_grad)
             args, kwargs = tree_map(fresh, arguments)
             returned = model(*args, **kwargs)
             if metric:

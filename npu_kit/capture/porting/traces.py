@@ -59,7 +59,7 @@ class Trace:
 
 def local(x: Tensor) -> Tensor:
     """Return the values that this process holds. Gathering a DTensor would hang unless every rank did so."""
-    return x.detach().to_local() if hasattr(x, "to_local") else x.detach()
+    return getattr(x, "_local_tensor", x).detach()
 
 
 def digest(x: Tensor) -> str:
@@ -157,9 +157,9 @@ class Visitor:
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
             for name, x in self.model.named_parameters(remove_duplicate=False):
-                module, _, slot = _plain_name(self.model, name).rpartition(".")
+                owner, _, slot = _plain_name(self.model, name).rpartition(".")
                 if x.requires_grad:
-                    stack.enter_context(x.register_hook(partial(self._at_weight, module, slot)))
+                    stack.enter_context(x.register_hook(partial(self._at_weight, owner, slot)))
             try:
                 yield
             finally:
@@ -194,7 +194,7 @@ class Visitor:
     def _hook(self, key: Key, tensors: Tensors) -> None:
         """Give each tensor one hook for all the places that it passes, so that the last of them is visited first."""
         for slot, x in tensors.items():
-            places = x.grad_fn.metadata.setdefault((id(self), x.output_nr), [])  # type: ignore[union-attr, attr-defined]
+            places = x.grad_fn.metadata.setdefault((id(self), x.output_nr), [])  # type: ignore[union-attr]
             if not places:
                 x.register_hook(partial(self._at_gradient, places))
             places.insert(0, (key._replace(is_gradient=True), slot))

@@ -50,8 +50,22 @@ OPS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "cumsum": lambda x, y, w: x.cumsum(-1) / 8,
     "matmul": lambda x, y, w: x @ w,
     "mix_rows": lambda x, y, w: (x @ y.T / x.shape[-1]).softmax(-1) @ y + x,
+    "sort": lambda x, y, w: x.sort(-1).values,
+    "abs": lambda x, y, w: x.abs(),
+    "cube": lambda x, y, w: x.clamp(-4, 4) ** 3,
+    "log": lambda x, y, w: (x.square() + 0.01).log(),
+    "leaky_relu": lambda x, y, w: F.leaky_relu(x),
+    "normalize": lambda x, y, w: F.normalize(x, dim=-1, eps=1e-3),
+    "over_std": lambda x, y, w: x / (x.std(-1, keepdim=True) + 0.01),
+    "less_logsumexp": lambda x, y, w: x - y.logsumexp(-1, keepdim=True),
+    "times_mean": lambda x, y, w: x * y.mean(0),
     "flip": lambda x, y, w: x.flip(-1),
     "halves": lambda x, y, w: torch.cat([x[:, ::2], y[:, 1::2]], -1),
+}
+ENDS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "row_sums": lambda x, y, w: x.sum(-1),
+    "top_four": lambda x, y, w: x.topk(4).values,
+    "loss": lambda x, y, w: (x - y).square().mean()[None],
 }
 FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
     "scaled by 1.02": lambda x: x * 1.02,
@@ -75,13 +89,14 @@ class Program:
         steps = [(draw.choice(list(OPS)), draw.randrange(at + 2)) for at in range(draw.randint(3, 12))]
         rows, width = draw.choice((4, 16, 33)), draw.choice((32, 64, 129))
         x, y, w = (torch.randn(n, width, generator=values) for n in (rows, rows, width))
+        x, steps = x * draw.choice((0.01, 1, 1, 1, 4)), steps[:-1] + [(draw.choice([steps[-1][0]] * 12 + [*ENDS]), 0)]
         args = (each.to(DTYPES[seed % 3]).requires_grad_(seed // 3 % 3 == 0) for each in (x, y, w / width**0.5))
         return cls(steps, tuple(args))
 
     def run(self, x: Tensor, y: Tensor, w: Tensor, wrong: tuple[int, str] = (-1, "")) -> Tensor:
         values = [y, x]
         for at, (op, other) in enumerate(self.steps):
-            value = OPS[op](values[-1], values[other], w)
+            value = (OPS | ENDS)[op](values[-1], values[other], w)
             values.append(FAULTS[wrong[1]](value) if at == wrong[0] else value)
         return values[-1]
 

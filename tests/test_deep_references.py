@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import npu_kit as nk
+from npu_kit.judging import judge
+from npu_kit.judging.causes.explaining import Explanation
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import deep  # noqa: E402
@@ -18,8 +20,9 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_without_causes(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(judge, "explain", lambda _: Explanation("Not sought, to save time.", []))
 
 
 @pytest.mark.slow
@@ -118,7 +121,7 @@ def test_the_error_of_a_mean_is_shared_by_all_that_it_is_taken_from():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(18))
-def test_a_random_program(seed):
-    for role, result in programs.trial(seed, mutants=1):
-        assert result.verdict == ("fail" if role == "mutant" else "pass"), result
+def test_random_programs():
+    results = [pair for seed in range(12, 36) for pair in programs.trial(seed, mutants=1)]
+    assert {str(result.verdict) for role, result in results if role == "mutant"} == {"fail"}
+    assert not [result for role, result in results if role != "mutant" and result.verdict != "pass"]

@@ -83,6 +83,8 @@ class Chooser:
         self.random = torch.Generator().manual_seed(self.way)
 
     def __call__(self, x: Estimate, arithmetic: Arithmetic, decision: str | None) -> Estimate:
+        if decision in ("eq", "ne") and not self.way and x.value.is_floating_point():
+            return Estimate(x.value)
         if decision is None or decision in _READ_AS_THEY_ARE or not x.value.is_floating_point():
             return x
         noise = x.noise(arithmetic)

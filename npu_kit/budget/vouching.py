@@ -6,6 +6,7 @@ from other choices. If it is not, it fails where those values can be listed. Els
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from npu_kit.budget.estimate import HEADROOM, Z_LIMIT, Estimate
 from npu_kit.budget.score import Scores, Slack
 from npu_kit.errors import NoBudgetRule
 
-OWN_RUN = -1  # the way of the reference as torch runs it. From 0 on, a way is one set of choices
+# The ways to get other values: as torch runs the reference, and with the largest numbers in place of infinite inputs.
+# From 0 on, a way is one set of choices.
+OWN_RUN, AT_THE_LIMIT = -1, -2
 _WAYS = 32
 _MASKED = 1e4  # a larger value says nothing of the size of its neighbours
 _SAMPLE = 512
@@ -29,37 +32,52 @@ def vouch(
     slack: Slack,
     other: Callable[[int], Estimate | None],
     rescore: Callable[[Estimate], Scores],
+    sharpens: bool,
 ) -> None:
     """Count in `scores` the elements that nothing vouches for, and give an infinite z to those that fail."""
+    width = truth.value.shape[-1:] or (1,)
+    if truth.has_choices and (sharpens or 4 * scores.sigma.isnan().sum() > len(scores.z)) and (settled := other(0)):
+        for centre in filter(None, (settled, other(OWN_RUN)) if len(scores.z) else ()):
+            _adopt(scores, rescore(replace(settled, value=centre.value)), width)
     sample = scores.want.numpy()[:: len(scores.want) // _SAMPLE | 1]
     rms = math.sqrt(np.square(sample[np.abs(sample) < _MASKED]).sum() / max(len(sample), 1))
     # What shares memory may depend on strides, as after `contiguous`, and the budget's tensors have other ones.
-    own = other(OWN_RUN) if truth.has_writes and (scores.z <= Z_LIMIT).all() else None
-    if (
-        own
-        and (rescore(own).error > scores.error + 64 * scores.sigma + scores.ulp + rms / 4)[
-            own.value.isfinite().flatten()
-        ].any()
-    ):
-        raise NoBudgetRule("a write in place, which has another effect when torch runs it", "Write to a clone.")
+    if truth.has_writes and (scores.z <= Z_LIMIT).all() and (own := other(OWN_RUN)):
+        gap = (own.value.flatten() - scores.want).nan_to_num(0.0, 0.0, 0.0).abs()
+        if (gap > 64 * scores.sigma + scores.ulp + rms / 4).any():
+            raise NoBudgetRule("a write in place, which has another effect when torch runs it", "Write to a clone.")
     if not len(sample) or (scores.ordinary and (not dtype.is_floating_point or scores.error.max() <= rms / 4)):
         return
-    narrow, room = _rooms(scores, truth.value.shape[-1:] or (1,), dtype)
+    narrow, room = _rooms(scores, width, dtype)
     room, got = room + (slack.at(scores.want) if slack else 0), scores.got
     largest = torch.finfo(dtype).max / HEADROOM if dtype.is_floating_point else math.inf
     undefined = scores.want.isnan() | _flat(truth.undefined, truth)
     may_break = undefined | (scores.want.abs() >= largest)
-    astray = ~(scores.sigma <= narrow) & (scores.error > room) & ~_flat(truth.unspecified, truth)
+    astray = ~(scores.sigma <= narrow) & (scores.error > room)
+    astray &= ~(_flat(truth.unspecified, truth) & (got.isfinite() | (dtype.itemsize == 1)))
     astray &= ~(may_break & ~got.isfinite()) & ~(undefined & (got == 0))
     dropped_inf = astray & scores.want.isinf() & got.isfinite() & scores.sigma.isnan()
-    if astray.any() and (own := other(OWN_RUN)):
-        astray &= dropped_inf | ~got.isfinite() | (rescore(own).error > room)
+    for way, among in ((OWN_RUN, ~dropped_inf), (AT_THE_LIMIT, undefined)):
+        if (may_match := astray & among & got.isfinite()).any() and (own := other(way)):
+            astray &= ~(may_match & (rescore(own).error <= room))
     wrong = dropped_inf
     if astray.any() and truth.has_choices and scores.z.max() <= Z_LIMIT and (settled := other(0)):
         astray, listed, chosen = _among_choices(astray, settled, other, rescore, narrow, room)
         wrong = (dropped_inf & ~chosen) | (astray & listed)
     scores.z.masked_fill_(wrong, math.inf)
     scores.unvouched, scores.wrong_non_finite = int(astray.sum()), int((astray & ~got.isfinite()).sum())
+
+
+def _adopt(scores: Scores, chosen: Scores, width: tuple[int, ...]) -> None:
+    """Judge each row that fits one set of choices by their far narrower budget.
+
+    Among many experts most tokens have a near tie, and so most rows would else have no budget.
+    """
+    z = chosen.z.view(-1, *width)
+    fits = (z.amax(-1, keepdim=True) <= Z_LIMIT) & (z.square().mean(-1, keepdim=True) <= 1)
+    fits = fits.expand(z.shape).reshape(-1) & chosen.sigma.isfinite() & ~(scores.sigma < 2 * chosen.sigma)
+    for name in ("want", "error", "ulp", "ulps", "sigma", "z"):
+        setattr(scores, name, getattr(chosen, name).where(fits & chosen.want.isfinite(), getattr(scores, name)))
 
 
 def _flat(mask: Tensor | None, truth: Estimate) -> Tensor:
@@ -69,9 +87,8 @@ def _flat(mask: Tensor | None, truth: Estimate) -> Tensor:
 def _rms(x: Tensor) -> Any:
     """Return the rms along the last axis, without NaN, Inf and what a mask has filled in."""
     usual = x.square().where(x.abs() < _MASKED, math.nan).nanmean(-1, keepdim=True)
-    return (
-        usual.where(usual > 0, x.square().where(x.isfinite(), math.nan).nanmean(-1, keepdim=True)).nan_to_num(0).sqrt()
-    )
+    finite = x.square().where(x.isfinite(), math.nan).nanmean(-1, keepdim=True)
+    return usual.where(usual > 0, finite).nan_to_num(0).sqrt()
 
 
 def _rooms(scores: Scores, width: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, with_choices
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
-from npu_kit.budget.vouching import OWN_RUN
+from npu_kit.budget.vouching import AT_THE_LIMIT, OWN_RUN
 from npu_kit.core.runner import run
 from npu_kit.core.slicing import Cut, Rows, box_of, cuts_of, shapes_of, take_from
 from npu_kit.dtypes import DTYPES
@@ -72,13 +72,13 @@ def parts(
     def piece(rows: Rows) -> tuple[list[Any], list[Part]]:
         inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
         grads = problem.grad_outputs and take_from(problem.grad_outputs, rows)
-        returned, own = take_from(problem.returned, rows), cache(partial(_own_run, problem, inputs, grads))
+        returned = take_from(problem.returned, rows)
+        way_of = partial(_other_way, problem, inputs, grads, returned)
+        kept = cache(way_of)  # only the ways that every result may ask for, to save memory
 
         def other(at: int, shape: torch.Size, way: int) -> Estimate | None:
-            with suppress(NoBudgetRule, IndexError):
-                estimate = (own() if way == OWN_RUN else with_choices(problem, inputs, grads, returned, way))[at]
-                return estimate if estimate and estimate.value.shape == shape else None
-            return None
+            estimate = dict(enumerate((way_of if way > 0 else kept)(way))).get(at)
+            return estimate if estimate and estimate.value.shape == shape else None
 
         truths = enumerate(evaluate(problem, inputs, grads, returned))
         found = [Part(at, box_of(shapes[at], at, rows), y, partial(other, at, y.value.shape)) for at, y in truths if y]
@@ -98,17 +98,18 @@ def parts(
         yield from map(then, summed.parts(position, problem.backward))
 
 
-def _own_run(problem: Problem, inputs: Tensors, grads: Tensors | None) -> list[Estimate | None]:
-    """Return the results that torch gives for the formula, in the dtypes of the budget. There are none if it cannot."""
-    widens = not problem.forward.as_written and problem.forward.step is torch.float32
-    copies = [
-        x if x is None else x.to(torch.float32 if widens and x.dtype in DTYPES.values() else x.dtype, copy=True)
-        for x in inputs
-    ]
-    for at, x in enumerate(copies):
-        if grads and x is not None and x.is_floating_point() and at not in problem.frozen:
-            x.requires_grad_()
-    with suppress(Exception):
+def _other_way(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors, way: int) -> list[Any]:
+    """Return the results under other choices, or as torch gives them in the budget's dtypes. Empty if that fails."""
+    with suppress(NoBudgetRule if way != OWN_RUN else Exception):
+        if way == AT_THE_LIMIT:
+            inputs = [x.nan_to_num(math.nan) if x is not None and x.dtype in DTYPES.values() else x for x in inputs]
+        if way != OWN_RUN:
+            return with_choices(problem, inputs, grads, returned, max(way, 0))
+        widened = DTYPES.values() if not problem.forward.as_written and problem.forward.step is torch.float32 else ()
+        copies = [x if x is None else x.to(torch.float32 if x.dtype in widened else x.dtype, copy=True) for x in inputs]
+        for at, x in enumerate(copies):
+            if grads and x is not None and x.is_floating_point() and at not in problem.frozen:
+                x.requires_grad_()
         outputs, found = run(problem.formula, copies, (lambda _: grads) if grads else None)
         return [y if y is None else as_estimate(y.detach()) for y in (*outputs, *(found or ()))]
     return []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -153,7 +153,17 @@ def assess(
     """Score every element of the results against its budget.
 
     With `stop_early`, the figures end at the first failed element and only `passed` can be relied on.
+    Where shaken runs are of no use, the rules' budget stands.
     """
+    if settings.shaken:
+        with suppress(NoBudgetRule):
+            return _assessed(call, observed, settings, observer, stop_early)
+    return _assessed(call, observed, replace(settings, shaken=None), observer, stop_early)
+
+
+def _assessed(
+    call: Call, observed: Observed, settings: BudgetSettings, observer: Observer | None, stop_early: bool
+) -> Assessment:
     problem = problem_of(call, settings, backward=observed.grads is not None)
     frozen = [at for at, grad in enumerate(observed.grads or ()) if grad is None]
     problem = replace(problem, frozen=frozen, returned=observed.outputs)
@@ -172,7 +182,8 @@ def assess(
             raise NoBudgetRule(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
         tally.most_rows = min(tally.most_rows, math.inf if has_known_rows else part.estimate.sources)
         against = partial(score, got, exact=exact, slack=settings.slack, dtype=tally.dtype)
-        vouch(scores := against(part.estimate), part.estimate, tally.dtype, settings.slack, part.other, against)
+        scores = against(part.estimate)
+        vouch(scores, part.estimate, tally.dtype, settings.slack, part.other, against, settings.shaken == "always")
         return tally, part.box, got, scores
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE

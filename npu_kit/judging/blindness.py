@@ -1,7 +1,6 @@
 """Decide when a check saw too little of a tensor to count as a pass, and sharpen it first."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +9,6 @@ import torch
 from npu_kit.budget.adding import in_sorted_order
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.tally import FEW, Figures
-from npu_kit.errors import NoBudgetRule
 from npu_kit.judging.assessment import Assessment, Evidence, assess
 
 _LIMITS = {"float32": 0.002, "float64": 0.002, "float16": 0.02}  # of the sensitivity. Any other format has `BLIND`
@@ -34,10 +32,10 @@ def sharpened(evidence: Evidence) -> Evidence:
     may_shake = is_deep or (call.op.arithmetic.sees_dtypes and not call.op.arithmetic.rounds_inside)
     is_hopeless = settings.shaken or any(f.wrong_non_finite or not f.finite for f in figures)
     if may_shake and not is_hopeless and (in_doubt or is_suspect or (is_deep and is_blunt)):
-        with suppress(NoBudgetRule):
-            again = assess(call, observed, shaken := replace(settings, shaken="always"))
-            if not again.passed or len(doubts_about(again)) <= len(doubts_about(first)):
-                evidence, in_doubt = Evidence(call, observed, shaken, again), again.passed and bool(doubts_about(again))
+        again = assess(call, observed, shaken := replace(settings, shaken="always"))
+        for name in doubts_about(again).keys() - doubts_about(first).keys() if again.passed else ():
+            again.figures[name], again.points[name] = first.figures[name], first.points[name]
+        evidence, in_doubt = Evidence(call, observed, shaken, again), again.passed and bool(doubts_about(again))
     if in_doubt and is_blunt and call.op.may_sort and all((f.sensitivity or 0) <= BLIND for f in figures):
         in_turn = replace(settings, arithmetic={"on_sum": partial(in_sorted_order, key=None)})
         if (again := assess(call, observed, in_turn)).passed and not doubts_about(again):

@@ -13,7 +13,6 @@ from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.tally import Figures, may_flush
 from npu_kit.core.records import Call
 from npu_kit.dtypes import DTYPES, flush_subnormals
-from npu_kit.errors import NoBudgetRule
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
 from npu_kit.judging.blindness import doubts_about
 from npu_kit.judging.known import AllowedDeviation
@@ -30,9 +29,8 @@ def under_sound_variant(evidence: Evidence) -> tuple[str, Evidence] | None:
     for note, call, settings in (
         () if evidence.assessment.failing[0].fails_without_budget else _sound_variants(evidence)
     ):
-        with suppress(NoBudgetRule):
-            if assess(call, failed_pass, settings, stop_early=True).passed:
-                return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
+        if assess(call, failed_pass, settings, stop_early=True).passed:
+            return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
     return None
 
 

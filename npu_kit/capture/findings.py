@@ -113,6 +113,7 @@ class Findings(Outcome):
         self.non_finite_inputs: list[str] = []
         self._unseen: set[str] = set()  # keys of `not_covered` of which one call is enough to withhold a pass
         self._skip = [name.strip().replace("::", ".") for name in ([skip] if isinstance(skip, str) else skip)]
+        self._skip.append("* (collective)")  # no user could make it judged
         self._whole, self.is_unfinished = whole, False
         self.mishaps: list[str] = []  # of watching itself
         self._found: list[Finding] = []

@@ -12,6 +12,7 @@ _KINDS = {  # colour and hatching
     "fault": (style.VERMILION, "xx"),
     "known issue": (style.AMBER, "//"),
     "choice": (style.PURPLE, ".."),
+    "other ranks": (style.GREEN, "||"),
     "not judged": (style.GREY, "--"),
 }
 

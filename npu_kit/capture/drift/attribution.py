@@ -40,7 +40,7 @@ class Share:
     module: str | None
     source: str | None
     share: float
-    kind: str  # "rounding", "fault", "known issue", "choice" or "not judged"
+    kind: str  # "rounding", "fault", "known issue", "choice", "other ranks" or "not judged"
     cause: str | None = None
 
     @property
@@ -151,10 +151,12 @@ def drift(
         return metric(returned) if metric else returned
 
     findings = Findings(out, f"Drift of {getattr(model, '__name__', type(model).__name__)}", None, whole=False)
-    found = _measured(program, findings)
+    found, is_distributed = _measured(program, findings)
     faults = math.fsum(each.share for each in found.shares if each.is_fault)
     is_narrow = any(result.case["dtype"] != "float32" for result in findings.results)
-    if advice and is_narrow and abs(faults) < abs(found.total) / 2:
+    if advice and is_distributed:  # each rank would try other advice, and they would wait for each other for ever
+        found.notes.append("No advice was tried, since the program runs on several ranks.")
+    elif advice and is_narrow and abs(faults) < abs(found.total) / 2:
         found.advice = _advice(program, found)
         found.notes += ["Keeping modules in float32 did not halve the drift."] * (not found.advice)
     if findings.out:
@@ -162,7 +164,8 @@ def drift(
     return found
 
 
-def _measured(program: Program, findings: Findings) -> Drift:
+def _measured(program: Program, findings: Findings) -> tuple[Drift, bool]:
+    """Return the drift, and whether the program calls collectives."""
     halfway, exact = Halfway(), Widened(WideCopies(torch.float64, on_cpu=True))
     value, wide = halfway.run(program)
     slopes = halfway.slopes(wide)
@@ -180,9 +183,12 @@ def _measured(program: Program, findings: Findings) -> Drift:
             "It picks otherwise in float64. Its share is all that is left over.",
         )
         found.shares.append(Share(flipped.op, flipped.place.module, flipped.place.source, rest, "choice", cause))
-        found.shares.sort(key=lambda each: -abs(each.share))
+    elif halfway.has_collectives:
+        cause = "Its share is all that is left over: the errors that arise on other ranks, or pass through them."
+        found.shares.append(Share("collectives", None, None, found.total - found.explained, "other ranks", cause))
+    found.shares.sort(key=lambda each: -abs(each.share))
     found.notes += _notes(found, halfway.unfollowed, is_repeatable=watched == value)
-    return found
+    return found, halfway.has_collectives
 
 
 def _judged(op: str, place: Place, share: float, findings: Findings) -> Share:

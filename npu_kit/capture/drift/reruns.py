@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -15,11 +15,14 @@ from torch.utils._pytree import tree_map_only
 
 from npu_kit.ascend.fused import FUSED_READERS
 from npu_kit.capture.drift.float64_copies import WideCopies, recompute
+from npu_kit.capture.drift.ranks import across_ranks
+from npu_kit.capture.live.collectives import Collective, collective_name
 from npu_kit.capture.live.gradients import unobserved
 from npu_kit.capture.live.kernels import Role, role_of
 from npu_kit.capture.live.mode import AtenCalls
 from npu_kit.capture.live.watcher import apart
 from npu_kit.capture.places import Place, Places
+from npu_kit.capture.porting.arithmetic import keeping_random_streams
 from npu_kit.capture.readers.names import name_of, tensors_in
 from npu_kit.cases.interface import is_placeholder
 from npu_kit.errors import BadInput
@@ -37,6 +40,17 @@ class Step:
     arguments: Arguments
     results: list[Any]
     place: Place
+    collective: Collective | None = None
+
+    def recomputed(self, convert: Callable[[Any], Any]) -> list[Any]:
+        """Return the call's results with `convert` applied to its arguments."""
+        if self.collective:
+            return across_ranks(self.collective, self.results, convert)
+        return recompute(self.schema, self.arguments, convert, self.results)
+
+    @property
+    def name(self) -> str:
+        return self.collective.name if self.collective else self.schema.name
 
 
 class _FusedCalls(TorchFunctionMode):
@@ -63,7 +77,7 @@ class Rerun:
 
     def __init__(self, copies: WideCopies) -> None:
         self.copies, self.unfollowed = copies, Counter[str]()
-        self._places = Places()
+        self.has_collectives, self._places = False, Places()
         self._is_within = False  # a call that is one step
         self._made: set[int] = set()  # the storages that the run itself allocated
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -76,12 +90,12 @@ class Rerun:
 
     def run(self, program: Callable[[], Any]) -> tuple[float, Tensor]:
         """Run the program, and return its metric and the wide copy of that metric."""
-        accelerator = torch.accelerator.current_accelerator()
-        devices = range(torch.accelerator.device_count()) if accelerator else []
-        with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
+        with keeping_random_streams():
             try:
                 with _FusedCalls(self._call), AtenCalls(self._call):
                     metric = program()
+                    if isinstance(metric, Tensor) and type(metric) is not Tensor:  # a DTensor, or a collective's result
+                        metric = getattr(metric, "full_tensor", metric.clone)().clone()
                 if not isinstance(metric, Tensor) or metric.numel() != 1 or not metric.is_floating_point():
                     got = (
                         f"a {metric.dtype} tensor of shape {tuple(metric.shape)}"
@@ -94,7 +108,8 @@ class Rerun:
                 return metric.item(), apart(lambda: self.copies.read(metric).reshape(()))
             finally:
                 for x, before in reversed(self._overwritten):
-                    _overwrite(x, before)
+                    if x.untyped_storage().nbytes():  # FSDP frees a gathered parameter
+                        _overwrite(x, before)
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
         if self._is_within:
@@ -105,6 +120,8 @@ class Rerun:
         schema, role = schema_of(function), role_of(function)
         if schema.name == "_local_scalar_dense":
             return self.number(function(*args), args[0])
+        if collective_name(function):
+            return self._collective(function, args, kwargs, frame)
         if role is Role.LOOKS:
             return function(*args, **kwargs)
         if (site := self._places.site(frame)[0]) is None:
@@ -120,7 +137,7 @@ class Rerun:
         finally:
             self._is_within = False
         with unobserved():
-            results = schema.results(arguments, returned)
+            results = schema.results(arguments, [kwargs[n] for n in schema.outs] if returned is None else returned)
             self._made.update(
                 y.untyped_storage()._cdata for y in tensors_in(results) if not function._schema.is_mutable
             )
@@ -128,16 +145,32 @@ class Rerun:
             apart(partial(self._follow, Step(schema, before, results, site.place), role))
         return returned
 
+    def _collective(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+        """Run a collective, wait for it, and follow it. All ranks do so, since they all run the same program."""
+        call, site = Collective.of(function, args, kwargs), self._places.site(frame)[0]
+        with unobserved():
+            before = replace(call, inputs=self._kept(call.inputs, is_written=call.name in ("all_reduce", "broadcast")))
+        returned = function(*args, **kwargs)
+        if site and any(y.is_floating_point() for y in call.outputs(returned)):
+            self.has_collectives = True
+            if "recv" not in call.name:  # its sender may be waiting for this rank
+                with unobserved():
+                    call.wait(returned)
+                    returned = call.as_finished(returned)
+            step = Step(schema_of(function), {}, call.outputs(returned), site.place, before)
+            apart(partial(self._follow, step, Role.COMPUTES))
+        return returned
+
     def number(self, own: Any, x: Tensor) -> Any:
         """Return the number that `x.item()` gives the program, where `own` is its real result."""
         return own
 
-    def _kept(self, written: Any) -> Any:
+    def _kept(self, written: Any, *, is_written: bool = True) -> Any:
         """Return clones of the tensors that a call is about to overwrite, each with the same wide copy."""
 
         def keep(x: Tensor) -> Tensor:
             copy = x.detach().clone(memory_format=torch.contiguous_format)
-            if x.untyped_storage()._cdata not in self._made:
+            if is_written and x.untyped_storage()._cdata not in self._made:
                 self._overwritten.append((x, copy))
             if self.copies.has(x):
                 apart(lambda: self.copies.write(copy, self.copies.read(x)))
@@ -150,7 +183,7 @@ class Rerun:
             try:
                 return self.follow(step)
             except Exception:  # no float64 kernel, say: its results count as given
-                self.unfollowed[step.schema.name] += 1
+                self.unfollowed[step.name] += 1
         for y in filter(self.copies.has, step.results):
             self.copies.write(y, self.copies.widened(y))
         return None
@@ -171,7 +204,7 @@ class Widened(Rerun):
     def follow(self, step: Step) -> None:
         is_chosen = self._modules is None or step.place.module in self._modules
         widens = step.schema.name == "_to_copy" and step.results[0].element_size() > 2  # as `logits.float()` does
-        copies = recompute(step.schema, step.arguments, self.copies.read, step.results) if is_chosen or widens else None
+        copies = step.recomputed(self.copies.read) if is_chosen or widens else None
         for y, wide in zip(step.results, copies or step.results, strict=True):
             if y is None or wide is None or y.shape != wide.shape or (not copies and not self.copies.has(y)):
                 continue
@@ -204,11 +237,11 @@ class Halfway(Rerun):
         self.choices: list[tuple[Tensor, ErrorSource]] = []
 
     def follow(self, step: Step) -> None:
-        schema, copies, source = step.schema, self.copies, ErrorSource(step.schema.name, step.place)
+        schema, copies, source = step.schema, self.copies, ErrorSource(step.name, step.place)
         with torch.no_grad():
-            true = recompute(schema, step.arguments, copies.widened, step.results)
-        is_touched = any(map(copies.has, tensors_in(step.arguments)))
-        halfway = recompute(schema, step.arguments, copies.read, step.results) if is_touched else true
+            true = step.recomputed(copies.widened)
+        is_touched = bool(step.collective) or any(map(copies.has, tensors_in(step.arguments)))
+        halfway = step.recomputed(copies.read) if is_touched else true
         is_exact = True
         for y, exact, wide in zip(step.results, true, halfway, strict=True):
             if y is None or exact is None or not y.is_floating_point() or not y.shape == exact.shape == wide.shape:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from npu_kit.capture.findings import Finding, NonFinite
+from npu_kit.capture.live.collectives import COLLECTIVE, Collective, collective_name
 from npu_kit.capture.live.gradients import cpu_copy, unobserved
 from npu_kit.capture.live.kernels import Copied, Role, role_of
 from npu_kit.capture.live.overwrites import declared_writes, fail_if_overwritten
@@ -42,6 +43,8 @@ class Dispatched:
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
         """Run an ATen call exactly once. Count it, search its results for NaN, and judge it if it is due."""
         watcher, role = self.watcher, role_of(function)
+        if collective_name(function):
+            return self._collective(function, args, kwargs, frame)
         if role is Role.LOOKS and not watcher.places.has_new_node():
             return function(*args, **kwargs)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -53,6 +56,8 @@ class Dispatched:
             is_watched = (
                 role is not Role.LOOKS and not any(x.is_meta for x in tensors) and kwargs.get("device") != _META
             )
+            if is_watched:  # `copy_` may be the collective's own last step, before which its result is not written
+                watcher.non_finites.check_received(tensors[function is torch.ops.aten.copy_.default :])
             group = self._count(function, args, kwargs, tensors, site, node) if site and is_watched else None
         if site is None or not is_watched:
             return function(*args, **kwargs)
@@ -67,6 +72,24 @@ class Dispatched:
                 self._keep(made, copies, function, args, kwargs, returned)
         except Exception as error:
             watcher.note_mishap(str(function), error)
+        return returned
+
+    def _collective(self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+        """Run a collective, and list it as left out: the other ranks' inputs are unknown here."""
+        watcher, call = self.watcher, Collective.of(function, args, kwargs)
+        site, node, origin = *watcher.places.site(frame), None
+        watcher.places.note_node(site)
+        with watcher.noting_mishaps(call.name), unobserved():
+            origin = site and watcher.non_finites.origin_of_inputs(call, site)
+        returned = function(*args, **kwargs)
+        with watcher.noting_mishaps(call.name), unobserved():
+            if site and any(x.is_floating_point() for x in (*call.inputs, *call.outputs(returned))):
+                if not watcher.thread.whole:
+                    self.unseen(call.name, COLLECTIVE, site, is_custom=False)
+                watcher.non_finites.note_collective(call, call.outputs(returned), origin, site, node)
+                if call.arguments.get("async_op") is False:  # waiting for any other might hang the program
+                    call.wait(returned)
+                    watcher.non_finites.check_received(call.outputs(returned))
         return returned
 
     def _count(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], site: Site, node: Any) -> Any:
@@ -94,6 +117,7 @@ class Dispatched:
             self.unseen(name, str(reason), site, is_custom=function.namespace != "aten")
             return None
         group = watcher.groups.count(name, site, node and node.name(), form)
+        group.finding.kernels[name] = None  # the catalogue may have another name for it
         group.forward_calls, group.is_custom = group.forward_calls + 1, function.namespace != "aten"
         return group
 

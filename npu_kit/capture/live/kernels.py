@@ -29,7 +29,7 @@ _LOOKS = re.compile(
 )
 _MAKES = re.compile(r"(new_)?(zeros|ones|full)(_like)?|scalar_tensor|eye|_efficientzerotensor|lift_fresh_copy")
 _DRAWS_AND_COMPUTES = re.compile("dropout|attention|rrelu|rnn|lstm|gru")
-_NO_NUMBERS = ("profiler", "prim", "c10d", "_c10d_functional", "inductor")  # processes are watched one by one
+_NO_NUMBERS = ("profiler", "prim", "c10d", "_c10d_functional", "inductor")  # collectives.py reads those of c10d
 
 
 class Role(Enum):

@@ -24,7 +24,7 @@ from npu_kit.capture.live.dispatched import Dispatched
 from npu_kit.capture.live.registrations import INTERCEPTORS, Registration, reference_of
 from npu_kit.capture.live.watcher import Watcher
 from npu_kit.capture.live.whole import Whole, WholeCalls
-from npu_kit.capture.readers.names import READERS, computes, name_of
+from npu_kit.capture.readers.names import READERS, computes, name_of, tensors_in
 
 # torch switches a mode off inside the function that it handles, but these call others that we want to see:
 # attention's projections, and in a backward pass the layers that checkpointing runs again.
@@ -105,11 +105,17 @@ class AtenCalls(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out shapes
+            return func(*args, **kwargs or {})
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor goes first, and its own calls then come here
         if _is_only_composite(func):  # under inference_mode, no autograd has taken it apart on the way here
             with self, torch._C.DisableTorchFunction():
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
+        if func.namespace == "fsdp":  # each of its ops is a few ATen calls, written in Python
+            with self, torch._C.DisableTorchFunction():
+                key = torch._C._dispatch_key_for_device(tensors_in(args)[0].device.type)
+                return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs or {})
         return self._handle(func, args, kwargs or {}, sys._getframe())
 
 
@@ -187,6 +193,25 @@ def _noticing_triton(calls: Dispatched) -> AbstractContextManager[Any]:
     return patch.object(kernels, "__getitem__", noticed)
 
 
+def _noticing_backends(watcher: Watcher) -> AbstractContextManager[Any]:
+    """Note each call of a function that a vendor's backend compiles, as torchair does. Its kernels need not be ATen's.
+
+    Inductor's graphs are noted where they run, and the eager backends hide nothing.
+    """
+    python = torch._dynamo.eval_frame
+    choose, seen = python._callback_from_stance, [*map(torch._dynamo.lookup_backend, ("eager", "aot_eager"))]
+
+    def noticed(callback: Any) -> Any:
+        if callback := choose(callback):
+            backend = getattr(python, "innermost_backend", python.innermost_fn)(callback)  # older torch has the second
+            is_inductor = getattr(backend, "compiler_name", None) == "inductor"
+            if watcher.is_on and not is_inductor and getattr(backend, "compiler_fn", backend) not in seen:
+                watcher.findings.note_hidden("torch.compile")
+        return callback
+
+    return patch.object(python, "_callback_from_stance", noticed)
+
+
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Show the watcher every call that this thread makes in the block, and those of the threads that it starts."""
@@ -220,6 +245,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
             patch.object(_SingleLevelFunction, "apply", classmethod(_apply)),
             patch.object(CompiledFxGraph, "__call__", run_compiled),
             _noticing_triton(dispatched),
+            _noticing_backends(watcher),
             functions,
             AtenCalls(handle),
         ):

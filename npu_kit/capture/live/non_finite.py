@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.capture.findings import Findings, NonFinite
+from npu_kit.capture.live.collectives import Collective
 from npu_kit.capture.live.kernels import Role, role_of
 from npu_kit.capture.places import Site
 from npu_kit.capture.readers.names import tensors_in
@@ -62,6 +63,8 @@ class NonFinites:
         self._findings = findings
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
         self._blank: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # allocated, and written by no call yet
+        # By storage: what a reduction of finite inputs is writing, and the finding if that is not finite.
+        self._awaited: WeakKeyDictionary[Any, list[tuple[Any, NonFinite]]] = WeakKeyDictionary()
         self._masks: set[Site] = set()
         self._logarithm: Site | None = None  # of the first finding, while its -Inf is all that there is
         self._of_indices: set[Site] = set()  # logarithms that have turned out to become integers
@@ -97,6 +100,44 @@ class NonFinites:
         schema = schema_of(function)
         read = tensors_in([value for name, value in schema.bind(args, kwargs).items() if name not in schema.written])
         return any([self._blank.pop(x.untyped_storage(), False) for x in read if _has_values(x)])  # noqa: C419
+
+    def origin_of_inputs(self, call: Collective, site: Site) -> Origin | None:
+        """Return the origin of the NaN or Inf that this rank gives to a collective, if it gives any."""
+        self.check_received(call.inputs)
+        words = f"an input of {call.name} in {site.place}"
+        spoilt = [x for x in call.inputs if _has_values(x) and not is_finite(x)]
+        return max((self._known_origin(x, words) for x in spoilt), default=None)
+
+    def note_collective(self, call: Collective, results: list[Tensor], origin: Any, site: Site, node: Any) -> None:
+        """Note that a collective is writing these tensors. They cannot be read until the program has waited for it."""
+        found = NonFinite(replace(site.place, node=node and node.name()), call.name, self._step(site), "Inf")
+        for y in filter(_has_values, results):
+            self._blank.pop(storage := y.untyped_storage(), None)
+            if origin and origin is not Origin.UNWRITTEN:
+                self._origins[storage] = origin
+                continue
+            if self._origins.get(storage) is Origin.UNWRITTEN:
+                del self._origins[storage]
+            if "reduce" in call.name:
+                part = y.dtype, y.storage_offset(), y.shape, y.stride()
+                self._awaited[storage] = [*self._awaited.get(storage, [])[-_LISTED:], (part, found)]
+
+    def check_received(self, tensors: list[Tensor] | None = None) -> None:
+        """Search the results of reductions for NaN and Inf: these tensors, or at the end all that were never read."""
+        if not self._awaited:
+            return
+        storages = [*self._awaited] if tensors is None else [x.untyped_storage() for x in tensors if _has_values(x)]
+        for storage in filter(lambda storage: storage.nbytes(), storages):
+            for (dtype, *geometry), found in self._awaited.pop(storage, ()):
+                if not is_finite(y := torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)):
+                    self._origins[storage], made = Origin.ACCOUNTED_FOR, "NaN" if y.isnan().any() else "Inf"
+                    self._findings.first_non_finite = self._findings.first_non_finite or replace(found, made=made)
+
+    def _known_origin(self, x: Tensor, words: str) -> Origin:
+        """Return the origin of an input's NaN or Inf. Report the input if no call has made them."""
+        if known := self._origins.get(x.untyped_storage()):
+            return known
+        return Origin.DELIBERATE if _is_mask(x) and not isinstance(x, torch.nn.Parameter) else self._report(x, words)
 
     def check_call(
         self, function: Any, args: Any, kwargs: dict[str, Any], returned: Any, site: Site, node: Any
@@ -169,10 +210,8 @@ class NonFinites:
                 if is_written or is_finite(x):  # what a written tensor held is gone, and its mark has to tell
                     origins += [known] if is_written and known else []
                     finite += [x] * (not is_written)
-                elif known or (_is_mask(x) and not isinstance(x, torch.nn.Parameter)):
-                    origins.append(known or Origin.DELIBERATE)
                 else:
-                    origins.append(self._report(x, f"{name} of {schema.name} in {site.place}"))
+                    origins.append(self._known_origin(x, f"{name} of {schema.name} in {site.place}"))
         if (origin := max(origins, default=None)) and origin > Origin.DELIBERATE:
             return origin, None
         has_nan = any(y.isnan().any() for y in non_finite)

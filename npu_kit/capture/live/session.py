@@ -10,6 +10,7 @@ from npu_kit.capture.live.mode import watching
 from npu_kit.capture.live.watcher import Watcher
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput
+from npu_kit.runs.folder import of_this_rank
 
 
 @contextmanager
@@ -45,8 +46,7 @@ def watching_into(findings: Findings, every: int | None, require: str | None) ->
     """Judge the calls of the block, and gather the results in `findings`. Each rank of a job gets its own folder."""
     if every is not None and not (isinstance(every, int) and every > 0):
         raise BadInput(f"`every` must be a whole number from 1 up, not {every!r}.")
-    if findings.out and os.environ.get("WORLD_SIZE", "1") != "1" and (rank := os.environ.get("RANK", "")).isdigit():
-        findings.out /= f"rank{rank}"  # a launcher gives every process the same command
+    findings.out = findings.out and of_this_rank(findings.out)
     grade = parse_grade(require)
     with findings.gathering(), watching(Watcher(findings, every, grade)):
         yield

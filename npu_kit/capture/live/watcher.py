@@ -58,6 +58,13 @@ class Watcher:
             group.not_covered = reason_of(error)
             self.note_mishap(group.name, error)
 
+    @contextmanager
+    def noting_mishaps(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.note_mishap(name, error)
+
     def note_mishap(self, name: str, error: Exception) -> None:
         words = f"{name}: {reason_of(error)}"
         if not isinstance(error, NotCovered | BadInput) and words not in self.findings.mishaps:
@@ -75,6 +82,7 @@ class Watcher:
         return recorded.made_on(device)
 
     def close(self) -> None:
+        self.non_finites.check_received()
         for group in self.groups.all:
             finding, covered = group.finding, 0
             if finding.is_judged:

@@ -94,6 +94,8 @@ class WholeCalls:
         only_if(
             not any(x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode") for x in tensors), "fake"
         )
+        # A wrapper such as DTensor computes on its own local tensors, and those calls are judged at the dispatcher.
+        only_if(all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ for x in tensors), "wrapped")
         ensure_readable(tensors)
         if (site := self.watcher.places.site(frame)[0]) is None:
             return None

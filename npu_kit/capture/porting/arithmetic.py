@@ -57,6 +57,13 @@ def _put_back(held: dict[str, Any], before: dict[str, Any]) -> None:
     held.update(before)
 
 
+def keeping_random_streams() -> Any:
+    """Return a context after which the random streams of the CPU and of each device are as they were."""
+    accelerator = torch.accelerator.current_accelerator()
+    devices = range(torch.accelerator.device_count()) if accelerator else []
+    return torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda")
+
+
 def in_float64(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a torch function in float64, whatever dtype it asks for.
 

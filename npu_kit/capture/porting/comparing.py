@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from npu_kit.capture.porting.arithmetic import borrowed
+from npu_kit.capture.porting.arithmetic import borrowed, keeping_random_streams
 from npu_kit.capture.porting.bitwise import aligned, compare_bits, tensors_at
 from npu_kit.capture.porting.concluding import conclude
 from npu_kit.capture.porting.following import (
@@ -19,7 +19,6 @@ from npu_kit.capture.porting.following import (
     Follower,
     Metric,
     eagerly,
-    keeping_random_streams,
     run,
 )
 from npu_kit.capture.porting.pairing import Names, Port, rebuilt, renamed

@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from npu_kit.capture.porting.arithmetic import as_a_port, borrowed, in_float64
+from npu_kit.capture.porting.arithmetic import as_a_port, borrowed, in_float64, keeping_random_streams
 from npu_kit.capture.porting.pairing import Partner, Port, distance
 from npu_kit.capture.porting.traces import CHOOSERS, Key, Tensors, Visitor, flatten, lineage
 from npu_kit.errors import BadInput
@@ -90,12 +90,6 @@ def eagerly() -> Iterator[None]:
     """Run compiled code as it was written. Nothing is compiled unless dynamo is loaded, and loading it is slow."""
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else ExitStack():
         yield
-
-
-def keeping_random_streams() -> Any:
-    accelerator = torch.accelerator.current_accelerator()
-    devices = range(torch.accelerator.device_count()) if accelerator else []
-    return torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda")
 
 
 @dataclass

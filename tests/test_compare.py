@@ -111,6 +111,11 @@ def test_a_float32_reference_gives_a_floor_in_the_ports_dtype(dtype):
     assert compared("vision", dtype, ("16 shards",), reference=torch.float32).passed
 
 
+def test_a_reference_may_check_the_dtype_of_its_weights():
+    reference = nn.Sequential(nn.LSTM(64, 16))
+    assert nk.compare(copy.deepcopy(reference).bfloat16(), reference, X).passed
+
+
 def test_a_port_under_autocast_passes():
     port = Net(torch.autocast("cpu", torch.bfloat16)(Net().wiring))
     assert nk.compare(port, Net(), X).passed

@@ -40,7 +40,7 @@ def borrowed(model: Module, convert: Callable[[Tensor, bool], Tensor]) -> Iterat
         return new[id(x)]
 
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in (each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
             held, weights = vars(module), module._parameters
             stack.callback(_put_back, held, dict(held))
             changed = {name: y for name, x in weights.items() if (y := stand_in(x, True)) is not x}
@@ -70,7 +70,8 @@ def in_float64(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     A weight is widened only while it is used, so that the model is never held in float64 as a whole.
     """
     if name in _QUESTIONS:
-        return func(*args, **kwargs)
+        answer = func(*args, **kwargs)
+        return _cast(answer, torch.float64) if isinstance(answer, torch.dtype) else answer
     if name == "embedding":
         return _cast(func(*args, **kwargs), torch.float64)
     func = Tensor.double if name in ("float", "half", "bfloat16") else func

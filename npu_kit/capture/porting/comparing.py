@@ -76,6 +76,8 @@ def compare(
         raise BadInput(
             "The reference must be a module, since it runs again in float64. Two recordings need bitwise=True."
         )
+    if not bitwise and any(isinstance(each, torch.jit.ScriptModule) for each in reference.modules()):  # type: ignore[union-attr]
+        raise BadInput("The reference holds TorchScript, which cannot run in float64 here. Give it as plain Python.")
     if folder := None if out is None else of_this_rank(path_of(out)):
         ensure_usable(folder, KIND)
     wanted = None if dtype is None else DTYPES[parse_dtype(dtype)]

@@ -74,13 +74,18 @@ def test_a_pass_says_what_it_would_have_seen_and_lists_what_had_no_partner():
 
 @pytest.mark.parametrize(
     ("fault", "weights"),
-    [("weights stale by 2%", "differ"), ("norm with 1 + w", "same"), ("packed as qvk", "rearranged")],
+    [
+        ("weights stale by 2%", "differ"),
+        ("norm with 1 + w", "same"),
+        ("shards swapped", "rearranged"),
+        ("packed as qvk", "regrouped"),
+    ],
 )
 def test_the_cause_says_whether_the_weights_differ(fault, weights):
     on = ("fused qkv",) * (fault == "packed as qvk")
     found = compared("decoder", torch.bfloat16, on, fault, 1, reference=torch.float32)
     assert found.first.weights == weights
-    assert ("weights differ" in found.cause) == (weights != "same")
+    assert ("weights differ" in found.cause) == (weights in ("differ", "rearranged"))
 
 
 def test_later_faults_are_listed_too():
@@ -104,6 +109,8 @@ def test_float32_parts_logic_from_rounding():
     switches = "decoder", torch.bfloat16, SERVING, "rope angles in bfloat16", 1
     assert compared(*switches).passed
     assert compared(*switches, dtype="float32").first.module == "layers.1.self_attn"
+    found = compared("vision", torch.bfloat16, (), "tanh gelu", 1, dtype="float32")
+    assert found.first.module == "layers.1.act" and found.sensitivity < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

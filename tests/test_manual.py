@@ -63,6 +63,7 @@ my_kernel = rms_norm = plain_rms_norm = reference
 FusedBlock, FusedRMSNorm, LlamaRMSNorm = PlainBlock, type("FusedRMSNorm", (nn.RMSNorm,), {}), nn.RMSNorm
 model, batch = Model(64, 8).bfloat16(), {"x": x.bfloat16()}
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
+ported = original = nn.Sequential(nn.Linear(64, 8), nn.GELU())
 """
 BEFORE = {
     "own-ops": "my_kernel = lambda x, bias, residual, scale=1.0: residual + scale * F.gelu(x + bias)",

@@ -23,8 +23,8 @@ def across_ranks(call: Collective, real: list[Tensor], convert: Callable[[Tensor
     is_coalesced = call.name != "all_reduce" and len(given.get("inputs", ())) > 1
     if call.name not in ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all") or is_coalesced:
         raise NoBudgetRule(call.name)
-    group = given["group_name"] if call.is_functional else dist.ProcessGroup.unbox(given["process_group"])
-    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    group: Any = given["group_name"] if call.is_functional else dist.ProcessGroup.unbox(given["process_group"])
+    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
     count, rank = group.size(), group.rank()
     if call.name == "all_to_all" and (is_uneven or len(call.inputs) > 1):  # the ranks' sizes may differ
         raise NoBudgetRule(call.name)

@@ -60,4 +60,5 @@ class Collective:
         if self.name != "reduce_scatter" or not isinstance(returned, tuple):
             return returned
         (future := torch.futures.Future[Any]()).set_result(self.outputs(returned))
-        return returned[0], torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        work = torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+        return returned[0], work.boxed()

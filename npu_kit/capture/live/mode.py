@@ -198,7 +198,7 @@ def _noticing_backends(watcher: Watcher) -> AbstractContextManager[Any]:
 
     Inductor's graphs are noted where they run, and the eager backends hide nothing.
     """
-    python = torch._dynamo.eval_frame
+    python: Any = torch._dynamo.eval_frame
     choose, seen = python._callback_from_stance, [*map(torch._dynamo.lookup_backend, ("eager", "aot_eager"))]
 
     def noticed(callback: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,17 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils._pytree import tree_map_only
 
 from npu_kit.capture.porting.arithmetic import borrowed, keeping_random_streams
 from npu_kit.capture.porting.bitwise import aligned, compare_bits, tensors_at
-from npu_kit.capture.porting.concluding import conclude
-from npu_kit.capture.porting.following import (
-    Arguments,
-    Follower,
-    Metric,
-    eagerly,
-    run,
-)
+from npu_kit.capture.porting.concluding import TOO_LITTLE, conclude
+from npu_kit.capture.porting.following import Arguments, Follower, Metric, eagerly, run
 from npu_kit.capture.porting.pairing import Names, Port, rebuilt, renamed
 from npu_kit.capture.porting.points import KIND, Comparison
 from npu_kit.capture.porting.recordings import read_trace
@@ -68,16 +64,7 @@ def compare(
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise BadInput("Give the arguments as a tuple, as in (batch,), and the keyword arguments as a dict.")
-    if not all(isinstance(side, Module | str | os.PathLike) for side in (port, reference)) or not callable(
-        metric or len
-    ):
-        raise BadInput("Each side must be a torch.nn.Module or the folder of a recording, and the metric a function.")
-    if not (bitwise or isinstance(reference, Module)):
-        raise BadInput(
-            "The reference must be a module, since it runs again in float64. Two recordings need bitwise=True."
-        )
-    if not bitwise and any(isinstance(each, torch.jit.ScriptModule) for each in reference.modules()):  # type: ignore[union-attr]
-        raise BadInput("The reference holds TorchScript, which cannot run in float64 here. Give it as plain Python.")
+    _check(port, reference, metric, bitwise)
     if folder := None if out is None else of_this_rank(path_of(out)):
         ensure_usable(folder, KIND)
     wanted = None if dtype is None else DTYPES[parse_dtype(dtype)]
@@ -98,19 +85,29 @@ def compare(
         if bitwise:
             _compare_bits(found, stored[0] or traced(port), stored[1] or traced(reference), names)
         else:
-            with eagerly() if isinstance(port, Module) and is_compiled(port) else torch.enable_grad():
-                trace = stored[0] or traced(port)
-            _follow(found, trace, reference, calls, metric, wanted, names)  # type: ignore[arg-type]
-            if isinstance(port, Module) and is_compiled(port) and not found.first:
-                _follow(whole := Comparison(""), traced(port), reference, calls, metric, wanted, names)  # type: ignore[arg-type]
-                found.points += [replace(point, tensor=f"{point.tensor}, compiled") for point in whole.points]
-                found.doubts += ["The compiled model's result could not be compared."] * (not whole.points)
-                found.notes.append(
-                    "The port ran twice: as written, and compiled. Compiled code is seen only from outside."
-                )
+            follow = partial(_follow, reference=reference, calls=calls, metric=metric, wanted=wanted, names=names)
+            has_compiled = isinstance(port, Module) and is_compiled(port)
+            with eagerly() if has_compiled else nullcontext():
+                follow(found, stored[0] or traced(port))
+            if has_compiled and not found.first:
+                follow(compiled := Comparison(""), traced(port))
+                found.points += [replace(point, tensor=f"{point.tensor}, compiled") for point in compiled.points]
+                found.doubts += [doubt for doubt in compiled.doubts if not doubt.startswith(TOO_LITTLE)]
+                found.notes.append("The port ran as written, and then compiled, which is seen only from outside.")
     if folder:
         found.write(folder)
     return found
+
+
+def _check(port: Any, reference: Any, metric: Any, bitwise: bool) -> None:
+    if not all(isinstance(side, Module | str | os.PathLike) for side in (port, reference)):
+        raise BadInput("Each side must be a torch.nn.Module, or the folder of a recording.")
+    if not (metric is None or callable(metric)):
+        raise BadInput("The metric must be a function that turns the model's result into a scalar.")
+    if not (bitwise or isinstance(reference, Module)):
+        raise BadInput("The reference must be a module, since it runs in float64. Two recordings need bitwise=True.")
+    if not bitwise and any(isinstance(each, torch.jit.ScriptModule) for each in reference.modules()):
+        raise BadInput("The reference holds TorchScript, which cannot run in float64 here. Give it as plain Python.")
 
 
 def _recorded_calls(trace: Trace) -> list[Arguments]:
@@ -143,12 +140,17 @@ def _cast(x: Tensor, is_weight: bool, dtype: torch.dtype | None) -> Tensor:
     return x.to(dtype) if is_cast else x
 
 
+def _argument(x: Tensor, own: Any, other: Any, always: Any) -> Tensor:
+    """Return an argument in a side's own dtype if it has that of the other side, or else as it is."""
+    return _cast(x, True, own if always or x.dtype is other else None)
+
+
 def _traced(model: Module, calls: list[Arguments], metric: Metric | None, dtype: Any, other: Any) -> Trace:
-    """Run a model where it is. Arguments in the dtype of the other side get that of this one."""
+    """Run a model where it is, in `dtype` or its own. `other` is the dtype of the other side."""
     trace, device, own = Trace(environment=environment_of(model)), device_of(model), dtype or _dtype_of(model)
     with keeping_random_streams(), borrowed(model, partial(_cast, dtype=dtype)), tracing(model, trace):
         trace.weights = {name: partial(fingerprint, x) for name, x in weights_of(model).items() if flatten(x)}
-        run(model, calls, metric, lambda x: _cast(x, True, own if dtype or x.dtype is other else None).to(device))
+        run(model, calls, metric, lambda x: _argument(x, own, other, dtype).to(device))
     return trace
 
 
@@ -160,7 +162,7 @@ def _compare_bits(found: Comparison, first: Trace, second: Trace, names: Names |
 
 
 def _follow(
-    found: Comparison, trace: Trace, reference: Module, calls: list[Arguments], metric: Any, wanted: Any, names: Any
+    found: Comparison, trace: Trace, reference: Any, calls: list[Arguments], metric: Any, wanted: Any, names: Any
 ) -> None:
     port = Port(trace := renamed(trace, names, modules_of(reference)), joins=len(trace.calls) > 1 == len(calls))
     given = [dict(enumerate(args)) | kwargs for args, kwargs in calls]
@@ -177,6 +179,9 @@ def _follow(
         with borrowed(reference, partial(_cast, dtype=wanted)):
             own = _dtype_of(reference) or _coarsest(trace.dtypes)
             dtype = _coarsest({own, *trace.dtypes})
+            calls = tree_map_only(
+                Tensor, partial(_argument, own=own, other=_coarsest(trace.dtypes), always=wanted), calls
+            )
             followed = Follower(reference, calls, metric, port, dtype, own is dtype).follow()
             conclude(found, followed, port, {n: partial(_rounded, x) for n, x in weights_of(reference).items()})
         if metric and not any(point.is_gradient for point in found.points):

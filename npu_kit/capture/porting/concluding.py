@@ -15,8 +15,10 @@ _WEIGHTS = {
     "same": " Its weights are the same on both sides.",
     "differ": " Its weights differ.",
     "rearranged": " Its weights differ: they hold the same values in another order or shape.",
+    "regrouped": " Its weights hold the same values, fused or split in another way.",
     None: "",
 }
+TOO_LITTLE = "Too little was paired"
 _NO_ROOT = "The dump lacks the whole model's call, so the code around its first and last module was not seen."
 
 
@@ -69,7 +71,7 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
     strangers, count = min(len(ours.keys() - theirs), len(theirs.keys() - ours)), len(paired) - 1
     if count < strangers or (found.unpaired and not count):
         found.doubts.append(
-            f"Too little was paired: {count} modules, of the {len(ours)} and {len(theirs)} that ran. "
+            f"{TOO_LITTLE}: {count} modules, of the {len(ours)} and {len(theirs)} that ran. "
             "Pair the others with names=."
         )
     _check_results(found, followed, port, extra)

@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from npu_kit.capture.porting.arithmetic import as_a_port, borrowed, in_float64, keeping_random_streams
-from npu_kit.capture.porting.pairing import Partner, Port, distance
-from npu_kit.capture.porting.traces import CHOOSERS, Key, Tensors, Visitor, flatten, lineage
+from npu_kit.capture.porting.choices import as_the_port_picked, picks_of, repicked
+from npu_kit.capture.porting.pairing import Partner, Port
+from npu_kit.capture.porting.traces import Key, Tensors, Visitor, flatten, lineage
 from npu_kit.errors import BadInput
 from npu_kit.judging.gaps import Gap, least_floor, measure
 from npu_kit.ops.own.argument_state import copy_if_mutable
@@ -29,7 +30,6 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 Metric = Callable[[Any], Tensor]
 Spot = tuple[Key, str]  # a place in the run, and the reference's slot there
 _ROUNDS = 3
-_TIE = 16  # roundings, of the row's largest score
 _RANDOM = "The reference draws random numbers, as dropout does, so the two sides may differ by chance. Call .eval()."
 _TIED = "A few rows differ, but scores are tied there within rounding, and the port's picks could not be seen."
 
@@ -192,21 +192,6 @@ class _Run(Visitor, TorchFunctionMode):
         ):
             yield each, got
 
-    def picks(self, name: str, args: Any, kwargs: dict[str, Any], returned: Any) -> Tensor | None:
-        """Return the indices that a call such as `topk` picked along the last axis of its scores, if it did so."""
-        if name not in CHOOSERS or not args or not args[0].is_floating_point() or not args[0].dim():
-            return None
-        axis = kwargs.get("dim", (*args[1 + (name == "topk") :], -1 if "sort" in name or name == "topk" else None)[0])
-        is_last = isinstance(axis, int) and axis in (-1, args[0].dim() - 1) and args[0].numel()
-        return (returned[1] if isinstance(returned, tuple) else returned) if is_last else None
-
-    def repick(self, scores: Tensor, returned: Any, picks: Tensor) -> Any:
-        """Return the results of such a call as they would be had it picked these indices."""
-        if not isinstance(returned, tuple):
-            return picks.clone()
-        values = scores.gather(-1, picks.reshape(*scores.shape[:-1], -1)).reshape(picks.shape)
-        return type(returned)((values, picks.clone()))
-
 
 class _OwnRun(_Run):
     """The run in the port's dtype. It finds the partners, and its errors are the floor."""
@@ -233,11 +218,11 @@ class _OwnRun(_Run):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         returned = self._compute(func, name, args, kwargs)
-        if (picks := self.picks(name, args, kwargs, returned)) is not None:
-            self.found.choices.append(
-                picks := self._as_the_port_picked(args[0].detach(), picks, kwargs.get("sorted", True))
-            )
-            returned = self.repick(args[0], returned, picks)
+        if (picks := picks_of(name, args, kwargs, returned)) is not None:
+            theirs, is_sorted = self._picks_of_the_port(picks), kwargs.get("sorted", True)
+            picks, self._ties = as_the_port_picked(args[0], picks, theirs, self.least, is_sorted=is_sorted)
+            self.found.choices.append(picks)
+            returned = repicked(args[0], returned, picks)
         if self._sources and (sources := self._sources_of([args, kwargs])):
             written = args[0] if name == "__setitem__" else returned
             self._sources.update({y.untyped_storage(): sources for y in flatten(written).values()})
@@ -246,32 +231,12 @@ class _OwnRun(_Run):
     def _sources_of(self, values: Any) -> frozenset[Spot]:
         return frozenset().union(*(self._sources.get(x.untyped_storage(), ()) for x in flatten(values).values()))
 
-    def _as_the_port_picked(self, scores: Tensor, picks: Tensor, is_sorted: bool) -> Tensor:
-        """Return the port's picks in each row where their scores are those of our own picks, within rounding."""
-        rows = scores.reshape(-1, scores.shape[-1]).double().nan_to_num(0.0)
-        best = own = picks.reshape(len(rows), -1)
-        wanted, is_taken = rows.gather(1, own), torch.zeros(len(rows), dtype=torch.bool)
-        room = _TIE * self.least * wanted.abs().amax(1, keepdim=True)
-        for key in (
-            key for key in self.port.trace.visits if key.side in ("choice", "output") and key.step == self.step
-        ):
-            for theirs in self._picks_at(key, picks):
-                theirs = theirs.reshape(own.shape).long().clamp(0, rows.shape[1] - 1)
-                ranks = wanted.argsort(dim=1, stable=True).argsort(1)
-                in_order = theirs.gather(1, rows.gather(1, theirs).argsort(1).gather(1, ranks))
-                fits, fits_in_order = (((rows.gather(1, x) - wanted).abs() <= room).all(1) for x in (theirs, in_order))
-                is_valid = fits_in_order & (theirs.sort(1).values.diff(dim=1) > 0).all(1)
-                if is_valid.sum() > is_taken.sum():
-                    theirs = theirs.where((fits | (not is_sorted))[:, None], in_order)
-                    best, is_taken = theirs.where(is_valid[:, None], own), is_valid
-        left = rows.scatter(1, own, torch.inf)[:, None] - wanted[:, [0, -1], None]
-        self._ties = 0 if is_taken.any() else int((left.abs().amin((1, 2)) <= room[:, 0]).sum())
-        return best.reshape(picks.shape)
-
-    def _picks_at(self, key: Key, like: Tensor) -> Iterator[Tensor]:
-        is_near = key.side == "choice" or key.module == self.open[-1] if self.open else False
-        for slot in self.port.slots(key) if is_near and not key.is_gradient else ():
-            yield from self.port.arrangements(key, slot, like)
+    def _picks_of_the_port(self, like: Tensor) -> Iterator[Tensor]:
+        """Yield the indices that the port picked anywhere in this step, or returned from the running module."""
+        for key, slots in self.port.trace.visits.items():
+            is_returned = key.side == "output" and [key.module] == self.open[-1:] and not key.is_gradient
+            for slot in slots if key.step == self.step and (key.side == "choice" or is_returned) else ():
+                yield from self.port.arrangements(key, slot, like)
 
     def _doubt(self) -> str | None:
         return None if torch.equal(self._stream, torch.get_rng_state()) else _RANDOM
@@ -283,7 +248,8 @@ class _OwnRun(_Run):
             is_equal = x.dtype is got.dtype and torch.equal(x, got)
             each = Meeting(partner, None if is_equal else x.clone(), x.shape, tuple(self.open), doubt=self._doubt())
             self.found.meetings[spot], each.sources, each.ties = each, self._sources_of(x), self._ties
-            if key.module and spot in self._limits and (far := distance(got, x)) > self._limits[spot]:
+            may_hold = key.module and spot in self._limits and not is_equal
+            if may_hold and (far := measure(got, x, x, self.least).error) > self._limits[spot]:
                 each.held_at, self._sources[x.untyped_storage()] = far, each.sources | {spot}
                 continue
             self._sources.pop(x.untyped_storage(), None)
@@ -325,9 +291,9 @@ class _TrueRun(_Run):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         returned = in_float64(func, name, args, kwargs)
-        picks = self.picks(name, args, kwargs, returned)
+        picks = picks_of(name, args, kwargs, returned)
         if picks is not None and (chosen := next(self._choices, picks)).shape == picks.shape:
-            return self.repick(args[0], returned, chosen)
+            return repicked(args[0], returned, chosen)
         return returned
 
     def visit(self, key: Key, tensors: Tensors) -> None:

@@ -144,7 +144,7 @@ class Port:
         return is_reset or bool(tensors.keys() - ours and set(self.slots(key)) - theirs)
 
     def weights_against(self, weights: Weights, is_among: Callable[[str], bool]) -> str | None:
-        """Return "same", "differ" or "rearranged" for the weights whose names are chosen, or None if it is unknown."""
+        """Compare the weights whose names are chosen. Return a word for `Point.weights`."""
         with suppress(Unreadable):
             theirs = {name: fetch() for name, fetch in self.trace.weights.items() if is_among(name)}
             for usual in list(theirs.values())[:1]:
@@ -153,7 +153,8 @@ class Port:
                     if sorted(ours) == sorted(theirs.values()):
                         return "same"
                     is_moved = sum(each[3] for each in ours) == sum(each[3] for each in theirs.values())
-                    return "rearranged" if is_moved else "differ"
+                    is_alike = sorted(each[2] for each in ours) == sorted(each[2] for each in theirs.values())
+                    return "differ" if not is_moved else "rearranged" if is_alike else "regrouped"
         return None
 
 

@@ -41,7 +41,7 @@ class Point:
     is_gradient: bool
     gap: Gap
     result: Result
-    weights: str | None = None  # of a failing module: "same", "differ" or "rearranged". None if that is unknown
+    weights: str | None = None  # of a failing module: "same", "differ", "rearranged" or "regrouped", if it is known
 
     @property
     def verdict(self) -> Verdict:

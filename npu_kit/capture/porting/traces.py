@@ -17,10 +17,10 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from npu_kit.backends import find_backend
+from npu_kit.capture.porting.choices import CHOOSERS
 from npu_kit.core.records import UNKNOWN_DEVICE
 from npu_kit.errors import BadInput
 
-CHOOSERS = ("topk", "argmax", "argmin", "max", "min", "sort", "argsort")
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
 
 Tensors = dict[str, Tensor]  # by slot: the position or keyword, and then the path within it, as in "0" or "cache.1"

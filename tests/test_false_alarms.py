@@ -19,7 +19,7 @@ SMALLEST = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", SMALLEST)
 def test_torch_passes_on_one_element_and_on_many(op, dtype):
-    for keywords in [{"seed": seed, **SMALLEST[op]} for seed in range(12)] + [{}]:
+    for keywords in [{"seed": seed, "may_be_zero": True, **SMALLEST[op]} for seed in range(12)] + [{}]:
         assert (result := nk.check(op, dtype=dtype, device="cpu", grades=False, **keywords)).verdict == "pass", result
 
 

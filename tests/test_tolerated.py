@@ -46,7 +46,7 @@ def test_a_bias_before_a_batch_norm_needs_the_other_gradients_as_its_scale():
 
 def test_a_lone_gelu_in_the_tail_needs_the_inputs_size_as_its_scale():
     x = torch.tensor([-6.0])
-    result = nk.judge("gelu", [x], [F.gelu(x)])
+    result = nk.judge("gelu", [x], [F.gelu(x)], may_be_zero=True)
     assert result.verdict == "pass" and result.figures["y"].resolution < 1e-5
     assert nk.judge("gelu", [x], [torch.tensor([-1e-4])]).verdict == "fail"
 

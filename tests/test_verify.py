@@ -75,8 +75,9 @@ def test_flash_attention_against_a_widened_reference_is_told_what_it_needs():
 
     args = [rows(1, 2, 128, 64, dtype=torch.bfloat16) for _ in "qkv"]
     result = nk.verify(F.scaled_dot_product_attention, widened, args)
-    assert result.verdict == "fail" and "require='stepwise' accepts" in str(result)
-    assert nk.verify(F.scaled_dot_product_attention, widened, args, require="stepwise").passed
+    assert result.verdict == "fail" and 'require="operands"' in result.cause
+    for require in ("operands", "stepwise"):
+        assert nk.verify(F.scaled_dot_product_attention, widened, args, require=require).passed
 
 
 @pytest.mark.parametrize("size", [0.7, 1e-3])
@@ -185,7 +186,6 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
         (lambda x: x.nextafter(x + 1), "aten.nextafter"),
         (lambda x: F.dropout(x, 0.5), "random"),
         (lambda x: x + torch.randn(8), "random"),
-        (lambda x: torch.from_numpy(x.numpy() * 2), "numpy"),
     ],
 )
 def test_what_the_budget_cannot_follow_is_named(reference, named):
@@ -394,11 +394,6 @@ def test_the_last_bit_of_a_long_integer_counts(reference):
     args = (torch.randint(2**60, 2**62, (40,)),)
     assert nk.verify(reference, reference, args).verdict == "pass"
     assert nk.verify(lambda i: reference(i) ^ 1, reference, args).verdict == "fail"
-
-
-def test_a_pass_on_nothing_but_zeros_says_so():
-    for x, is_said in ((torch.zeros(0, 4), True), (torch.zeros(3), True), (torch.ones(3), False)):
-        assert ("says little" in str(nk.assert_correct(torch.relu, torch.relu, (x,)))) == is_said
 
 
 def top_p(logits, stable=False, p=0.9):

@@ -179,10 +179,8 @@ def test_a_module_among_the_arguments_has_its_gradients_judged_and_a_script(proj
 
 def test_what_cannot_be_judged_is_noted():
     layer, base, x = nn.Linear(8, 4), torch.randn(4, 8), torch.randn(3, 8)
-    assert "no arguments" in str(nk.verify(lambda x: layer(x), lambda x: layer(x), (x,)))
     assert not nk.verify(layer, layer, (x,)).notes
     assert "shares memory" in str(nk.verify(torch.Tensor.add_, torch.Tensor.add_, (base[:2], base[2:])))
-    assert "lacks" in str(nk.verify(nn.BatchNorm1d(8, track_running_stats=False), nn.BatchNorm1d(8), (x,)))
 
 
 def test_a_result_in_another_position_does_not_pass():

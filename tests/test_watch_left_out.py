@@ -135,7 +135,7 @@ def test_a_gradient_that_a_registered_module_passes_to_a_closure_is_no_pass():
 
     nk.register(Scale, lambda self, x: x * weight.detach())
     found = watched(lambda: Scale()(X.clone().requires_grad_()).backward(X))
-    assert found.verdict == "inconclusive" and "no argument" in found.cause
+    assert found.verdict == "inconclusive" and "no argument" in found.results[0].cause
 
 
 def test_a_triton_kernel_that_writes_into_zeros_is_noticed(monkeypatch):

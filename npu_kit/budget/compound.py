@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.budget.marks import either
 from npu_kit.budget.training import DECOMPOSITIONS as OF_TRAINING
 from npu_kit.budget.windows import DECOMPOSITIONS as OVER_WINDOWS
 
@@ -68,6 +69,8 @@ def _batch_norm(
     mean, rstd = mean.to(kept), (var.to(wide.dtype) + eps).rsqrt().to(kept)
     factor = rstd.to(wide.dtype) if weight is None else rstd.to(wide.dtype) * weight
     y = (wide - mean.view(by_channel)) * factor.view(by_channel)
+    if not training:  # kernels fold the constants into one factor and one shift
+        y = either(y, wide * factor.view(by_channel) - (mean * factor).view(by_channel))
     y = y if bias is None else y + bias.view(by_channel)
     return y.to(x.dtype), *((mean, rstd) if training else (x.new_empty(0), x.new_empty(0)))
 

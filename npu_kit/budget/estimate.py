@@ -64,6 +64,9 @@ class Arithmetic:
     is_by_dtype: bool = False  # `step` was set by `for_dtype`
     escapes: Escapes = field(default_factory=Escapes)
     hf32: bool = False
+    operands: torch.dtype | None = None  # to which the operands of a matrix product may be rounded
+    spares_float32: bool = False  # a step that reads a float32 input keeps float32, whatever `step` says
+    keeps_float64: bool = False  # else float64 counts as float32, as on an NPU
     first_wins: bool = False  # among exactly equal values, as torch documents for argmax
     returned: Sequence[Tensor] = ()  # the kernel's integer results. Its choices may be among them
     # Close neighbours in an order: -1 takes them as they are, 0 and 1 swap every other pair, n rotates equals by n - 1.
@@ -77,10 +80,10 @@ class Arithmetic:
     on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
-        """Return the arithmetic of a step whose result has this dtype in the formula. float64 counts as float32."""
+        """Return the arithmetic of a step whose result has this dtype in the formula."""
         dtype = self.inside if self.inside and dtype.itemsize > 2 else dtype
         if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
-            step = dtype if dtype.itemsize == 2 else torch.float32
+            step = dtype if dtype.itemsize == 2 or (dtype.itemsize == 8 and self.keeps_float64) else torch.float32
             return replace(self, step=step, store=step if self.as_written else self.store, is_by_dtype=True)
         return self
 
@@ -188,6 +191,14 @@ def underflow_variance(dtype: torch.dtype) -> float:
 def rounding_variance(square: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the variance of rounding to nearest: uniform over one ulp, as at the bottom of a binade."""
     return (square * (torch.finfo(dtype).eps ** 2 / 12)).add_(underflow_variance(dtype))
+
+
+def as_operand(x: Estimate, arithmetic: Arithmetic) -> Variance:
+    """Return the variance of rounding `x` for a matrix product, where the arithmetic has such `operands`."""
+    if not arithmetic.operands:
+        return None
+    arithmetic.escapes.formats.add(arithmetic.operands)
+    return rounding_variance(x.square, arithmetic.operands) * (x.tame.to(arithmetic.operands) != x.tame)
 
 
 def total(*variances: Variance) -> Variance:

@@ -118,7 +118,11 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
     decisions = [name if decides_on(name, at, keywords) else None for at in range(len(arguments))]
     if name in ("argmin", "min") and operands[0].estimate.exactness:  # it rounds to the nearest entry of a table
         rounds = replace(rounds, first_wins=True)
-    own = _each(arguments, lambda x: x.estimate, BudgetTensor)
+    # A chain of steps with float32 inputs, such as score + gate[i] - gate[j], is rounded only at its end.
+    wide = [x.memory.is_float32_input for x in operands if x.arithmetic and x.is_floating_point()]
+    is_spared, narrow = any(wide) and dtype.itemsize > 2, rounds.step
+    rounds = replace(rounds, step=torch.float32, store=torch.float32) if is_spared else rounds
+    own = _each(arguments, _unrounded if is_spared else lambda x: x.estimate, BudgetTensor)
     read = _as_read(name, [_each(x, partial(_seen, rounds, d)) for x, d in zip(own, decisions, strict=True)], rounds)
     if reader := rounds.reader:
         choosing = replace(rounds, first_wins=rounds.first_wins or bool(keywords.get("stable")))
@@ -142,12 +146,17 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
         is_sure = y.variance is None or not (may_get_doubt or y.variance.any())
         if not y.value.is_floating_point() and not y.unrounded and is_sure:
             return y.value
-        y.dtype = y.dtype or (rounds.step if rounds.is_by_dtype else None)
+        y.dtype = y.dtype or ((rounds.step if all(wide) else narrow) if rounds.is_by_dtype else None)
         tensor = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)
-        tensor.memory.sources = sources
+        tensor.memory.sources, tensor.memory.reads_float32_input = sources, is_spared
+        tensor.memory.is_float32_input = is_spared and all(wide)
         return tensor
 
     return wrapped(result)
+
+
+def _unrounded(x: BudgetTensor) -> Estimate:
+    return replace(x.estimate, dtype=torch.float32, _noise={}) if x.memory.reads_float32_input else x.estimate
 
 
 def _dtype_of(keywords: dict[str, Any], operands: list[BudgetTensor]) -> torch.dtype:

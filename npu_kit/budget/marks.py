@@ -1,6 +1,7 @@
 """What a formula may tell the budget about how kernels compute it. On plain tensors, no mark changes a value."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.deciding import without_false_doubt
-from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding
+from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding, as_operand
 from npu_kit.budget.movement import rounded_to
 from npu_kit.budget.shaking import Shaker
 from npu_kit.budget.tensor import BudgetTensor, plainly
@@ -22,6 +23,15 @@ def stored(x: Tensor) -> Tensor:
     if isinstance(x, BudgetTensor) and not (x.arithmetic and x.arithmetic.as_written):  # there its own dtype holds
         x.estimate.rounding = Rounding.STORED
     return x
+
+
+@plainly
+def through_a_product(x: Tensor) -> Tensor:
+    """Mark a value that flash kernels get from a matrix product, whose operands may have been rounded."""
+    if not isinstance(x, BudgetTensor) or not (x.arithmetic and x.arithmetic.operands):
+        return x
+    marked = replace(x.estimate, _noise={}).widen(as_operand(x.estimate, x.arithmetic))
+    return BudgetTensor(marked, x.arithmetic, x.dtype)
 
 
 @plainly

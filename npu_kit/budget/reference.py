@@ -155,7 +155,10 @@ def _lift(x: Tensor | None, arithmetic: Arithmetic) -> Any:
     rounding = (
         Rounding.STEP if x.dtype is torch.float64 else arithmetic.inputs if x.element_size() > 2 else Rounding.NONE
     )
-    return BudgetTensor(Estimate(value, None, rounding), arithmetic, x.dtype if arithmetic.sees_dtypes else None)
+    rounding = Rounding.NONE if arithmetic.keeps_float64 else rounding
+    lifted = BudgetTensor(Estimate(value, None, rounding), arithmetic, x.dtype if arithmetic.sees_dtypes else None)
+    lifted.memory.is_float32_input = arithmetic.spares_float32 and x.element_size() > 2
+    return lifted
 
 
 def _lower(y: Tensor) -> Estimate:

@@ -62,7 +62,7 @@ def ulp_of(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _top_binade(dtype: torch.dtype) -> float:
-    return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max))
+    return 2.0 ** (math.frexp(torch.finfo(dtype).max)[1] - 1)
 
 
 def score(

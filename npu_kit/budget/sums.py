@@ -18,6 +18,7 @@ from npu_kit.budget.estimate import (
     Rounding,
     Variance,
     as_estimate,
+    as_operand,
     rule,
     scaled,
     total,
@@ -141,7 +142,7 @@ RULES.update(amax=partial(_extreme, torch.amax), amin=partial(_extreme, torch.am
 
 def _operand(arithmetic: Arithmetic, operand: Any) -> tuple[Estimate, Variance]:
     x = as_estimate(operand)
-    noise = x.noise(arithmetic)
+    noise = total(x.noise(arithmetic), as_operand(x, arithmetic))
     if arithmetic.on_operand:
         x = Estimate(arithmetic.on_operand(x.value))
     arithmetic.escapes.formats |= {torch.float16} if arithmetic.hf32 else set()  # it has as many bits

@@ -47,6 +47,8 @@ class Memory:
     estimate: Estimate
     arithmetic: Arithmetic | None  # None for a table that a formula builds from no input
     sources: Sources = Sources()
+    is_float32_input: bool = False  # it is computed from such inputs alone
+    reads_float32_input: bool = False  # the step that made it read one
     echoes: list[Callable[[], Any]] = field(default_factory=list)  # each passes a write on to a view of another dtype
 
     def dense(self) -> Estimate:
@@ -133,6 +135,9 @@ class BudgetTensor(Tensor):
     def take_over(self, source: Tensor) -> None:
         new, memory = source.estimate if isinstance(source, BudgetTensor) else as_estimate(source), self.memory
         if isinstance(source, BudgetTensor):
+            memory.is_float32_input = source.memory.is_float32_input and (
+                memory.is_float32_input or not memory.arithmetic
+            )
             memory.arithmetic = source.arithmetic or memory.arithmetic
             memory.sources = memory.sources.least(source.memory.sources)
         if self._is_whole():

@@ -45,6 +45,7 @@ class Recorded:
     incidents: list[Incident] = field(default_factory=list)
     unjudged: Tensor | None = None  # rows of the first output that have no defined result
     autocast: torch.dtype | None = None  # around a call with a registered reference
+    keywords: dict[str, Any] = field(default_factory=dict)  # of `verify`, as they were registered with it
 
     @property
     def name(self) -> str:
@@ -80,13 +81,15 @@ class Recorded:
         has_variants = self.environment["device"].startswith(("npu", "emu")) or self.variant != "torch"
         case = self._case(call, variant=self.variant if has_variants else None, hf32=self.hf32 or None)
         in_full = call.op.has_grades and (seed is None or call.inputs[0].numel() <= _IN_FULL)
-        policy = Policy.of(case, self.environment, sample_seed=seed, grades=in_full, rules=in_full, **changes)
+        policy = Policy.of(
+            case, self.environment, sample_seed=seed, grades=in_full, rules=in_full, may_be_zero=True, **changes
+        )
         origin = Origin(case.keywords(brief=True), case.has_own_inputs, launch=self._launch_for_reproducer(case, call))
         return judge_call(call, observed, policy, origin)
 
     def _case(self, call: Call, **keywords: Any) -> Case:
         require = self.require or ("stepwise" if self.is_split else None)
-        return Case.of_call(self.op, call, require=require, **keywords, **self.options)
+        return Case.of_call(self.op, call, **self.keywords | {"require": require} | keywords, **self.options)
 
     def _launch_for_reproducer(self, case: Case, call: Call) -> Launch | None:
         """Describe how to run this call again. Return None if a script could not."""
@@ -102,7 +105,7 @@ class Recorded:
         again = replace(self, variant=variant, hf32=backend.hf32(self.name), is_split=False, notes=[])
         notes = ["The emulator has no kernel of its own for this op, and ran torch's CPU kernel."] * backend.emulated
         case = again._case(call, device=device, variant=variant if len(variants) > 1 else None)
-        result = run_case(case, call, notes * is_aten, **changes)
+        result = run_case(case, call, notes * is_aten, may_be_zero=True, **changes)
         lost = Observed(incidents=[incident_of(result.verdict, result.cause or "")])
         observed = result.evidence.observed if result.evidence else lost
         again.outputs, again.grad_inputs = list(observed.outputs), list(observed.grads or ()) or None

@@ -17,7 +17,7 @@ from npu_kit.errors import BadInput, first_complaint, path_of
 from npu_kit.judging.judge import VERDICT_OF, incident_of
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import CATALOGUE
-from npu_kit.ops.op import Grade
+from npu_kit.ops.op import Require
 from npu_kit.ops.own.primitive import Primitive
 
 FORMAT_VERSIONS = (1, 2)  # of a catalogue op, and of an ATen call
@@ -42,7 +42,7 @@ class _Header(BaseModel):
     environment: Environment
     variant: str
     hf32: bool
-    require: Grade | None
+    require: Require | None
     is_split: bool
     notes: list[str]
     imposed: tuple[Verdict, str] | None

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from npu_kit.budget.score import Slack
 from npu_kit.budget.sensitivity import BLIND
-from npu_kit.budget.tally import Figures
+from npu_kit.budget.tally import Figures, Points
 from npu_kit.errors import BadInput, first_complaint, unknown
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -51,16 +52,25 @@ class Allowance(BaseModel):
         return f"Within the allowance of {' plus '.join(bounds)}: {self.why.rstrip('.')}."
 
 
-def covering(failing: Iterable[Figures]) -> dict[str, float]:
+def covering(failing: Iterable[Figures], points: Mapping[str, Points]) -> dict[str, float]:
     """Return an absolute and a relative bound, either of which would cover these errors.
 
-    A relative bound that is too wide to be of use is left out. Return {} if a NaN, an Inf or an index is wrong.
+    A relative bound that is too wide to be of use is left out. Return {} if a result is simply wrong: a NaN, an Inf,
+    an index, a tensor that is about 1% off, or a value that is 5% off its own size and its tensor's.
     """
     figures = list(failing)
     if not figures or any(math.isinf(f.max_z + f.max_abs) or f.dtype in ("int64", "bool") for f in figures):
         return {}
+    if any(f.correct_bits < 7 or (f.name in points and _is_simply_wrong(points[f.name])) for f in figures):
+        return {}
     bounds = {"abs": max(f.max_abs for f in figures), "rel": max(f.max_rel for f in figures)}
     return {key: _rounded_up(bound) for key, bound in bounds.items() if bound and (key == "abs" or bound < BLIND / 2)}
+
+
+def _is_simply_wrong(points: Points) -> bool:
+    size = np.nan_to_num(np.abs(points.want), posinf=0)
+    usual = np.sqrt(np.mean(size[points.typical] ** 2))
+    return bool((points.error > np.maximum(size, usual) * BLIND / 2)[points.z > 0].any())
 
 
 def _rounded_up(bound: float) -> float:

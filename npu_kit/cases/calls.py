@@ -71,6 +71,11 @@ def with_gradients(call: Call, case: Case) -> Call:
         else None
         for name, shape, dtype in zip(call.op.output_names, call.output_shapes, call.output_dtypes, strict=True)
     ]
+    for at, (name, g) in enumerate(zip(call.op.output_names, grads, strict=True)):
+        if name.lower() in case.scratch:
+            grads[at] = None
+        elif g is not None and case.dtypes == "kernel":  # whichever dtype the kernel wants it in holds these values
+            grads[at] = g.bfloat16().half().to(g.dtype)
     return replace(call, grad_outputs=grads)
 
 

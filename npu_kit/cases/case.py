@@ -29,12 +29,12 @@ from npu_kit.cases.parsing import (
     parse_shape,
     per_input,
 )
-from npu_kit.core.records import Call
+from npu_kit.core.records import UPSTREAM, Call
 from npu_kit.dtypes import DTYPES, dtype_name, parse_dtype
 from npu_kit.errors import BadInput, unknown
 from npu_kit.ops import CATALOGUE, Op, find_op
 from npu_kit.ops.importing import import_named, name_of
-from npu_kit.ops.op import Grade, Input, Shape
+from npu_kit.ops.op import Input, Require, Shape
 
 
 class Case(BaseModel):
@@ -61,7 +61,10 @@ class Case(BaseModel):
     unused_values: Annotated[str | None, PlainValidator(parse_drawn)] = None
     reuses: Annotated[tuple[str, ...], PlainValidator(parse_names)] = ()
     allow: Annotated[Allowance | None, PlainValidator(Allowance.parse)] = None
-    require: Annotated[Grade | None, Word] = None
+    require: Annotated[Require | None, Word] = None
+    dtypes: Annotated[Literal["reference", "kernel"], Word] = "reference"
+    normwise: Annotated[bool, Word] = False
+    may_be_zero: Annotated[bool, Word] = False
     hf32: Annotated[bool | None, Word] = None
     prec: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-4
     prec16: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 1e-3
@@ -162,9 +165,11 @@ class Case(BaseModel):
     def check_names(self) -> None:
         """Raise `BadInput` if `reuses`, `form` or `backward` names an input that the op lacks."""
         names = [name.lower() for name in self.operator.names(self.options)]
-        for name in filter(None, (*self.reuses, *self.frozen, self.form.partition(":")[2])):
+        for name in filter(None, (*{*self.reuses} - {UPSTREAM}, *self.frozen, self.form.partition(":")[2])):
             if name not in names:
                 raise unknown(f"input of {self.operator.name}", name, names)
+        is_left = any(name.lower() not in self.scratch for name in self.operator.output_names)
+        self.operator.expect(is_left, "it returns nothing, and reuses= leaves nothing in its arguments to be judged")
 
     @cached_property
     def overwritten(self) -> str | None:
@@ -177,6 +182,11 @@ class Case(BaseModel):
     def frozen(self) -> list[str]:
         """The inputs, in lower case, that require no gradient in this case."""
         return [name for name in str(self.backward).partition(":")[2].split(",") if name]
+
+    @property
+    def scratch(self) -> tuple[str, ...]:
+        """The results, in lower case, that are not judged: what is left in an argument that `reuses` names."""
+        return tuple(f"{name} afterwards" for name in self.reuses)
 
     @property
     def has_backward(self) -> bool:

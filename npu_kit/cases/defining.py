@@ -37,7 +37,7 @@ def define_op(
     outputs: str | Sequence[str] = (),
     shape: Any = None,
     sizes: Mapping[str, int] | None = None,
-    grade: Grade = "stepwise",
+    grade: Grade | None = None,
     backward_grade: Grade | None = "stepwise",
     rivals: Mapping[str, Formula] | None = None,
     **described: Any,
@@ -55,8 +55,9 @@ def define_op(
 
     `name` is the function's by default. `outputs` names the outputs, as in "y, rstd". `shape` is the first input's
     default shape, and `sizes` gives default lengths by axis, as in {"d": 4096}. `grade` and `backward_grade` are what a
-    kernel must reach; with `backward_grade=None`, gradients are not judged. `rivals` are wrong formulas to recognise,
-    as in {"forgets the cap": uncapped}.
+    kernel must reach. Without a `grade`, a kernel may round where the formula's own dtypes do, as in `verify`. With
+    `backward_grade=None`, gradients are not judged. `rivals` are wrong formulas to recognise, as in
+    {"forgets the cap": uncapped}.
 
     Raise `BadInput` for a description that does not fit, and for a step that the budget cannot follow.
     """
@@ -66,11 +67,12 @@ def define_op(
     if not callable(formula):
         raise BadInput(f"define_op needs a function, not {formula!r}. Give a name as name=.")
     formula = formula.formula if isinstance(formula, OwnOp) else formula
-    for word in (grade, backward_grade or grade):
+    for word in filter(None, (grade, backward_grade)):
         if word not in get_args(Grade):
             raise unknown("grade", word, get_args(Grade))
     op = _declared(_checked_name(name or getattr(formula, "__name__", "")), formula, shape, sizes or {}, described)
-    op = replace(op, grade=grade, backward_grade=backward_grade, rivals=dict(rivals or {}))
+    op = replace(op, grade=grade or "stepwise", backward_grade=backward_grade, is_as_written=not grade)
+    op = replace(op, rivals=dict(rivals or {}))
     op = _traced(op, re.findall(r"\w+", outputs if isinstance(outputs, str) else " ".join(outputs)))
     _try_budget(op)
     OWN_OPS[op.name.lower()] = op

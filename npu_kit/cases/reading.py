@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_kit.budget.interpreter import is_random
 from npu_kit.core.records import Call
-from npu_kit.ops.own.example import OnTheCpu, operands_in
+from npu_kit.ops.own.outline import OnTheCpu, operands_in
 from npu_kit.ops.own.parameters import ABSENT, GIVEN
 
 # A constant is itself on one side of a comparison. The other side lies above it (1), below it (-1) or anywhere (0).

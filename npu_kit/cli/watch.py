@@ -1,19 +1,22 @@
 """`npu-kit watch` and `npu-kit judge`."""
 
+import ast
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from npu_kit.cli.options import Strict
-from npu_kit.errors import path_of
+from npu_kit.errors import BadInput, path_of
 
+_FILES = "x.bin:float16:8x2048, x.npy, or x.safetensors:NAME."
 Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
 Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
 Skip = Annotated[list[str] | None, typer.Option(help="Accept that this kernel is not judged. It may hold a *.")]
-Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused or stepwise.")]
+Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused, stepwise or operands.")]
 
 
 def watch(
@@ -46,8 +49,17 @@ def watch(
 
 
 def judge(
-    path: Annotated[Path, typer.Argument(help="A saved call, an msprobe dump, a folder of some, or a survey.")],
-    out: Out,
+    path: Annotated[
+        Path | None, typer.Argument(help="A saved call, an msprobe dump, a folder of some, or a survey.")
+    ] = None,
+    out: Out = Path("runs/judged"),
+    reference: Annotated[str | None, typer.Option(help="A golden function, as golden.py:f, in place of PATH.")] = None,
+    inputs: Annotated[list[str] | None, typer.Option("--input", help=f"Its next argument: {_FILES}")] = None,
+    outputs: Annotated[list[str] | None, typer.Option("--output", help=f"The kernel's next result: {_FILES}")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A keyword of the golden, or of nk.judge, as dtypes=kernel."),
+    ] = None,
     device: Device = None,
     made_on: Annotated[
         str | None, typer.Option(help="Where a dump was made, for its known issues: cpu, cuda or a chip such as a2.")
@@ -57,14 +69,32 @@ def judge(
     strict: Strict = False,
     skip: Skip = None,
 ) -> None:
-    """Judge saved calls or an msprobe dump. A dump's entries without tensors become a grid."""
-    from npu_kit.capture.files.judging import judge_stored
+    """Judge saved calls, an msprobe dump, or a kernel's output files against a golden function."""
+    from npu_kit.capture.files.judging import judge_files, judge_stored
     from npu_kit.capture.findings import Findings
 
-    findings = Findings(out, f"Calls in {path.resolve().name}", device, strict=strict, skip=skip or ())
+    if bool(path) == bool(reference) or (path and (inputs or outputs or settings)) or (reference and device):
+        raise BadInput("Give either PATH, or --reference with --input and --output. --device goes only with PATH.")
+    title = f"Calls in {path.resolve().name}" if path else f"Files against {reference}"
+    findings = Findings(out, title, device, strict=strict, skip=skip or ())
+    if not path:
+        keywords = {"require": require, "hf32": hf32 or None} | dict(map(_setting, settings or ()))
+        print(judge_files(findings, str(reference), inputs or [], outputs or [], made_on, **keywords))
+        print(f"Report: {out / 'report.html'}")
+        raise typer.Exit(findings.exit_status)
     grid = judge_stored(findings, path_of(path), made_on=made_on, hf32=hf32, require=require)
     print(findings.summary())
     if grid:
         run = shlex.join(["npu-kit", "run", str(grid), "--out", str(grid.with_suffix(""))])
         print(f"The entries that hold only statistics became a grid. To run it: {run}")
     raise typer.Exit(findings.exit_status)
+
+
+def _setting(typed: str) -> tuple[str, Any]:
+    """Parse KEY=VALUE. The value is a Python literal, or else a word."""
+    key, is_pair, value = map(str.strip, typed.partition("="))
+    if not is_pair:
+        raise BadInput(f"Write --set as KEY=VALUE, not {typed!r}.")
+    with suppress(ValueError, SyntaxError):
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    return key, value

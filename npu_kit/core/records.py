@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
@@ -171,18 +171,26 @@ class Observed:
         """Return only the gradients, or only the outputs."""
         return Observed([None] * len(self.outputs), self.grads) if backward else Observed(self.outputs)
 
-    def mismatch(self, call: Call, *, any_float: bool = False) -> str | None:
-        """Say why these tensors cannot be the results of that call. Return None if they can."""
-        op, shapes, any_float = call.op, call.output_shapes, any_float or call.op.any_output_dtype
+    def without(self, positions: Collection[int]) -> Observed:
+        """Return the same, with None for the outputs at these positions, so that they are not judged."""
+        outputs = [None if at in positions else y for at, y in enumerate(self.outputs)]
+        return replace(self, outputs=outputs, other_results=[run.without(positions) for run in self.other_results])
+
+    def mismatch(self, call: Call, *, any_dtype: bool = False) -> str | None:
+        """Say why these tensors cannot be the results of that call. Return None if they can.
+
+        With `any_dtype`, an output need only be of the right kind: floating-point, or not.
+        """
+        op, shapes, any_float = call.op, call.output_shapes, call.op.any_output_dtype
         if len(self.outputs) != len(shapes):
             return f"{op.name} has the outputs ({', '.join(op.output_names)}), but there are {len(self.outputs)}"
         floats = [x.dtype for x in call.inputs if x is not None and x.is_floating_point()]
         floats += list(DTYPES.values()) if any_float else [self.autocast, torch.float32] if self.autocast else []
         is_loose = any_float or self.autocast
         types = [floats if not d or (is_loose and d in floats) else [d] for d in call.output_dtypes]
-        types = [
-            [*floats, torch.float32, *each] if each == [torch.float64] else each for each in types
-        ]  # no NPU has it
+        types = [[*each, *floats, torch.float32] if each == [torch.float64] else each for each in types]  # for an NPU
+        for each, y in zip(types, self.outputs, strict=True) if any_dtype else ():
+            each += [y.dtype] if torch.is_tensor(y) and y.is_floating_point() == each[0].is_floating_point else []
         expected = list(zip(op.output_names, self.outputs, shapes, types, strict=True))
         for name, x, grad in zip(call.names, call.inputs, self.grads or (), strict=False):
             if grad is not None and x is None:

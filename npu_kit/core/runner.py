@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from npu_kit.graphs import partners
+
 Kernel = Callable[..., Any]
 Upstream = Callable[[list[Any]], Sequence[Any] | None]  # the outputs -> the gradients that arrive at them
 Results = tuple[list[Any], list[Any] | None]
@@ -23,10 +25,11 @@ def run(
     autocast: dict[str, Any] | None = None,
     writable: bool = False,
     optional: Collection[int] = (),
+    closed_over: dict[int, Any] | None = None,
 ) -> Results:
     """Return the outputs and, after a backward pass, the gradient of each input that requires one.
 
-    A missing gradient counts as zero, unless its input is `optional`.
+    A missing gradient counts as zero, unless its input is `optional`. `closed_over` is as in `partners`.
     """
     precision = torch.autocast(**(autocast or {"device_type": "cpu", "enabled": False}))
     leaves = {at: x for at, x in enumerate(inputs) if upstream and x is not None and x.requires_grad}
@@ -39,6 +42,9 @@ def run(
         pairs = [(y, g) for y, g in zip(outputs, upstream(outputs) or (), strict=False) if g is not None]
         if not (pairs := [(y, g.to(y.dtype)) for y, g in pairs if y.requires_grad]):
             return kept, None
+        if closed_over:
+            leaves = {at: x for at, x in leaves.items() if at not in closed_over}
+            leaves |= partners(outputs, inputs, closed_over)[0]
         found = torch.autograd.grad([y for y, _ in pairs], [*leaves.values()], [g for _, g in pairs], allow_unused=True)
     grads: list[Any] = [None] * len(inputs)
     for (at, x), grad in zip(leaves.items(), found, strict=True):
@@ -52,6 +58,7 @@ class Writable(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Any) -> Any:
+        context.set_materialize_grads(False)
         return x.data
 
     @staticmethod

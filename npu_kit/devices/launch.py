@@ -13,13 +13,14 @@ from torch import Tensor
 from npu_kit.cases.case import Case
 from npu_kit.cases.interface import has_no_backward, interface_of
 from npu_kit.cases.parsing import PLAIN_FORMATS
-from npu_kit.core.records import Call, Incident, Kind, Observed, gradient_name, on_cpu
+from npu_kit.core.records import UPSTREAM, Call, Incident, Kind, Observed, gradient_name, on_cpu
 from npu_kit.core.runner import run_with_history
 from npu_kit.devices.base import Backend, Kernel
 from npu_kit.devices.placing import PREFILL, Placed
 from npu_kit.devices.same_code import noting_calls_of
 from npu_kit.dtypes import bits_of, same_bits
 from npu_kit.errors import BadInput, Unsupported, own_code
+from npu_kit.graphs import partners
 from npu_kit.ops.importing import as_one_process, import_named
 
 # With these words torch itself says that a step leaves autograd.
@@ -59,6 +60,9 @@ class Launch:
     def __init__(self, case: Case, call: Call, backend: Backend) -> None:
         self.case, self.call, self.backend = (case := backend.with_variant(case)), call, backend
         self.kernel = _kernel_for(case, call, backend)
+        pairs = ((call.inputs[at], x.detach().cpu()) for at, x in call.op.closed_over.items())
+        if not all(given.is_meta or same_bits([given], [own]) for given, own in pairs):
+            raise Unsupported("The kernel holds a tensor that is no argument, so that cannot be given other values.")
         self.interface, kind = interface_of(self.kernel), backend.device.type
         self.roles: dict[str, str] = {spec.name: spec.role for spec in case.inputs} if case.needs_roles else {}
         self.written = {*call.op.written, *(call.names[at] for at in self.interface.writes if at < len(call.names))}
@@ -117,6 +121,7 @@ class Launch:
             "autocast": self.autocast,
             "writable": self.case.kernel is not None or bool(self.written),
             "optional": [at for at, name in enumerate(self.call.names) if name in constants],
+            "closed_over": {at: None for at in self.call.op.closed_over if at in self.trained},
         } | ({"fixed": fixed} if fixed and self.case.call_history else {})
 
     @property
@@ -157,7 +162,7 @@ class Launch:
                     observed = replace(self._run(self.case.call_history), autocast=self._effective_autocast())
                 incidents = [*observed.incidents, *[Incident.of_fallbacks(fallbacks)] * bool(fallbacks)]
                 observed = replace(observed, incidents=incidents)
-                if self.case.repeats == 1 or observed.mismatch(self.call):
+                if self.case.repeats == 1 or observed.mismatch(self.call, any_dtype=True):
                     return observed
                 # A kernel may hand out the same buffer again.
                 observed = replace(observed, outputs=[y.clone() for y in observed.outputs])
@@ -182,7 +187,9 @@ class Launch:
         call, backward = self.call, self.differentiates and not forward_only
         memory: dict[str, Placed] = {}
         notes: list[str] = []
-        has_returned = False
+        has_returned, options = False, self.options | changes
+        closed_over = options["closed_over"] = {at: call.op.closed_over[at] for at in options["closed_over"]}
+        gaps = list(call.op.gaps(backward=backward))
 
         @own_code()
         def place(name: str, role: str, values: Any, written: bool = False) -> Any:
@@ -190,6 +197,7 @@ class Launch:
                 return None
             layout, wanted = (self.case.setting_for(key, name, role) for key in ("layout", "format"))
             self.placed[name] = role, layout, wanted
+            layout = None if written and role == "grad" and layout == "expanded" else layout
             if role != "grad" and self.is_shared(name, role, values):
                 return memory[call.names[0]].tensor
             memory[name] = Placed(name, values, self.backend, layout, wanted, written=written)
@@ -198,7 +206,7 @@ class Launch:
         def upstream(outputs: list[Any]) -> list[Any] | None:
             nonlocal has_returned
             has_returned = True
-            if Observed([y if torch.is_tensor(y) else _as_tensor(y) for y in outputs]).mismatch(call, any_float=True):
+            if Observed([y if torch.is_tensor(y) else _as_tensor(y) for y in outputs]).mismatch(call, any_dtype=True):
                 return None
             given = zip(call.op.output_names, outputs, call.grad_outputs or (), strict=True)
             seeded = {name: (y, g) for name, y, g in given if g is not None and getattr(y, "requires_grad", False)}
@@ -206,7 +214,9 @@ class Launch:
                 lack = "the kernel has no backward pass" if seeded else "the kernel's outputs have no gradients"
                 notes.append(f"Judged forward only: {lack}.")
                 return None
-            grads = {name: place(gradient_name(name), "grad", g.to(y.dtype)) for name, (y, g) in seeded.items()}
+            gaps.extend(() if history else self._unpaired(outputs, operands, closed_over))
+            reused = UPSTREAM in self.case.reuses
+            grads = {name: place(gradient_name(name), "grad", g.to(y.dtype), reused) for name, (y, g) in seeded.items()}
             return list(map(grads.get, call.op.output_names))
 
         operands, trained = [place(*operand) for operand in self.operands], self.trained if backward else []
@@ -215,7 +225,7 @@ class Launch:
         try:
             with noting_calls_of(reference, notes):
                 outputs, grads = run_with_history(
-                    history, self, operands, upstream if backward else None, self.earlier, **self.options | changes
+                    history, self, operands, upstream if backward else None, self.earlier, **options
                 )
         except RuntimeError as error:
             if has_returned or not (backward and _LEAVES_AUTOGRAD.match(str(error))):
@@ -223,18 +233,30 @@ class Launch:
             self.differentiates = False
             note = "Judged forward only: the kernel leaves autograd, by way of numpy or out=."
             return replace(observed := self._run(history), notes=[*observed.notes, note])
-        for name in (call.names[at] for at in trained if grads and grads[at] is None):
+        for name in (call.names[at] for at in trained if grads and grads[at] is None and at not in closed_over):
             notes.append(f"The kernel has no gradient for {name}. backward='all' demands one.")
         grads = grads and on_cpu("gradients", grads[: len(call.names)])
-        observed = Observed(list(map(_as_tensor, outputs)), grads, notes=notes)
+        incidents = [Incident(Kind.NOT_TESTED, words) for words in gaps]
+        observed = Observed(list(map(_as_tensor, outputs)), grads, incidents=incidents, notes=notes)
         with own_code():
             return self._with_memory_facts(observed, memory)
 
+    def _unpaired(self, outputs: list[Any], operands: list[Any], closed_over: dict[int, Any]) -> Iterator[str]:
+        """Yield a sentence if a gradient goes to a tensor that is no argument, and only one side has that tensor."""
+        found, others = partners(outputs, operands, closed_over) if self.case.kernel is not None else (closed_over, [])
+        remedy = "so its gradient was not judged. Make it an argument of both, or pass backward=False."
+        for at in (at for at in closed_over if at not in found):
+            yield f"The reference trains {self.call.names[at]}, and the kernel trains no equal tensor, {remedy}"
+        if others:
+            yield f"The kernel trains a tensor of shape {tuple(others[0].shape)} that the reference does not, {remedy}"
+
     def _with_memory_facts(self, observed: Observed, memory: dict[str, Placed]) -> Observed:
         """Add what the kernel did to memory, and which storage formats its tensors really had."""
-        damaged = [placed for name, placed in memory.items() if self.placed[name][0] != "grad" and placed.was_damaged()]
-        overwritten, overrun = ([p.name for p in damaged if p.written == written] for written in (False, True))
-        incidents = [Incident.of_damage(overwritten, overrun)] * bool(damaged)
+        damaged = [placed for placed in memory.values() if placed.was_damaged()]
+        upstream = [p.name for p in damaged if self.placed[p.name][0] == "grad" and not p.written]
+        overwritten, overrun = ([p.name for p in damaged if p.written == w and p.name not in upstream] for w in (0, 1))
+        incidents = [*observed.incidents, *[Incident.of_damage(overwritten, overrun)] * bool(overwritten or overrun)]
+        incidents += [Incident.of_overwritten_upstream()] * bool(upstream)
         formats = {name: placed.format for name, placed in memory.items() if placed.format is not None}
         notes = [
             f"{name} was cast to format {self.placed[name][2]}, but has format {got}."

@@ -78,11 +78,12 @@ papermill_engines.register("npu_kit", _WarmEngine)
 def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
     """Return a case as the parameters of a notebook.
 
-    Every keyword is included, so that no default of an edited notebook changes the case.
+    Every keyword that the notebook declares is included, so that no default of an edited notebook changes the case.
     """
     cells = [cell for cell in template.cells if "parameters" in cell.metadata.get("tags", ())]
     declared = {line.partition("=")[0].strip() for cell in cells for line in cell.source.splitlines()}
-    parameters = case.keywords()
+    asked = {*declared, *case.keywords(brief=True), *case.settings, "op"}
+    parameters = {name: value for name, value in case.keywords().items() if name in asked}
     if "options" in declared:
         parameters["options"] = {name: parameters.pop(name) for name in case.settings}
     if "reference" in declared:

@@ -25,7 +25,7 @@ from npu_kit.judging.notes import notes_on
 from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, overall_verdict, seen
 from npu_kit.judging.verifying import case_of
 from npu_kit.ops import Op
-from npu_kit.ops.op import Grade
+from npu_kit.ops.op import Require
 from npu_kit.ops.own.example import Example
 
 _NOTES = 8  # of those that single cases have
@@ -120,7 +120,9 @@ def audit(
     unused_values: str | None = None,
     reuses: str | Sequence[str] | None = None,
     allow: Any = None,
-    require: Grade | None = None,
+    require: Require | None = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
     hf32: bool | None = None,
     prec: float | None = None,
     prec16: float | None = None,
@@ -240,7 +242,7 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     notes += [f"Not tried, since the reference refuses it or it changes what is kept: {change}." for change in refused]
     if names := hunt.trials.never_passed:
         notes.append(f"Not tried: {', '.join(names)}, which the example does not pass.")
-    general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures, r.verdict))
+    general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures))
     notes += [note for note, _ in general.most_common(_NOTES)]
     if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):
         notes.append(f"In {ties} cases a tie was broken otherwise than torch does.")

@@ -51,7 +51,7 @@ def with_repeating_inputs(result: Result) -> Result:
     if launch is None or "expanded" in str(launch.case.layout) or launch.case.unused_values or result.lost_device:
         return result
     with suppress(BadInput):
-        again = run_case(launch.case, _repeating(launch.call, result), explains=False)
+        again = run_case(launch.case, _repeating(launch.call, result), explains=False, may_be_zero=True)
         if again.verdict is result.verdict:
             return replace(again, cause=result.cause)
     return result

@@ -147,13 +147,13 @@ def sweep(
     total = 2 ** (bits * (arity or 1))
     with torch_threads(1):
         if total == CHUNK:
-            first = run_case(case.changed(shape=CHUNK, values="patterns(0, 1)"), grades=False)
+            first = run_case(case.changed(shape=CHUNK, values="patterns(0, 1)"), grades=False, may_be_zero=True)
         else:
             case = case.changed(backward=keywords.get("backward") or False, **({"dim": 0} if arity == 2 else {}))
             x = _inputs(case, 0, CHUNK, torch.device("cpu"))
             grad = _upstream(case, x)
-            first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False)
-    done, notes = _Progress(first), [note for note in first.notes if note not in notes_on(first.figures, first.verdict)]
+            first = check(**_keywords(case), inputs=x, grad_outputs=grad, grades=False, may_be_zero=True)
+    done, notes = _Progress(first), [note for note in first.notes if note not in notes_on(first.figures)]
     stop = None
     if first.passed and total > CHUNK:
         try:
@@ -195,7 +195,7 @@ def _stream(done: _Progress, case: Case, end: int, progress: bool) -> None:
     """Judge the inputs after the first chunk. Only those whose result is not correctly rounded need a budget."""
     backend, first = find_backend(case.device), done.results[0]
     case = backend.with_variant(case).model_copy(update={"backward": "backward" in first.required})
-    policy, origin = Policy.of(case, first.environment, grades=False), Origin(first.case)
+    policy, origin = Policy.of(case, first.environment, grades=False, may_be_zero=True), Origin(first.case)
     screen = partial(_doubtful, partial(case.operator.formula, **case.options))
     batch: list[list[Tensor]] = []
     with torch_threads(1) as cores:

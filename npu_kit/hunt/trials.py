@@ -42,6 +42,7 @@ class Trials:
         A variation of an example is too long if its reference takes more `steps`, and over four times the first's.
         """
         self.default, self.op, keep = case, case.operator, list(keep)
+        keep += [self.op.input_names[at] for at in self.op.closed_over]  # a kernel holds its own
         self.kernel = import_named(case.kernel) if isinstance(case.kernel, str) else case.kernel
         self.names = {key: getattr(option, "name", key) for key, option in self.op.options.items()}  # the user's
         found = [self.find(name, "keep") for name in keep]
@@ -171,7 +172,7 @@ class Trials:
 
     def _run(self, case: Case, refusals: tuple[type, ...]) -> Result | None:
         try:
-            result = run_case(case, explains=False, refusals=refusals)
+            result = run_case(case, explains=False, refusals=refusals, may_be_zero=True)
             if result.launch and not result.passed:  # if the kernel has raised, the reference has not been asked yet
                 case.operator.output_shapes(result.launch.call.inputs, result.launch.call.options)
             return result

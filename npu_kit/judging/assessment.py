@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Arithmetic, Escapes, Rounding
+from npu_kit.budget.estimate import Arithmetic, Escapes, Estimate, Rounding, scaled
+from npu_kit.budget.normwise import Normwise
 from npu_kit.budget.reference import PIECE, Axis, Box, Problem
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.sensitivity import BLIND
@@ -23,7 +24,11 @@ from npu_kit.core.pieces import Part, parts, plan
 from npu_kit.core.records import Call, Observed, gradient_name
 from npu_kit.dtypes import dtype_name
 from npu_kit.errors import NoBudgetRule
-from npu_kit.ops.op import Formula, Grade, Inputs
+from npu_kit.ops.op import Float64Steps, Formula, Grade, Inputs
+
+# The budget knows only float32's errors, so they are scaled for float64. That leaves 512 times float64's own, since the
+# true value is computed in float64 too.
+_TO_FLOAT64 = 2.0**-20
 
 Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
 
@@ -35,6 +40,9 @@ class BudgetSettings:
     require: Grade | None = None
     hf32: bool = False
     autocast: torch.dtype | None = None
+    rounds_operands: bool = False
+    normwise: bool = False
+    float64: Float64Steps | None = None  # which of the formula's steps a kernel must take in float64
     shaken: When | None = None  # the variances are measured, by running the reference with its roundings shaken
     slack: Slack = NO_SLACK
     every_step: bool = False  # whatever the op marks
@@ -53,13 +61,19 @@ class BudgetSettings:
         grade, dtype = self.grade(call, backward=backward), self.coarsest(call.dtype)
         store = dtype if grade == "stepwise" else torch.float32
         step = torch.float32 if call.op.marks_only and not self.every_step else store
+        own = call.op.arithmetic
+        spares_float32 = own.as_written and self.require == "stepwise" and not (self.every_step or self.autocast)
         arithmetic = replace(
-            own := call.op.arithmetic,
+            own,
             step=step,
             store=store,
             escapes=Escapes(),
             dtype=dtype,
-            as_written=own.as_written and not (self.require or self.autocast),
+            as_written=own.as_written and grade == "stepwise" and not (self.require or self.autocast),
+            operands=dtype if self.rounds_operands and dtype.itemsize == 2 else None,
+            spares_float32=spares_float32,
+            is_by_dtype=spares_float32,
+            keeps_float64=self.float64 == "some",
             rounds_inside=own.rounds_inside and grade == "stepwise",
             inputs=Rounding.STORED if self.autocast else Rounding.NONE,
             hf32=self.hf32 and dtype is torch.float32,
@@ -170,6 +184,7 @@ def _assessed(
     results = observed.results
     tallies = _tallies(call, problem, settings, results)
     cut, has_known_rows = plan(problem), call.op.has_known_rows and not settings.shaken
+    normwise = _normwise(call, problem) if settings.normwise else None
 
     def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
         if (tally := tallies.get(part.position)) is None:
@@ -181,7 +196,13 @@ def _assessed(
         if part.estimate.value.shape != got.shape:  # the shape depends on values, and float64 sees them otherwise
             raise NoBudgetRule(f"a choice that rounding decides, on which the shape of {tally.figures.name} depends")
         tally.most_rows = min(tally.most_rows, math.inf if has_known_rows else part.estimate.sources)
-        against = partial(score, got, exact=exact, slack=settings.slack, dtype=tally.dtype)
+
+        def against(truth: Estimate) -> Scores:
+            truth = normwise.widened(truth, is_gradient=tally.figures.is_gradient) if normwise else truth
+            if settings.float64 == "all":
+                truth = replace(truth, variance=scaled(truth.variance, _TO_FLOAT64**2), _noise={})
+            return score(got, truth, exact=exact, slack=settings.slack, dtype=tally.dtype)
+
         scores = against(part.estimate)
         vouch(scores, part.estimate, tally.dtype, settings.slack, part.other, against, settings.shaken == "always")
         return tally, part.box, got, scores
@@ -211,6 +232,23 @@ def _assessed(
     return assessment
 
 
+def _normwise(call: Call, problem: Problem) -> Normwise:
+    """Return the normwise budget of a call.
+
+    No scan is longer than the inputs' longest axis. An input that is nowhere positive is taken for log decays.
+    """
+    own = call.run_plainly(partial(call.op.formula, **call.options), None).outputs if problem.grad_outputs else ()
+    pairs = zip(own, problem.grad_outputs or (), strict=True)
+    flow = sum((y.double() * g).nan_to_num(0.0, 0.0, 0.0).square().sum().item() for y, g in pairs if g is not None)
+    arithmetic = problem.forward
+    narrow = arithmetic.operands or (
+        arithmetic.step if arithmetic.spares_float32 and call.dtype.itemsize == 2 else None
+    )
+    floats = (x.float() for x in call.inputs if x is not None and x.is_floating_point() and x.numel())
+    decay = max([1.0, *(-x.clamp_min(-20).mean().item() for x in floats if (x <= 0).all())])
+    return Normwise(max((n for x in call.tensors for n in x.shape), default=1), decay, narrow, flow)
+
+
 def _tallies(call: Call, problem: Problem, settings: BudgetSettings, results: list[Any]) -> dict[int, Tally]:
     """Return an empty tally for each result that is present, by its position."""
     axes, outputs = call.op.axes(problem.inputs, call.options), len(call.output_shapes)
@@ -232,7 +270,7 @@ def _tallies(call: Call, problem: Problem, settings: BudgetSettings, results: li
             figures = Figures(name, position >= outputs, dtype_name(result.dtype), tuple(result.shape))
             is_wide = settings.require is None and call.is_widened_loss(name, result)
             dtype = settings.coarsest(call.dtype if is_wide else result.dtype)
-            dtype = torch.float32 if dtype is torch.float64 else dtype
+            dtype = torch.float32 if dtype is torch.float64 and settings.float64 != "all" else dtype
             tallies[position] = Tally(figures, dtype, rows, share * sizes[figures.is_gradient], settings.slack)
             tallies[position].is_deep = (bool(settings.shaken) or not call.op.has_known_rows) and dtype in (
                 torch.float16,

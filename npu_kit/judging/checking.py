@@ -1,7 +1,7 @@
 """`check` runs a kernel and judges it. `judge` does the same for tensors that are already there."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ from npu_kit.backends import find_backend
 from npu_kit.cases.calls import drawn_call, drawn_sources, given_call, laid_out, with_gradients
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import lower_keys
-from npu_kit.core.records import UNKNOWN_DEVICE, Call, Incident, Observed, on_cpu
+from npu_kit.cases.references import given_to_reference
+from npu_kit.core.records import UNKNOWN_DEVICE, Call, Incident, Kind, Observed, on_cpu
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import same_bits
-from npu_kit.errors import BadInput, InternalError, Unsupported, own_code
+from npu_kit.errors import BadInput, InternalError, NoBudgetRule, Unsupported, own_code
 from npu_kit.judging.assessment import Evidence
-from npu_kit.judging.judge import Origin, judge_call
+from npu_kit.judging.judge import Origin, judge_call, unjudged
 from npu_kit.judging.known import REDUCED_OPERANDS
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.memory import ensure_case_fits
@@ -23,7 +24,12 @@ from npu_kit.judging.policy import Policy
 from npu_kit.judging.requests import idle_beside_tensors, untried
 from npu_kit.judging.result import Result
 from npu_kit.ops import Op
-from npu_kit.ops.op import Grade
+from npu_kit.ops.importing import name_of
+from npu_kit.ops.op import Require
+from npu_kit.ops.own.example import Example
+from npu_kit.ops.own.op import OwnOp
+
+NO_KERNEL = "No kernel was given, so the reference itself ran as the kernel."
 
 
 def check(
@@ -47,7 +53,10 @@ def check(
     unused_values: str | None = None,
     reuses: str | Sequence[str] | None = None,
     allow: Any = None,
-    require: Grade | None = None,
+    require: Require | None = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
+    may_be_zero: bool | None = None,
     hf32: bool | None = None,
     prec: float | None = None,
     prec16: float | None = None,
@@ -77,15 +86,19 @@ def check(
 
 
 def judge(
-    op: str | Op,
+    op: str | Op | Callable[..., Any],
     inputs: Any,
     outputs: Any,
     grad_outputs: Any = None,
     grad_inputs: Any = None,
     *,
     environment: dict[str, Any] | None = None,
+    reuses: str | Sequence[str] | None = None,
     allow: Any = None,
-    require: Grade | None = None,
+    require: Require | None = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
+    may_be_zero: bool | None = None,
     hf32: bool | None = None,
     prec: float | None = None,
     prec16: float | None = None,
@@ -94,25 +107,37 @@ def judge(
 ) -> Result:
     """Judge results that were computed elsewhere. A None in `grad_inputs` is not judged.
 
+    `op` is the name of an op, or a reference as `verify` takes it. A reference gets `inputs` as its arguments, and
+    `options` as its keyword arguments. Its `outputs` are its results, and then what it leaves in its arguments.
+
     `environment`, as in a result, says where the tensors were computed; the known issues of that device then apply.
     The other keywords are as in `check`.
     """
-    keywords = Case.keywords_among(locals()) | options
+    keywords = Case.keywords_among(locals())
     if grad_inputs is not None and grad_outputs is None:
         raise BadInput("grad_inputs cannot be judged without the grad_outputs that they came from.")
-    case, call = _given(op, inputs, None if grad_inputs is None else grad_outputs, keywords)
     grads = [] if grad_inputs is None else on_cpu("grad_inputs", grad_inputs)
+    upstream, environment = (
+        grad_outputs if grads else None,
+        UNKNOWN_DEVICE | {"device": "given tensors"} | (environment or {}),
+    )
+    if isinstance(op, str | Op):
+        case, call = _given(op, inputs, upstream, keywords | options)
+        outputs = on_cpu("outputs", outputs)
+    else:
+        try:
+            case, call, outputs, grads = given_to_reference(op, inputs, options, outputs, upstream, grads, keywords)
+        except NoBudgetRule as error:
+            return unjudged({"op": name_of(op), "dtype": "unknown", "shape": []}, environment, Incident.of_error(error))
     call.op.expect(len(grads) <= len(call.inputs), f"{len(grads)} grad_inputs are more than its inputs")
     has_grads, notes = any(grad is not None for grad in grads), list(idle_beside_tensors(case, is_run=False))
     if grad_outputs is not None and not has_grads:
         notes.append("Judged forward only: there are grad_outputs, but no grad_inputs.")
-    observed = Observed(
-        on_cpu("outputs", outputs),
-        grads + [None] * (len(call.inputs) - len(grads)) if has_grads else None,
-        UNKNOWN_DEVICE | {"device": "given tensors"} | (environment or {}),
-        notes=notes,
-    )
-    call.op.expect(not (mismatch := observed.mismatch(call)), str(mismatch))
+    grads += [None] * (len(call.inputs) - len(grads))
+    incidents = [Incident(Kind.NOT_TESTED, words) for words in call.op.gaps(backward=has_grads)]
+    observed = Observed(outputs, grads if has_grads else None, environment, incidents=incidents, notes=notes)
+    mismatch = observed.mismatch(call, any_dtype=case.dtypes == "kernel" or case.operator.is_from_call)
+    call.op.expect(not mismatch, str(mismatch))
     origin = Origin(case.keywords(brief=True), case.has_own_inputs)
     return judge_call(call, observed, Policy.of(case, observed.environment, grades=grades), origin)
 
@@ -135,6 +160,8 @@ def run_case(case: Case, given: Call | None = None, notes: Sequence[str] = (), *
     if case.device == "auto":
         why = ", since there is no accelerator." if backend.emulated else "."
         notes = [f"device=auto chose {backend.name}{why}", *notes]
+    if case.kernel is None and isinstance(case.operator, Example | OwnOp):
+        notes = [*notes, NO_KERNEL]
     policy = Policy.of(backend.with_variant(case), environment, **changes)
     try:
         with own_code():

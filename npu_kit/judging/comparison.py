@@ -37,6 +37,7 @@ class Comparison:
 
 def compare(call: Call, observed: Observed, policy: Policy) -> Comparison:
     """Compare the results with their budget. Of several runs, the worst counts."""
+    observed = observed.without([at for at, name in enumerate(call.op.output_names) if name.lower() in policy.scratch])
     comparison = _on_samples(call, observed, policy) or _of_one_run(call, observed, policy)
     for other in observed.other_results:
         if comparison.is_within:
@@ -49,10 +50,16 @@ def compare(call: Call, observed: Observed, policy: Policy) -> Comparison:
 
 def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
     ensure_judging_fits(call)
-    settings, rules = (
-        BudgetSettings(policy.require, policy.hf32, observed.autocast),
-        OtherRules(*policy.precs, op=call.op.name),
+    has_float64 = not (policy.require or observed.environment["device"].startswith(("npu", "emu", "mps")))
+    settings = BudgetSettings(
+        policy.require,
+        policy.hf32,
+        observed.autocast,
+        policy.rounds_operands,
+        policy.normwise,
+        call.op.float64_steps() if has_float64 else None,
     )
+    rules = OtherRules(*policy.precs, op=call.op.name)
     evidence = Evidence(call, observed, settings, assess(call, observed, settings, rules if policy.rules else None))
     notes = notes_on_dtypes(call, observed, settings)
     if not evidence.assessment.passed and (variant := under_sound_variant(evidence)):

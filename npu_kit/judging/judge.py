@@ -8,13 +8,14 @@ from typing import Any
 from npu_kit.core.records import Call, Incident, Kind, Observed
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import InternalError, NoBudgetRule, NoRoom, own_code
+from npu_kit.judging.advice import advice
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.explaining import Explanation, explain
 from npu_kit.judging.comparison import Comparison, compare
 from npu_kit.judging.gaps import BLIND, Gap
 from npu_kit.judging.grades import grades_reached
 from npu_kit.judging.loss import Loss
-from npu_kit.judging.notes import notes_on
+from npu_kit.judging.notes import is_zero_by_accident, notes_on, notes_on_allowance, notes_on_zeros
 from npu_kit.judging.policy import Policy
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops.op import Reference
@@ -55,10 +56,11 @@ def incident_of(verdict: Verdict, cause: str) -> Incident:
 def judge_call(call: Call, observed: Observed, policy: Policy, origin: Origin) -> Result:
     """Judge what was observed against the call's reference, and build the result."""
     comparison, mismatch, incidents = None, None, list(observed.incidents)
+    runs = (observed, *observed.other_results)
     try:
         with own_code():
             if observed.outputs or not incidents:
-                mismatch = next(filter(None, (run.mismatch(call) for run in (observed, *observed.other_results))), None)
+                mismatch = next(filter(None, (run.mismatch(call, any_dtype=policy.any_dtype) for run in runs)), None)
                 comparison = None if mismatch else compare(call, observed, policy)
     except (NoBudgetRule, NoRoom, InternalError) as error:
         incidents.append(Incident.of_error(error))
@@ -67,6 +69,8 @@ def judge_call(call: Call, observed: Observed, policy: Policy, origin: Origin) -
 
     details = _details(comparison, verdict, cause, policy, origin) if comparison else {"cause": cause, "notes": []}
     notes = [*observed.notes, *details.pop("notes")]
+    if mismatch and policy.explains and not any(run.mismatch(call, any_dtype=True) for run in runs):
+        details["cause"] += advice(call, observed, policy, has_other_dtypes=True)
     is_large = sum(x.numel() for x in call.inputs if x is not None) > _KEPT_EVIDENCE
     lets_go = is_large and policy.explains and (verdict.passed or origin.is_drawn)
     return Result(
@@ -134,6 +138,12 @@ def _findings(
             Verdict.INCONCLUSIVE,
             ("Gradients are required, but there were none to judge. The outputs pass with backward=False."),
         )
+    elif not policy.may_be_zero and is_zero_by_accident(comparison.evidence):
+        yield (
+            Verdict.INCONCLUSIVE,
+            "Every output is zero, so most wrong kernels would pass too. A weight that starts at zero does this. "
+            "Try other values; or, if the zeros are meant, pass may_be_zero=True.",
+        )
     else:
         yield (Verdict.KNOWN, allowed) if allowed else (Verdict.PASS, None)
 
@@ -146,14 +156,18 @@ def _details(
     looks_closer = policy.explains and not comparison.sampled
     has_grades = looks_closer and op.has_grades and (policy.grades or not verdict.passed)
     reached = grades_reached(evidence) if has_grades else {}
-    notes = [*comparison.notes, *notes_on(evidence.assessment.figures, verdict)]
+    notes = [*comparison.notes, *notes_on(evidence.assessment.figures)]
+    notes += notes_on_zeros(evidence.call) if verdict.passed and not (origin.is_drawn or policy.may_be_zero) else []
     if comparison.variation and verdict is not Verdict.FAIL:
         notes.append(f"{comparison.variation}.")
     if looks_closer and verdict is Verdict.FAIL and not cause:
         found = _explained(evidence)
         is_stepwise = any(reached.get(name) == "stepwise" != grade for name, grade in comparison.required.items())
-        cause = found.cause + " Its errors are within the stepwise grade." * bool(found.hints and is_stepwise)
-        notes += found.hints
+        cause = found.cause + " Its errors are within the stepwise grade." * bool(
+            found.hints and is_stepwise and found.may_be_rounding
+        )
+        cause += advice(evidence.call, evidence.observed, policy, may_be_rounding=found.may_be_rounding)
+        notes += [*(notes_on_allowance(evidence.assessment) if found.may_be_meant else ()), *found.hints]
     return {
         "cause": cause,
         "notes": notes,

@@ -15,6 +15,11 @@ class Policy:
     """What a kernel is held to, and how much the judge finds out besides the verdict."""
 
     require: Grade | None = None
+    rounds_operands: bool = False  # of matrix products, to the inputs' 16-bit dtype
+    normwise: bool = False  # an error counts against its row's size
+    any_dtype: bool = False  # each output is judged in the dtype that the kernel gave it
+    scratch: tuple[str, ...] = ()  # outputs, in lower case, that are not judged
+    may_be_zero: bool = False  # else outputs that are all zero are no pass
     hf32: bool = False
     deviations: tuple[AllowedDeviation, ...] = ()  # the known issues that cover the case, and the user's allowance
     needs_gradients: bool = False  # without a judged gradient there is no pass
@@ -34,7 +39,12 @@ class Policy:
         facts = case.keywords() | environment | {"op": op.name, "strided": case.is_strided, "blocked": case.is_blocked}
         deviations = [issue.deviation(op) for issue in known_issues() if issue.covers(facts)]
         asked: dict[str, Any] = {
-            "require": case.require,
+            "require": None if case.require == "operands" else case.require,
+            "rounds_operands": case.require == "operands",
+            "normwise": case.normwise,
+            "any_dtype": case.dtypes == "kernel",
+            "scratch": case.scratch,
+            "may_be_zero": case.may_be_zero,
             "hf32": bool(case.hf32),
             "deviations": (*deviations, *([AllowedDeviation.of(case.allow)] if case.allow else [])),
             # A caller's own tensors ask for gradients by requiring them.

@@ -9,7 +9,7 @@ from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import dtype_name
 
 _FOR_DRAWING = ("values", "absent", "weight_dtype", "unused_values")
-_FOR_RUNNING = ("form", "layout", "format", "repeats", "call_history", "reuses", "device", "seed")
+_FOR_RUNNING = ("form", "layout", "format", "repeats", "call_history", "device", "seed")
 
 
 def idle_beside_tensors(case: Case, *, is_run: bool) -> Iterator[str]:

@@ -174,7 +174,7 @@ class Result(Outcome):
     @property
     def covering_allowance(self) -> dict[str, float]:
         """The `abs` and the `rel` of which either would cover a failure."""
-        return covering(Assessment(self.figures).failing)
+        return covering(Assessment(self.figures).failing, self.points)
 
     @property
     def judged_share(self) -> float:

@@ -18,9 +18,9 @@ from npu_kit.judging.judge import unjudged
 from npu_kit.judging.loss import Loss
 from npu_kit.judging.result import Result
 from npu_kit.ops.importing import name_of
-from npu_kit.ops.op import Grade
+from npu_kit.ops.op import Require
 from npu_kit.ops.own.example import Example
-from npu_kit.ops.own.program import module_of, state_of
+from npu_kit.ops.own.program import state_of
 
 Function = Callable[..., Any]
 LISTENERS: list[Callable[[Result], None]] = []  # each is told of every result, as the pytest plugin is
@@ -33,8 +33,11 @@ def verify(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backward: bool | str | None = None,
-    require: Grade | None = None,
+    require: Require | None = None,
     allow: Any = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
+    may_be_zero: bool | None = None,
     hf32: bool | None = None,
     seed: int | None = None,
     repeats: int | None = None,
@@ -50,7 +53,7 @@ def verify(
     them, unless `backward=False`. `unquantised` is the first result at full precision, for `Result.loss`. The other
     keywords are as in `check`. The kernel's own keywords go into `kwargs`: any that is `misplaced` raises `BadInput`.
     """
-    return _verified(rules=True, **locals())
+    return announced(verified(rules=True, **locals()))
 
 
 def assert_correct(
@@ -60,8 +63,11 @@ def assert_correct(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backward: bool | str | None = None,
-    require: Grade | None = None,
+    require: Require | None = None,
     allow: Any = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
+    may_be_zero: bool | None = None,
     hf32: bool | None = None,
     seed: int | None = None,
     repeats: int | None = None,
@@ -71,15 +77,16 @@ def assert_correct(
     **misplaced: Any,
 ) -> Result:
     """Call `verify`, and raise an AssertionError with the whole result unless the kernel passed."""
-    result = _verified(rules=bool(LISTENERS), **locals())
+    result = announced(verified(rules=bool(LISTENERS), **locals()))
     __tracebackhide__ = True
     result.raise_on_failure()
     return result
 
 
-def _verified(
+def verified(
     kernel: Function, reference: Function, args: Any, kwargs: Any, misplaced: dict[str, Any], rules: bool, **given: Any
 ) -> Result:
+    """Do the work of `verify`. `rules` asks other tools' rules about a pass too."""
     keywords = lower_keys(given | misplaced)
     for key in keywords.keys() - given.keys():
         raise unknown("keyword of verify (the kernel's own go into a dict, after its arguments)", key, given)
@@ -92,13 +99,17 @@ def _verified(
     else:
         case, notes = case_of(op, kernel, keywords), _notes(op, kernel)
         call = with_gradients(Call(op, [x.detach().cpu() for x in op.arguments.tensors], {}), case)
-        if keywords.get("backward") and not op.backward_grade:
+        is_asked = keywords.get("backward") or (case.backward and any(x.requires_grad for x in op.arguments.tensors))
+        if is_asked and not op.backward_grade:
             notes.append("No gradient was judged, since no result depends on an argument that requires one.")
         result = run_case(case, call, notes, grades=False, rules=rules)
-        if result.passed and not any(points.want.any() for points in result.points.values()):
-            result.notes.append("Every true result is zero or empty, so this call says little. Try other arguments.")
         if full is not None and result.figures:
             result = replace(result, loss=Loss.of(call.run_plainly(op.formula, None).outputs[0], full))
+    return result
+
+
+def announced(result: Result) -> Result:
+    """Tell the listeners of a result, and return it."""
     for listener in LISTENERS:
         listener(result)
     return result
@@ -107,7 +118,9 @@ def _verified(
 def case_of(op: Example, kernel: Function | None, keywords: dict[str, Any]) -> Case:
     """Return the case of an example, on the device where its arguments lie."""
     device = next((x.device for x in op.arguments.tensors if not x.is_cpu), torch.device("cpu"))
-    return Case.parse_for_tensors(op, **{"device": str(device), "kernel": kernel} | keywords)
+    case = Case.parse_for_tensors(op, **{"device": str(device), "kernel": kernel} | keywords)
+    case.check_names()
+    return case
 
 
 def _notes(op: Example, kernel: Function) -> list[str]:
@@ -118,18 +131,11 @@ def _notes(op: Example, kernel: Function) -> list[str]:
         notes.append(
             f"The kernel ran with the reference's values of {', '.join(other[:3])}{', ...' * (len(other) > 3)}."
         )
-    unshared = [x for side in (kernel, op.reference) if module_of(side) for _, x in state_of(side).values()]
-    if not given and any(x.requires_grad for x in unshared):
-        notes.append("The gradients of parameters are not judged, since only one side is a module.")
-    elif op.reads_other_parameters:
-        notes.append("The reference reads parameters that are no arguments. Their gradients are not judged.")
-    if module_of(kernel) and (lacked := [name for name in state_of(op.reference) if name not in own]):
-        notes.append(f"Buffers that the kernel lacks are not compared: {', '.join(lacked[:3])}.")
+    for name in op.arguments.wide_buffers[:1]:
+        notes.append(f"The reference keeps its buffer {name} in its own dtype. The kernel has it in a narrower one.")
     memory = {
         name: x.untyped_storage().data_ptr() for name, x in zip(op.input_names, op.arguments.tensors, strict=True)
     }
     if shared := [name for name in op.written if [*memory.values()].count(memory[name]) > 1 and memory[name]]:
         notes.append(f"{shared[0]} shares memory with another argument. Both sides ran on separate copies.")
-    if any(x.dtype is torch.float64 for x in op.arguments.tensors):
-        notes.append("float64 is held to the accuracy of float32.")
     return notes

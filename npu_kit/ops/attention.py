@@ -9,7 +9,16 @@ import torch
 from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
-from npu_kit.budget.marks import Differentiated, arbitrary, either, less_maximum, stored, unspecified, with_backward
+from npu_kit.budget.marks import (
+    Differentiated,
+    arbitrary,
+    either,
+    less_maximum,
+    stored,
+    through_a_product,
+    unspecified,
+    with_backward,
+)
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.op import Input, Inputs, Op, Option, Options, Shape, Term, leading_axes, one_of, terms
 
@@ -37,7 +46,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) 
 
     def backward(grad: Tensor) -> tuple[Tensor | None, ...]:
         dp = stored(grad @ values.mT)
-        inner = either((grad * y).sum(-1, keepdim=True), (p * dp).sum(-1, keepdim=True))
+        inner = either((grad * y).sum(-1, keepdim=True), (through_a_product(p) * dp).sum(-1, keepdim=True))
         ds = stored(stored(p * (dp - inner)) * scale)
         # The error of `inner` is common to a row, and the second form shows that it does not average out.
         dq = either(ds @ keys, (inner * scale) * arbitrary(arbitrary(p) @ keys), is_same=False)

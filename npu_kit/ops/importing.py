@@ -1,12 +1,14 @@
-"""Import a user's kernel or op from `module:name`, and find that name for a function."""
+"""Import a user's kernel or op from `module:name`, find that name for a function, and intercept a function's calls."""
 
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, update_wrapper
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from npu_kit.errors import BadInput
@@ -50,3 +52,28 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
     is_top = getattr(sys.modules.get(module), name, None) is function
     return f"{module}:{name if is_top else getattr(function, '__qualname__', name)}"
+
+
+def intercept(function: FunctionType, handler: Callable[[Any, Any, Any], Any]) -> Callable[[], None]:
+    """Send each call of a function to `handler(original, args, kwargs)`, and return a function that undoes this.
+
+    The function's own code is replaced, so that modules which have imported it by name are reached too.
+    """
+    code, defaults, attributes = function.__code__, function.__kwdefaults__, dict(vars(function))
+    original = update_wrapper(
+        FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__), function
+    )
+    original.__kwdefaults__, original.__dict__ = defaults, attributes  # type: ignore[attr-defined]
+    cells, scope = "".join(f"c{at}, " for at in range(len(code.co_freevars))), dict[str, Any]()  # it must have as many
+    entry = f"def entry(*args, _npu_kit, **kwargs): return _npu_kit(args, kwargs) if _npu_kit else ({cells})"
+    exec(compile(f"def outer({cells}):\n {entry}\n return entry", __file__, "exec"), scope)
+    function.__code__, function.__kwdefaults__ = (
+        scope["outer"](*code.co_freevars).__code__,
+        {"_npu_kit": partial(handler, original)},
+    )
+    function.__wrapped__ = original  # type: ignore[attr-defined]
+
+    def undo() -> None:
+        function.__code__, function.__kwdefaults__, function.__dict__ = code, defaults, attributes
+
+    return undo

@@ -1,7 +1,7 @@
 """The description of an op. A `Reference` is its mathematics, and an `Op` adds how to draw inputs for it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -20,6 +20,8 @@ Shape = tuple[int, ...]
 Inputs = Sequence[Any]  # tensors, with None for an absent one
 Options = Mapping[str, Any]
 Grade = Literal["exact", "fused", "stepwise"]
+Require = Literal[Grade, "operands"]
+Float64Steps = Literal["all", "some"]
 Formula = Callable[..., Any]
 
 
@@ -161,6 +163,19 @@ class Reference:
 
         `drawn` holds the tensors from which inputs were derived, unless the inputs were given.
         """
+        return None
+
+    @property
+    def closed_over(self) -> dict[int, Tensor]:
+        """The inputs that are no arguments, by position, in the order of use. A kernel has its own tensor for each."""
+        return {}
+
+    def gaps(self, *, backward: bool) -> Iterator[str]:
+        """Yield a sentence for each thing that the formula does, and that no result of a kernel can be held to."""
+        yield from ()
+
+    def float64_steps(self) -> Float64Steps | None:
+        """Return which of the formula's steps are in float64, if it has a float64 input."""
         return None
 
     def for_budget(self, formula: Formula) -> Formula:

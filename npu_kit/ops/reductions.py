@@ -6,7 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.marks import Differentiated, arbitrary, either, less_maximum, stored, unspecified, with_backward
+from npu_kit.budget.marks import (
+    Differentiated,
+    arbitrary,
+    either,
+    less_maximum,
+    stored,
+    through_a_product,
+    unspecified,
+    with_backward,
+)
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.gated import DIM
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, Term, one_of, terms
@@ -23,7 +32,7 @@ def softmax(x: Tensor, dim: int = -1) -> Differentiated:
     y = powers / powers.sum(dim, keepdim=True)
 
     def backward(grad: Tensor) -> tuple[Tensor]:
-        inner = (grad * y).sum(dim, keepdim=True)
+        inner = (grad * through_a_product(y)).sum(dim, keepdim=True)
         return (either(y * (grad - inner), grad * y - y * inner),)
 
     return y, backward

@@ -69,8 +69,8 @@ class Reading:
     converts: bool = False  # the call named a dtype, to which the input is cast first
     splits_if_strided: bool = False  # torch runs it as two kernels, each of which rounds, unless x is contiguous
     mask_is_finite: bool = False  # the kernel hides a key by adding a large finite value, even for a boolean mask
-    require: str | None = None
-    reuses: Sequence[str] = ()  # inputs that the kernel may overwrite
+    keywords: dict[str, Any] = field(default_factory=dict)  # of `verify`, for a registered reference
+    reuses: Sequence[str] = ()  # inputs that the kernel may overwrite, in lower case
     originals: dict[int, Tensor] = field(default_factory=dict)  # the tensors within objects, by their copies' `id`
 
     def __post_init__(self) -> None:

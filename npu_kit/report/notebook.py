@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from npu_kit.cases.case import Case
 from npu_kit.errors import BadInput, unknown
-from npu_kit.judging.checking import check, run_case
+from npu_kit.judging.checking import NO_KERNEL, check, run_case
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import Op, find_op
 from npu_kit.ops.importing import import_named
@@ -29,6 +29,8 @@ _DEVICE_KEYS = (
     "reuses",
     "allow",
     "require",
+    "dtypes",
+    "normwise",
     "hf32",
 )  # they say nothing about the CPU's kernel
 _FIXED_TOLERANCES = ("assertRtolEqual", "assert_close")
@@ -120,7 +122,7 @@ def verdict_in_words(result: Result) -> str:
     """Return the verdict, its meaning and its cause as lines of text."""
     emulated = ["The device is emulated, so this is no evidence about hardware."] * result.emulated
     lines = [f"{result.verdict}: {result.title}", f"That means: {result.verdict.meaning}."]
-    return "\n".join([*lines, *filter(None, [result.cause]), *emulated])
+    return "\n".join([*lines, *filter(None, [result.cause]), *[NO_KERNEL] * (NO_KERNEL in result.notes), *emulated])
 
 
 def wrong_kernel(case: Mapping[str, Any], name: str, **needs: Any) -> None:

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
@@ -25,6 +26,8 @@ def flat(results):
         results = [results[key] for key in sorted(results, key=str)]
     if isinstance(results, (tuple, list)):
         return [y for part in results for y in flat(part)]
+    if getattr(getattr(results, "dtype", None), "kind", "") == "V":  # bfloat16 in an array
+        results = results.astype("float32")
     return [] if results is None else [torch.as_tensor(results)]
 
 """
@@ -83,7 +86,7 @@ def _flat_kernel(flat: Flat, named: object, names: list[str], options: dict[str,
     """Define `kernel` to call the user's kernel as it was called, and to return its results in one list."""
     options = {key: value if value == ABSENT else Code(f"options[{key!r}]") for key, value in options.items()}
     arguments = with_options(flat.op.arguments, flat.op.options, options, flat.function)
-    args, kwargs, state = arguments.rebuilt(list(map(Code, names)))
+    args, kwargs, state = arguments.rebuilt(list(map(Code, names)), _as_given)
     args, kwargs = tree_map(_argument_source, (args, kwargs))
     if isinstance(flat.function, torch.nn.Module):
         own = {name: state_of(flat.function)[name][0] for name in state}
@@ -98,6 +101,14 @@ def _flat_kernel(flat: Flat, named: object, names: list[str], options: dict[str,
     body = f"    {', '.join(given)} = {', '.join(map(repr, given.values()))}\n    return [*flat({call}){left}]"
     parameters = ", ".join(names) + ", /, **options" * bool(options)
     return f"{source}\n{_FLATTEN}{_UNPICKLE * ('Loader(' in body)}\ndef kernel({parameters}):\n{body}\n\n"
+
+
+def _as_given(variable: Code, given: Any) -> Code:
+    """Return source that turns a tensor back into the array or the complex tensor that the user gave."""
+    source = f"torch.view_as_complex({variable})" if "complex" in str(given.dtype) else variable
+    if isinstance(given, np.ndarray) and given.dtype.type.__module__ == "ml_dtypes":
+        return Code(f"{source}.view(torch.int{8 * given.itemsize}).numpy().view(ml_dtypes.{given.dtype.name})")
+    return Code(f"{source}.cpu().numpy()" if isinstance(given, np.ndarray) else source)
 
 
 def _argument_source(x: Any) -> Any:

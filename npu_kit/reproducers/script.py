@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from npu_kit import graphs
 from npu_kit.core import runner
-from npu_kit.core.records import Kind, gradient_name
+from npu_kit.core.records import UPSTREAM, Kind, gradient_name
 from npu_kit.devices.launch import Launch
 from npu_kit.devices.placing import memory_for
 from npu_kit.judging.result import Result
 from npu_kit.reproducers.kernels import Code, kernel_source
 from npu_kit.reproducers.tensors import READ_SAVED, WRITTEN_OUT, from_saved, literal, period_of
 
-_RUNNER = [name for name, x in vars(runner).items() if getattr(x, "__module__", None) == runner.__name__]
-_MODULES = ("base64", "io", "json", "pickle", "pkgutil", "sys")
+_RUNNER = {n: x for m in (graphs, runner) for n, x in vars(m).items() if getattr(x, "__module__", None) == m.__name__}
+_MODULES = ("base64", "io", "json", "ml_dtypes", "pickle", "pkgutil", "sys")
 _TAKEN = {*_RUNNER, *_MODULES, "kernel", "function", "flat", "call", "device", "outputs", "grads", "index", "want"}
 _TAKEN |= {
     "allowed",
@@ -100,7 +101,9 @@ def _lines(result: Result, launch: Launch, saved: Path | None) -> Iterator[str]:
         upstream.append(Code("None" if g is None else f"upstream_{at}"))
         if g is not None and launch.differentiates:
             operand = gradient_name(name), "grad", g, False
-            tensors += _place(launch, upstream[-1], operand, partial(source, f"grad_output.{name}"), guarded=False)[0]
+            values, is_read_only = partial(source, f"grad_output.{name}"), UPSTREAM not in case.reuses
+            lines, guard = _place(launch, upstream[-1], operand, values, guarded=is_damage and is_read_only)
+            tensors, guards = tensors + lines, guards + guard
     checks = guards if is_damage else list(_checks(result, launch))
     body = "\n".join(
         [*_run(launch, operands, upstream if result.evidence or result.verdict == "error" else []), *checks]
@@ -119,12 +122,13 @@ def _lines(result: Result, launch: Launch, saved: Path | None) -> Iterator[str]:
 
 @cache
 def _source_of(name: str) -> str:
-    return inspect.getsource(getattr(runner, name)).rstrip()
+    return inspect.getsource(_RUNNER[name]).rstrip()
 
 
 def _used_by(source: str) -> list[str]:
     """Return the runner's definitions that some source needs, directly or through each other."""
     used = [name for name in _RUNNER if re.search(rf"(?<![\w.]){name}[(.]", source)]
+    used = [name for name in used if name != "partners" or "closed_over={" in source]  # else `run` never calls it
     missing = [_source_of(name) for name in used if _source_of(name) not in source]
     return _used_by("\n".join([source, *missing])) if missing else used
 

@@ -1,6 +1,6 @@
-"""`pytest --npu-kit-report DIR` writes a run folder of every `verify` and `assert_correct`.
+"""The pytest plugin. `--npu-kit-report DIR` writes a run folder of every `verify`, and `npu_kit_pairs` adds verifies.
 
-pytest loads this into every run, so torch is imported only once that option is given.
+pytest loads this into every run, so torch is imported only once one of these is given.
 """
 
 from collections.abc import Generator
@@ -15,9 +15,17 @@ _KIND = "pytest"  # in run.json
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--npu-kit-report", metavar="DIR", help="Write npu_kit's results and report.html to this folder.")
+    parser.addini("npu_kit_pairs", "Lines of `module:kernel = module:golden`. Each call is verified.", type="linelist")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if lines := config.getini("npu_kit_pairs"):
+        from npu_kit.runs.pairs import Pairs
+
+        try:
+            config.pluginmanager.register(Pairs(lines))
+        except BadInput as error:
+            raise pytest.UsageError(f"npu_kit_pairs: {error}") from None
     if folder := config.getoption("npu_kit_report"):
         config.pluginmanager.register(_Reporter(folder, hasattr(config, "workerinput")))
 

@@ -168,7 +168,7 @@ def extremes(record: Record) -> dict[str, float | None]:
     """Return the worst value of each figure over a record's outputs and gradients."""
     tensors = record.get("figures", {}).values()
     worst_of = {"max_z": max, "max_abs": max, "max_rel": max, "max_ulp": max, "correct_bits": min, "sensitivity": max}
-    tensors = [f if f["judged"] else f | {"correct_bits": None} for f in tensors]
+    tensors = [f if f["judged"] and f.get("finite", 1) else f | {"correct_bits": None} for f in tensors]
     return {
         key: worst((float(figures[key]) for figures in tensors if figures.get(key) is not None), default=None)
         for key, worst in worst_of.items()

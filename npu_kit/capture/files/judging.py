@@ -11,6 +11,7 @@ from npu_kit.ascend.chips import CHIPS
 from npu_kit.capture.files.cases_from_dump import grid_of
 from npu_kit.capture.files.dumps import Dump
 from npu_kit.capture.files.msprobe import DumpJudge
+from npu_kit.capture.files.raw import as_arguments, read_reference, read_tensor
 from npu_kit.capture.findings import CALLS, MAX_SAVED_BYTES, Finding, Findings
 from npu_kit.capture.live.session import parse_grade
 from npu_kit.capture.places import Place
@@ -18,8 +19,9 @@ from npu_kit.capture.recorded import Recorded
 from npu_kit.capture.saved import SUFFIX, load
 from npu_kit.core.records import UNKNOWN_DEVICE, Incident, Kind
 from npu_kit.errors import BadInput, unknown
-from npu_kit.judging.checking import run_case
+from npu_kit.judging.checking import judge, run_case
 from npu_kit.judging.judge import unjudged
+from npu_kit.judging.result import Result
 from npu_kit.runs.folder import write_beside
 
 GRID = "grid.yml"
@@ -69,9 +71,28 @@ def judge_stored(
             grid = write_beside(out / GRID, grid_of(cases))
         for case in cases if device else ():
             findings.add(
-                Finding(Place(entry=grid.name), calls=1), run_case(case.changed(device=device, require=require))
+                Finding(Place(entry=grid.name), calls=1),
+                run_case(case.changed(device=device, require=require), may_be_zero=True),
             )
     return grid if cases else None
+
+
+def judge_files(
+    findings: Findings, reference: str, inputs: list[str], outputs: list[str], made_on: str | None, **keywords: Any
+) -> Result:
+    """Judge the tensors in files against a golden function, and return the result. `keywords` are those of `judge`."""
+    if not (inputs and outputs):
+        raise BadInput("--reference needs at least one --input and one --output.")
+    tensors, results, function = (
+        list(map(read_tensor, inputs)),
+        list(map(read_tensor, outputs)),
+        read_reference(reference),
+    )
+    environment = _environment(made_on) | ({} if made_on else {"device": "given tensors"})
+    result = judge(function, as_arguments(tensors, function), results, environment=environment, **keywords)
+    with findings.gathering([Path(outputs[0]).resolve()]):
+        findings.add(Finding(Place(entry=", ".join(outputs)), calls=1), result)
+    return result
 
 
 def _unpacked(archive: Path, folder: Path) -> Path:

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import wraps
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,40 +14,45 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
 from npu_kit.capture.live.gradients import cpu_copy
+from npu_kit.cases.case import Case
+from npu_kit.cases.parsing import parse_names
 from npu_kit.errors import BadInput
 from npu_kit.ops import OWN_OPS
+from npu_kit.ops.importing import intercept
+from npu_kit.ops.op import Require
 from npu_kit.ops.own.argument_state import copied, copy_if_mutable, held, tensors_within
-from npu_kit.ops.own.example import Example, left_at
+from npu_kit.ops.own.example import Example
 from npu_kit.ops.own.op import OwnOp
+from npu_kit.ops.own.outline import left_at
 from npu_kit.ops.own.program import flat_results
 from npu_kit.reading.reading import NotCovered, Output, Reading
 
 Function = Callable[..., Any]
-_REGISTERED: dict[Any, "Registration"] = {}  # by an op's qualified name, or by a class
+_REGISTERED: dict[Any, "Registration"] = {}  # by an op's qualified name, a class or a function
 # Each running watch adds a function that takes a reference, the function that it describes, its arguments, and a frame.
 INTERCEPTORS: list[Function] = []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Registration:
     name: str
     function: Function
-    reuses: tuple[str, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)  # of `verify`
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> Reading:
+        """Read a call as one of the reference. Raise `NotCovered` if the reference cannot be run or followed."""
         within = [y for x in tree_leaves((args, kwargs)) for y in tensors_within(x).values()]
         copies = {id(y): cpu_copy(y).detach() for y in within}  # the call may change them
+        is_graded = isinstance(self.function, OwnOp) and not self.function.is_as_written
+        keywords = ({"require": self.function.grade} if is_graded else {}) | self.keywords  # type: ignore[attr-defined]
         try:
             args, kwargs = tree_map(lambda x: copy_if_mutable(x, copies), (args, kwargs))
             op = Example.of(self.function, None, args, kwargs, name=self.name)
         except BadInput as error:
             raise NotCovered(str(error).rstrip(".")) from None
-        require = self.function.grade if isinstance(self.function, OwnOp) else None
-        outputs = list(map(Output, range(len(op.output_names))))
+        outputs, reuses = list(map(Output, range(len(op.output_names)))), parse_names(keywords.get("reuses"))
         originals = {id(copies[id(y)]): y for y in within}
-        return _OwnReading(
-            op, op.arguments.tensors, {}, outputs, require=require, reuses=self.reuses, originals=originals
-        )
+        return _OwnReading(op, op.arguments.tensors, {}, outputs, keywords=keywords, reuses=reuses, originals=originals)
 
 
 class _OwnReading(Reading):
@@ -57,27 +63,47 @@ class _OwnReading(Reading):
         return [*flat_results(result).values(), *left_at(self.op.places, held(*given, {}, inputs))]
 
 
-def register(target: Any, reference: Function, *, reuses: str | Iterable[str] = ()) -> None:
-    """Have `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
+def register(
+    target: Any,
+    reference: Function,
+    *,
+    reuses: str | Iterable[str] = (),
+    require: Require | None = None,
+    dtypes: str | None = None,
+    normwise: bool | None = None,
+    allow: Any = None,
+) -> None:
+    """Make `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
 
-    `target` is a `torch.library` op or its name, an `autograd.Function`, or a module class. The reference takes the
-    same arguments; that of a module is another `forward`, which takes the module first. An op from `define_op` will do.
-    `reuses` names the arguments that the kernel overwrites on purpose, and "grad" names the upstream gradient.
+    `target` is a plain function, a `torch.library` op or its name, an `autograd.Function`, or a module class. The
+    reference takes the same arguments; that of a module is another `forward`, which takes the module first. An op from
+    `define_op` will do. The keywords are as in `verify`.
     """
-    reuses = (reuses,) if isinstance(reuses, str) else tuple(reuses)
+    keywords = Case.keywords_among(locals() | {"reuses": reuses if isinstance(reuses, str) else " ".join(reuses)})
+    Case.parse_for_tensors("relu", **keywords)  # a bad keyword is reported now, and not at each call
     if not callable(reference):
         raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
-    if isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
+    if isinstance(target, FunctionType) and not target.__module__.startswith("torch."):
+        if target not in _REGISTERED:
+            intercept(target, partial(_watched, target))
+        _REGISTERED[target] = Registration(target.__name__, reference, keywords)
+    elif isinstance(target, type) and issubclass(target, torch.autograd.Function | Module):
         if issubclass(target, Module) and target not in _REGISTERED:
             target.forward = _intercepted(target, target.forward)
-        _REGISTERED[target] = Registration(target.__name__, reference, reuses)
+        _REGISTERED[target] = Registration(target.__name__, reference, keywords)
     elif (name := _qualified(getattr(target, "_opoverload", target))) and not name.startswith("aten::"):
-        _REGISTERED[name] = Registration(name.replace("::", "."), reference, reuses)
+        _REGISTERED[name] = Registration(name.replace("::", "."), reference, keywords)
     else:
         raise BadInput(
-            f"Cannot register {target!r}. Name an op of your own, as in torch.ops.mine.gelu or 'mine::gelu'; "
-            "or give the class of an autograd.Function or of a module."
+            f"Cannot register {target!r}. Give a Python function of your own; the class of an autograd.Function or of "
+            "a module; or an op of your own, as in torch.ops.mine.gelu or 'mine::gelu'."
         )
+
+
+def _watched(target: Function, original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not INTERCEPTORS:
+        return original(*args, **kwargs)
+    return INTERCEPTORS[-1](_REGISTERED[target], original, args, kwargs, sys._getframe(2))
 
 
 def _qualified(target: Any) -> str | None:

@@ -99,7 +99,7 @@ class WholeCalls:
         ensure_readable(tensors)
         if (site := self.watcher.places.site(frame)[0]) is None:
             return None
-        function = whole.reference or whole.function
+        function = None if whole.reference else whole.function  # a registration is told apart by its name
         form = function, form_of(whole.args), *whole.kwargs, form_of([*whole.kwargs.values()]), _autocast(tensors[0])
         is_small = sum(x.numel() for x in tensors) <= SMALL
         group = self.watcher.groups.count(whole.name, site, None, form, is_small=is_small)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,9 +23,8 @@ def record(reading: Reading, returned: Sequence[Any], *, autocast: Any, strided:
     contiguous.
     """
     if not isinstance(reading.op, str):
-        return Recorded(
-            reading.op, {}, list(reading.inputs), list(returned), require=reading.require, autocast=autocast
-        )
+        recorded = Recorded(reading.op, {}, list(reading.inputs), list(returned), autocast=autocast)
+        return replace(recorded, require=reading.keywords.get("require"), keywords=reading.keywords)
     outputs = [output.arrange(returned[output.index]) for output in reading.outputs]
     recorded = Recorded(reading.op, reading.options, reading.arranged(outputs[0].dtype, bool(autocast)), outputs)
     if reading.splits_if_strided and strided and outputs[0].element_size() < 4:
@@ -72,7 +72,7 @@ def only_read(
     """Yield the name, the program's tensor and the copy of each input that the call must not change."""
     call = recorded.call
     for name, x in zip(call.names, (operand.tensor for operand in reading.operands), strict=False):
-        if x is not None and id(x) in originals and name not in (*call.op.written, *reading.reuses):
+        if x is not None and id(x) in originals and name not in call.op.written and name.lower() not in reading.reuses:
             yield name, originals[id(x)], x
 
 

@@ -152,14 +152,13 @@ def _wider_budgets(evidence: Evidence) -> Iterator[CandidateCause]:
     if dtype in _SHORT_TYPES and looks_like_rounding(evidence):
         verb = "overflows or underflows" if breaks_down(evidence) else "rounds"
         claim = f"has only the precision of the stepwise grade, as when it {verb} intermediate values in {name}"
-        claim += (
-            " that the reference keeps wider, which require='stepwise' accepts" * evidence.call.op.arithmetic.as_written
-        )
         yield supposing(claim, Kind.NOISE, require="stepwise", every_step=True)
+    if dtype in _SHORT_TYPES and (evidence.call.op.may_sort or looks_like_rounding(evidence)):
         yield supposing(_NARROW.format(name), Kind.NOISE, require="stepwise", arithmetic={"accumulator": dtype})
     for low in _coarser(evidence):
         got = torch.from_numpy(points.got[points.got == points.got])
-        if (_rounded(got, low) == got).float().mean() > 0.99:  # every result has so few bits
+        is_telling = not breaks_down(evidence) or len(got.unique()) > 8  # every dtype holds Inf and zero
+        if is_telling and (_rounded(got, low) == got).float().mean() > 0.99:  # every result has so few bits
             formula, steps = partial(_between_casts, evidence.call.op.formula, low), {"step": low, "store": low}
             claim = f"computes in {dtype_name(low)} precision, with fewer bits than {name}"
             yield supposing(claim, Kind.NOISE, formula=formula, arithmetic=steps)

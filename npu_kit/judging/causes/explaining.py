@@ -13,7 +13,7 @@ from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes import patterns
 from npu_kit.judging.causes.candidates import candidates
 from npu_kit.judging.causes.cropping import piece_of, where_it_fails
-from npu_kit.judging.causes.fitting import CandidateCause, Kind, breaks_down, wrong_points
+from npu_kit.judging.causes.fitting import CandidateCause, Kind, breaks_down, looks_like_rounding, wrong_points
 
 _NUMBER = re.compile(r"(\d[\d.e-]*\d|\d)")
 _MOST_NAMED = 3
@@ -24,6 +24,8 @@ _WITNESSES_OF_A_SIZE = 3  # an explanation that predicts only the size of the er
 class Explanation:
     cause: str
     hints: list[str]  # for the notes: what fits, but was not shown to be the cause
+    may_be_rounding: bool = False  # the errors have no pattern and no explanation that rounding lacks
+    may_be_meant: bool = True  # nobody drops a tile or ignores an input on purpose
 
 
 def explain(
@@ -41,7 +43,13 @@ def explain(
     counts = [e.assessment.failing[0].count for e in alike]
     enough = sum(counts) > 3 or not np.isfinite(wrong_points(first)[0].got).all()  # a wide budget fits any one number
     is_confined = bool(place or patterns.common_place(alike))
-    claims, unproven = _fitting(list(map(piece_of, alike)), may_be_noise=may_be_noise and enough and not is_confined)
+    may_be_noise = may_be_noise and enough and not is_confined
+    claims, unproven, kind = _fitting(list(map(piece_of, alike)), may_be_noise=may_be_noise)
+    may_be_rounding = may_be_noise and kind in (None, Kind.REPLAY, Kind.UNSTABLE, Kind.NOISE)
+    facts = (
+        may_be_rounding and looks_like_rounding(first),
+        not is_confined and kind is not Kind.SETTING,
+    )
     if is_confined and not claims:  # another formula may hold in just that part
         parts = [where_it_fails(e) for e in alike]
         if sum(e.assessment.failing[0].count for e in parts) > 8:
@@ -53,14 +61,19 @@ def explain(
     if not claims:
         opening = "Only the backward pass is wrong: " if backward else "The output "
         ending = "no explanation was confirmed" if hints else "no tested explanation fits"
-        return Explanation(f"{opening}{patterns.symptom(first)}{', ' if pattern else ''}{pattern}; {ending}.", hints)
+        return Explanation(
+            f"{opening}{patterns.symptom(first)}{', ' if pattern else ''}{pattern}; {ending}.", hints, *facts
+        )
     subject = "Only the gradient is wrong: in the backward pass the kernel" if backward else "The kernel"
     claim = claims[0] if len(claims) == 1 else f"either {'; or '.join(claims)} (these inputs cannot tell which)"
-    return Explanation(f"{subject} {claim}{'; it fails ' if pattern else ''}{pattern}.", [])
+    return Explanation(f"{subject} {claim}{'; it fails ' if pattern else ''}{pattern}.", [], *facts)
 
 
-def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str], list[str]]:
-    """Return the claims that no failure refutes, and those that fit too loosely or too seldom to be named."""
+def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str], list[str], Kind | None]:
+    """Return the claims that no failure refutes, and those that fit too loosely or too seldom to be named.
+
+    The last item is the kind of the first claim.
+    """
     found: list[CandidateCause] = []
     unproven: list[str] = []
     for candidate in candidates(failures[0]):
@@ -77,7 +90,9 @@ def _fitting(failures: list[Evidence], *, may_be_noise: bool) -> tuple[list[str]
         elif confirmed > refuted:
             unproven.append(candidate.claim)
     claims = _merged([candidate.claim for candidate in found])
-    return (claims, []) if 0 < len(claims) <= _MOST_NAMED else ([], (claims or _merged(unproven))[:_MOST_NAMED])
+    if 0 < len(claims) <= _MOST_NAMED:
+        return claims, [], found[0].kind
+    return [], (claims or _merged(unproven))[:_MOST_NAMED], None
 
 
 def _is_rival(later: CandidateCause, first: CandidateCause) -> bool:

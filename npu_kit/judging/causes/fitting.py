@@ -79,7 +79,7 @@ def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
         return False
     name, (points, wrong) = evidence.assessment.failing[0].name, wrong_points(evidence)
     before, after = evidence.assessment.figures[name], again.figures[name]
-    if nearer and not np.isfinite(points.got[wrong]).any():  # many a formula gives NaN or Inf
+    if nearer and not (np.isfinite(points.got[wrong]).any() and points.got.any()):  # many a formula gives NaN or zeros
         return None
     if after.judged < before.judged and breaks_down(evidence):
         is_there = before.judged - after.judged <= 4 * before.failed
@@ -114,8 +114,16 @@ def replays(formula: Formula, dtype: torch.dtype | None, evidence: Evidence) -> 
 
 
 def looks_like_rounding(evidence: Evidence) -> bool:
-    """Return whether the errors look random. An approximation errs alike at neighbouring inputs."""
+    """Return whether the errors look like rounding, which is random and touches many elements.
+
+    A wrong scale errs to one side, a wrong tile in few elements, and an approximation alike at neighbouring inputs.
+    """
     points = wrong_points(evidence)[0]
+    is_off = points.telling & (points.error > 0.55 * points.ulp)
+    sides = np.sign((points.got - points.want)[is_off] * points.want[is_off])
+    is_rare, is_one_sided = 50 * len(sides) < points.telling.sum(), len(sides) > 16 and abs(sides.mean()) > 0.9
+    if (is_rare or is_one_sided) and not breaks_down(evidence):
+        return False
     if len(evidence.call.inputs) > 1 or evidence.assessment.failing[0].is_gradient or "x" not in points.inputs:
         return True
     usable = np.flatnonzero(np.isfinite(points.error + points.sigma) & np.isfinite(points.got) & (points.got != 0))

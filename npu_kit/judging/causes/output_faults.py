@@ -35,8 +35,8 @@ def output_faults(evidence: Evidence) -> Iterator[CandidateCause]:
         left = np.abs(p.got - expected)[judged]  # it must be a small part of the error, and within the budget
         return (
             (p.z > 0).sum() > 8
-            and 4 * left.sum() < p.error[judged].sum()
-            and (left <= 1.5 * gain * p.allowed[judged]).all()
+            and 3 * left.sum() < p.error[judged].sum()
+            and (left <= gain * (1.5 * p.allowed + 2 * p.ulp)[judged]).all()
         )
 
     yield _shown(f"never writes part or all of {name}: what out= held is still there", lambda p, w: p.got[w] == PREFILL)
@@ -51,7 +51,7 @@ def output_faults(evidence: Evidence) -> Iterator[CandidateCause]:
         yield _shown(claim, lambda p, w: near(p, p.want * factor, max(1, abs(factor))), Kind.CONSTANT)
     else:
         yield _shown(
-            f"returns zeros for {name}, as if it were missing or never written",
+            f"returns zeros for {name}, as if it were missing or never written, or a step had overflowed",
             lambda p, w: len(p.got) > 1 and not p.got.any(),
         )
     yield _shown(
@@ -81,4 +81,5 @@ def _is_cut(points: Points, wrong: np.ndarray, toward: int) -> bool:
     shortfall, margin = (points.want - points.got) * side, Z_LIMIT * points.sigma
     telling = np.isfinite(shortfall) & (margin < 4 * points.ulp) & (points.error > 0.1 * points.ulp)
     within = ~(points.error > points.ulp + margin)
-    return bool(within.all() and telling.sum() >= 16 and (shortfall[telling] > 0).mean() > 0.98)
+    in_ulps = (shortfall / points.ulp)[telling]  # a wrong scale is on one side too, but goes further
+    return bool(within.all() and len(in_ulps) >= 16 and (in_ulps > 0).mean() > 0.98 and np.median(in_ulps) < 0.9)

@@ -23,10 +23,13 @@ def altered(before: Held, after: Held) -> list[str]:
     return [place for place, x in after.items() if x is not before.get(place) and place not in same]
 
 
-def held(args: Any, kwargs: Any, state: Any, inputs: Any) -> Held:
-    """Return every tensor, number and array within a call's arguments, by its place. Arrays are copied."""
+def held(args: Any, kwargs: Any, state: Any, inputs: Any, skip: tuple[int, ...] = ()) -> Held:
+    """Return every tensor, number and array within a call's arguments, by its place. Arrays are copied.
+
+    An object whose `id` is in `skip` is left out.
+    """
     roots = {"args": args, "kwargs": kwargs, "state": state, "inputs": inputs}
-    return {place: x for root, given in roots.items() for place, x in _within(given, root, ())}
+    return {place: x for root, given in roots.items() for place, x in _within(given, root, skip)}
 
 
 def tensors_within(x: Any) -> dict[str, Tensor]:
@@ -36,6 +39,8 @@ def tensors_within(x: Any) -> dict[str, Tensor]:
 
 def _within(x: Any, place: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     parts: dict[str, Any] = {}
+    if id(x) in outer:
+        return
     if isinstance(x, Tensor | int | float):
         yield place, x
     elif isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
@@ -50,7 +55,7 @@ def _within(x: Any, place: str, outer: tuple[int, ...]) -> Iterator[tuple[str, A
         parts = {f"[{at}]": y for at, y in enumerate(x)}
     elif _has_state(x):
         parts = {f".{name}": y for name, y in vars(x).items()}
-    for step, y in parts.items() if id(x) not in outer else ():
+    for step, y in parts.items():
         yield from _within(y, place + step, (*outer, id(x)))
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,117 +14,21 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
-from npu_kit.dtypes import DTYPES, same_bits
-from npu_kit.errors import BadInput, NoBudgetRule
-from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape
-from npu_kit.ops.own.argument_state import Held, altered
+from npu_kit.dtypes import DTYPES
+from npu_kit.errors import BadInput
+from npu_kit.ops.op import Float64Steps, Formula, Input, Inputs, Op, Option, Options, Shape
+from npu_kit.ops.own.argument_state import altered
+from npu_kit.ops.own.arrays import following_numpy
+from npu_kit.ops.own.complex_numbers import FollowingComplex
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
+from npu_kit.ops.own.outline import Outline, first_outline, is_same, left_at, outline_of
 from npu_kit.ops.own.parameters import parameters_of, signature_of, with_options
-from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, shared_state
+from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, is_followed, shared_state
 
 _DEFAULT_SHAPE = (64, 257)
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What a plain run of the reference, on the CPU, tells."""
-
-    results: dict[str, Tensor]  # on the meta device
-    written: tuple[int, ...]  # the inputs that it changed, or put others in the place of
-    places: dict[str, str]  # of the results that it leaves in its arguments
-    called: list[str]
-    work: int
-    steps: int
-    reads_other_parameters: bool  # tensors that require gradients, and are no inputs
-
-
-def operands_in(arguments: Iterable[Any]) -> list[Any]:
-    """Return a primitive's arguments with their lists spread out. This is several times as fast as `tree_leaves`."""
-    return [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
-
-
-class OnTheCpu(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes = [1]
-        self.reads_a_leaf = False  # one that requires a gradient. The inputs are clones, so it is from outside
-
-    def __torch_dispatch__(self, primitive: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = {key: torch.device("cpu") if key == "device" else value for key, value in (keywords or {}).items()}
-        tensors = [x for x in operands_in(arguments) if isinstance(x, Tensor)]
-        self.reads_a_leaf |= any(x.is_leaf and x.requires_grad for x in tensors)
-        arguments = arguments if all(x.is_cpu for x in tensors) else tree_map_only(Tensor, Tensor.cpu, arguments)
-        try:
-            returned = primitive(*arguments, **keywords)
-        except NotImplementedError:  # the CPU lacks the dtype. Only the result's shape matters here
-            shapes = primitive(*tree_map_only(Tensor, lambda x: x.to("meta"), arguments), **keywords)
-            returned = tree_map_only(Tensor, lambda y: torch.zeros_like(y, device="cpu"), shapes)
-        self.sizes += [y.numel() for y in operands_in([returned]) if isinstance(y, Tensor) and not primitive.is_view]
-        return returned
-
-
-class _Names(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.called: list[str] = []
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        self.called.append(getattr(function, "__name__", ""))
-        return function(*arguments, **(keywords or {}))
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def outline_of(reference: Function, arguments: Arguments, inputs: Inputs) -> Outline:
-    needs = [x.requires_grad for x in arguments.tensors]
-    copies = [x.detach().cpu().requires_grad_(need).clone() for x, need in zip(inputs, needs, strict=True)]
-    try:
-        with (
-            torch.random.fork_rng([]),
-            torch.autocast("cpu", enabled=False),
-            torch.compiler.set_stance("force_eager"),
-            _Names() as names,
-            OnTheCpu() as run,
-        ):
-            returned, before, after = arguments.call(reference, copies)
-            results = flat_results(returned)
-    except BadInput:
-        raise
-    except Exception as error:
-        raise BadInput(f"The reference raised {type(error).__name__}: {error}") from error
-    places = {f"{arguments.name_of(place)} afterwards": place for place in altered(before, after)}
-    written = []
-    for at, (x, old) in enumerate(zip(copies, inputs, strict=True)):
-        own = [place for place in before if before[place] is x]
-        if x._version or not _same(x, old):  # batch_norm, and a write to `.data`, leave the version counter alone
-            places[f"{arguments.names[at]} afterwards"] = own[0]
-        written += [at] * any(place in places.values() for place in own)
-    results |= dict(zip(places, left_at(places, after), strict=True))
-    for name, y in results.items():
-        if not isinstance(y, Tensor):
-            raise BadInput(f"The reference must return tensors or numbers, but {name} is a {type(y).__name__}.")
-    shapes = {
-        name: torch.empty(y.shape, dtype=y.dtype, device="meta", requires_grad=y.requires_grad)
-        for name, y in results.items()
-    }
-    work = max(*run.sizes, *(x.numel() for x in copies))
-    return Outline(
-        shapes, tuple(written), places, names.called, work, max(1, sum(run.sizes) // work // 8), run.reads_a_leaf
-    )
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and same_bits([a.detach().cpu()], [b.detach().cpu()])
-
-
-def left_at(places: dict[str, str], after: Held) -> list[Any]:
-    """Return what a call left at these places. An empty tensor stands for a missing one, and fails by its shape."""
-    return [as_tensor(after[place]) if place in after else torch.empty(0) for place in places.values()]
 
 
 def _naming(names: Collection[str]) -> str:
@@ -148,16 +53,18 @@ class Flat:
             inputs = tuple(x.clone() if at in written else x for at, x in enumerate(inputs))
         elif len(set(places)) > 1:  # such as lengths that stay on the CPU
             inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
-        returned, before, after = with_options(op.arguments, op.options, options, self.function).call(
-            self.function, inputs
-        )
+        arguments = with_options(op.arguments, op.options, options, self.function)
+        with ExitStack() as stack:
+            for mode in op.modes if not self.is_kernel and is_followed() else ():
+                stack.enter_context(mode())
+            returned, before, after, _ = arguments.call(self.function, inputs)
         results, wanted = flat_results(returned), op.output_names[: len(op.output_names) - len(op.places)]
         for place in altered(before, after) if self.is_kernel else ():
             old, new = before.get(place), as_tensor(after[place])
             if (
                 place not in op.places.values()
                 and isinstance(old, Tensor | np.ndarray)
-                and not _same(as_tensor(old), new)
+                and not is_same(as_tensor(old), new)
             ):
                 raise RuntimeError(f"it changes {op.arguments.name_of(place)}, which the reference leaves alone")
         if (
@@ -185,13 +92,14 @@ class Example(Op):
         for role, function in (("reference", reference), ("kernel", reference if kernel is None else kernel)):
             if not callable(function):
                 raise BadInput(f"The {role} must be a function or a module, not {type(function).__name__}.")
-        arguments = Arguments.of(reference, kernel, args, kwargs)
-        for own, x in zip(arguments.names, arguments.tensors, strict=True):
-            if x.is_complex() or x.layout is not torch.strided or x.is_meta or x.is_nested:
-                raise NoBudgetRule(f"{own}, which is complex, sparse, nested or without values")
-        outline, first = outline_of(reference, arguments, arguments.tensors), arguments.tensors[0]
-        has_gradients = any(y.requires_grad for y in outline.results.values())
-        frozen = [name for name, x in zip(arguments.names, arguments.tensors, strict=True) if not x.requires_grad]
+        arguments, outline = first_outline(reference, kernel, args, kwargs)
+        first, has_gradients = arguments.tensors[0], any(y.requires_grad for y in outline.results.values())
+        own = len(arguments.tensors) - len(arguments.closed_over)
+        frozen = [
+            name
+            for at, (name, x) in enumerate(zip(arguments.names, arguments.tensors, strict=True))
+            if not x.requires_grad or (at >= own and at not in outline.reached)
+        ]
         op = cls(
             name or getattr(reference, "__name__", type(reference).__name__).strip("<>"),
             torch.clone,
@@ -248,14 +156,45 @@ class Example(Op):
             own = tuple(n if n == 1 else lengths.get(n, n) for n in x.shape) if at else tuple(shape)
             is_fixed = any(x is y for y in self.arguments.fixed)
             is_data = not at or (x.shape[:1] == self.shape[:1] and x.dim() > 1 and not is_fixed)
-            follows = x.dtype is DTYPES[self.dtype]
+            follows = x.dtype is DTYPES[self.dtype] and not any(x is y for y in self.arguments.closed_over)
             role: Any = "given" if not follows else "data" if is_data else "weight"
             inputs.append(Input(name, own, role, make=partial(_resampled, x, own), dtype=None if follows else x.dtype))
         return inputs
 
     @property
-    def reads_other_parameters(self) -> bool:
-        return self._outlines[None].reads_other_parameters
+    def modes(self) -> list[Callable[[], AbstractContextManager[Any]]]:
+        """The modes that the budget needs for this reference's complex numbers and numpy arrays."""
+        outline, arguments = self._outlines[None], self.arguments
+        has_numpy = (
+            arguments.takes_arrays or arguments.has_arrays or not {"numpy", "__array__"}.isdisjoint(outline.called)
+        )
+        if has_numpy:
+            return [FollowingComplex, following_numpy]
+        return [FollowingComplex] * any(dtype.is_complex for dtype in outline.dtypes)
+
+    @property
+    def closed_over(self) -> dict[int, Tensor]:
+        own = len(self.input_names) - len(self.arguments.closed_over)
+        return {at: self.arguments.tensors[at] for at in self._outlines[None].reached if at >= own}
+
+    def gaps(self, *, backward: bool) -> Iterator[str]:
+        outline = self._outlines[None]
+        if outline.lost_buffers:
+            yield (
+                f"The reference updates its buffer {outline.lost_buffers[0]}, and the kernel has none of that name to "
+                "compare. Give the kernel that buffer. If it is only a cache, register it with persistent=False."
+            )
+        if backward and outline.others:
+            yield (
+                "The reference hands a parameter that is no argument to an autograd.Function, so its gradient was not "
+                "judged. Make it an argument, or pass backward=False."
+            )
+
+    def float64_steps(self) -> Float64Steps | None:
+        if not any(x.dtype is torch.float64 for x in self.arguments.tensors):
+            return None
+        dtypes = {*self._outlines[None].dtypes, *(x.dtype for x in self.arguments.tensors if x.is_floating_point())}
+        return "all" if dtypes <= {torch.float64, torch.complex128} else "some"
 
     def parts(self, inputs: Inputs, options: Options) -> set[str]:
         return set(self._outlines[None].called)
@@ -266,7 +205,7 @@ class Example(Op):
             return self._outlines[None]
         if (key := (*_key(inputs), *options.items())) not in self._outlines:
             arguments = with_options(self.arguments, self.options, options, self.reference)
-            outline, first = outline_of(self.reference, arguments, inputs), self._outlines[None]
+            outline, first = outline_of(arguments, inputs), self._outlines[None]
             self.expect(len(outline.results) <= len(first.results), "it has more results here than in the example")
             after = {f"{name} afterwards": inputs[self.input_names.index(name)] for name in self.written}
             after = {name: after.get(name, first.results[name]) for name in self.places}

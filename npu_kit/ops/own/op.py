@@ -36,7 +36,11 @@ class _Outline:
 class OwnOp(Op):
     patterns: Mapping[str, Pattern] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
-    arithmetic = Arithmetic(sees_dtypes=True)
+    is_as_written: bool = False  # no grade was named, so the formula's own dtypes say where a kernel may round
+
+    @property
+    def arithmetic(self) -> Arithmetic:  # type: ignore[override]
+        return Arithmetic(sees_dtypes=True, as_written=self.is_as_written)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.formula(*inputs, **options)

@@ -105,6 +105,7 @@ report = {
     "drift": {how: drifted(row_parallel, (how,), PRODUCT) for how in ("all_reduce", "reduce_scatter")}
     | {name: drifted(make(), (X,), WIDE) for name, make in MODELS.items()},
     "compare": [compared(False), compared(True), nk.compare(MODELS["fsdp2"](), mlp(), X).verdict],
+    "gradients": nk.compare(MODELS["fsdp2"](), mlp(), X, metric=loss).cause,
 }
 (FOLDER / f"{RANK}.json").write_text(json.dumps(report))
 dist.destroy_process_group()

@@ -35,6 +35,7 @@ def test_two_processes_with_gloo(tmp_path):
             assert ["collectives", "other ranks"] in found["shares"] and len(found["notes"]) == 1, (how, found)
         assert ["all_reduce", "not judged"] in report["drift"]["all_reduce"]["shares"]
         assert report["compare"] == [["pass", None], ["fail", "2"], "pass"]
+        assert report["gradients"].startswith("No weight's gradient was compared")
 
 
 @pytest.mark.parametrize("is_warm", [True, False])

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -179,16 +179,26 @@ def _follow(
         with borrowed(reference, partial(_cast, dtype=wanted)):
             own = _dtype_of(reference) or _coarsest(trace.dtypes)
             dtype = _coarsest({own, *trace.dtypes})
-            calls = tree_map_only(
-                Tensor, partial(_argument, own=own, other=_coarsest(trace.dtypes), always=wanted), calls
-            )
+            calls = tree_map_only(Tensor, lambda x: _argument(x.cpu(), own, _coarsest(trace.dtypes), wanted), calls)
             followed = Follower(reference, calls, metric, port, dtype, own is dtype).follow()
             conclude(found, followed, port, {n: partial(_rounded, x) for n, x in weights_of(reference).items()})
         if metric and not any(point.is_gradient for point in found.points):
             found.doubts.append("No gradient was compared. Run the metric's backward pass inside `nk.record`.")
+        elif (
+            not trace.is_dump
+            and _has_weights(followed.visits)
+            and not _has_weights(key for key, _ in followed.meetings)
+        ):
+            found.doubts.append(
+                "No weight's gradient was compared. The port's are frozen, sharded or have other names."
+            )
         if not metric and any(key.is_gradient for key in trace.visits):
             found.notes.append("The recording's gradients were not compared. Give metric= for that.")
     found.doubts[:0] = dict.fromkeys(trace.doubts)
+
+
+def _has_weights(visits: Iterable[Key]) -> bool:
+    return any(key.side == "weight" for key in visits)
 
 
 def _rounded(weight: Tensor, dtype: torch.dtype) -> Fingerprint:

@@ -55,8 +55,9 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
             result = judge_point(case | {"shape": list(each.shape)}, port.trace.environment, gap, fault, doubt)
             found.points.append(Point(module, tensor, key.is_gradient, gap, result, state))
     for key, slots in followed.visits.items():
-        if key.side == "weight" or key.side == "output" and key.module in paired:
-            for slot in (slot for slot in slots if (key, slot) not in measured):
+        is_expected = key.side == "weight" or key.side == "output" and key.module in paired
+        for slot in slots:
+            if (key, slot) in held or (is_expected and (key, slot) not in measured):
                 why = "it means something else in the port" if (key, slot) in held else "the port has no such tensor"
                 found.not_compared[describe(key, slot)] = why
     ours, theirs = (

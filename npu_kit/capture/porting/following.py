@@ -201,7 +201,7 @@ class _OwnRun(_Run):
         self._limits, self._ties, self._stream = limits, 0, torch.get_rng_state()
         self._sources: WeakKeyDictionary[Any, frozenset[Spot]] = WeakKeyDictionary()  # by storage
         self._undo = ExitStack()  # a tensor that is overwritten may live on, in a cache
-        self._has_gradients = not self.port.trace.is_dump and any(key.is_gradient for key in self.port.trace.visits)
+        self._has_gradients = any(key.side == "weight" for key in self.port.trace.visits)  # FSDP shows none
         self._compute = partial(as_a_port, self.port.trace.environment.get("hf32", ()))
 
     def convert(self, x: Tensor, is_weight: bool = False) -> Tensor:
@@ -261,8 +261,9 @@ class _OwnRun(_Run):
         self.found.visits.setdefault(key, []).append(slot)
         forward, trace = self.found.meetings.get((key._replace(is_gradient=False), slot)), self.port.trace
         if key.side == "weight":
-            if f"{key.module}.{slot}".lstrip(".") in trace.weights and self._has_gradients:  # none is a zero
-                trace.visits.setdefault(key, {}).setdefault(slot, partial(torch.zeros, gradient.shape))
+            weight = trace.weights.get(f"{key.module}.{slot}".lstrip("."))
+            if self._has_gradients and slot not in self.port.slots(key) and weight and weight()[2] == gradient.numel():
+                trace.visits.setdefault(key, {}).setdefault(slot, partial(torch.zeros, gradient.shape))  # it got none
             if found := self.port.nearest(key, [slot], gradient):
                 forward = Meeting(found[0], None, gradient.shape, (*lineage(key.module), ""))
         if forward and not forward.held_at:

@@ -287,3 +287,15 @@ def test_an_allowance_is_not_offered_for_a_result_that_is_simply_wrong():
         result = nk.verify(kernel, torch.sin, (x,))
         assert "allow=" not in str(result) and not result.covering_allowance
     assert "allow=" in str(nk.verify(lambda x: (x * 1024).round().div(1024).sin(), torch.sin, (x,)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1), (torch.float16, 3)])
+def test_torchs_flash_attention_passes_with_operands_in_both_passes(dtype, size):
+    def reference(*qkv):
+        return goldens.parallel_attention(*qkv).to(dtype)
+
+    args = [goldens.normal(1, 1, 128, 128, dtype=dtype, grad=True, scale=size) for _ in "qkv"]
+    assert (
+        verdict(partial(F.scaled_dot_product_attention, is_causal=True), reference, *args, require="operands") == "pass"
+    )

@@ -1,7 +1,6 @@
 """What a formula may tell the budget about how kernels compute it. On plain tensors, no mark changes a value."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.deciding import without_false_doubt
-from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding, as_operand
+from npu_kit.budget.estimate import EPS32, Z_LIMIT, Arithmetic, Estimate, Rounding, rounding_variance
 from npu_kit.budget.movement import rounded_to
 from npu_kit.budget.shaking import Shaker
 from npu_kit.budget.tensor import BudgetTensor, plainly
@@ -26,12 +25,15 @@ def stored(x: Tensor) -> Tensor:
 
 
 @plainly
-def through_a_product(x: Tensor) -> Tensor:
-    """Mark a value that flash kernels get from a matrix product, whose operands may have been rounded."""
-    if not isinstance(x, BudgetTensor) or not (x.arithmetic and x.arithmetic.operands):
-        return x
-    marked = replace(x.estimate, _noise={}).widen(as_operand(x.estimate, x.arithmetic))
-    return BudgetTensor(marked, x.arithmetic, x.dtype)
+def from_stored_output(inner: Tensor, p: Any, grad: Any, dim: int) -> Tensor:
+    """Mark softmax's `inner` = Σ p·grad as one that a kernel with rounded operands gets from its rounded output.
+
+    Flash attention takes it from output × upstream gradient. Those terms do not cancel where one of `grad` does.
+    """
+    if isinstance(inner, BudgetTensor) and inner.arithmetic and inner.arithmetic.operands:
+        terms = p.estimate.square.sum(dim, keepdim=True) * grad.estimate.square.mean(dim, keepdim=True)
+        inner.estimate.widen(rounding_variance(terms + inner.estimate.square, inner.arithmetic.operands))
+    return inner
 
 
 @plainly

@@ -13,9 +13,9 @@ from npu_kit.budget.marks import (
     Differentiated,
     arbitrary,
     either,
+    from_stored_output,
     less_maximum,
     stored,
-    through_a_product,
     unspecified,
     with_backward,
 )
@@ -46,7 +46,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) 
 
     def backward(grad: Tensor) -> tuple[Tensor | None, ...]:
         dp = stored(grad @ values.mT)
-        inner = either((grad * y).sum(-1, keepdim=True), (through_a_product(p) * dp).sum(-1, keepdim=True))
+        inner = either((grad * y).sum(-1, keepdim=True), (p * dp).sum(-1, keepdim=True))
+        inner = from_stored_output(inner, p, dp, -1)
         ds = stored(stored(p * (dp - inner)) * scale)
         # The error of `inner` is common to a row, and the second form shows that it does not average out.
         dq = either(ds @ keys, (inner * scale) * arbitrary(arbitrary(p) @ keys), is_same=False)

@@ -10,9 +10,9 @@ from npu_kit.budget.marks import (
     Differentiated,
     arbitrary,
     either,
+    from_stored_output,
     less_maximum,
     stored,
-    through_a_product,
     unspecified,
     with_backward,
 )
@@ -32,7 +32,7 @@ def softmax(x: Tensor, dim: int = -1) -> Differentiated:
     y = powers / powers.sum(dim, keepdim=True)
 
     def backward(grad: Tensor) -> tuple[Tensor]:
-        inner = (grad * through_a_product(y)).sum(dim, keepdim=True)
+        inner = from_stored_output((grad * y).sum(dim, keepdim=True), y, grad, dim)
         return (either(y * (grad - inner), grad * y - y * inner),)
 
     return y, backward

@@ -73,6 +73,8 @@ def _scaled_input(evidence: Evidence) -> Iterator[CandidateCause]:
     call, got = evidence.call, evidence.observed.outputs[0]
     if got is None or not got.is_floating_point() or not 8 < call.op.work(call.inputs, call.options) <= MAX_WORK:
         return
+    if evidence.assessment.failing[0].is_gradient:  # the output is right, so no factor is in it
+        return
     x, *rest = (x.double() if x is not None and x.is_floating_point() else x for x in call.inputs)
 
     def output(factor: float) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,9 @@ def exactness(name: str, operands: list[Any], result: Any, dtype: torch.dtype) -
     """
     if name not in _MAY_BE_EXACT or not isinstance(result, Estimate) or not result.value.is_floating_point():
         return 0.0
+    is_square = name == "pow" and operands[-1] == 2
+    if is_square or (result.variance is None and not result.rounding):  # no need to look: a square is for a sum
+        return 0.0
     if name in _TO_WHOLE and result.variance is not None:
         return math.inf if (result.variance < RARE_JUMP).all() else _BUT_FOR_JUMPS
     level = min(map(_exactness_of, operands), default=0.0)
@@ -54,13 +58,13 @@ def _exactness_of(x: Any) -> float:
         return min(map(_exactness_of, x), default=math.inf)
     if isinstance(x, Estimate) and (x.variance is not None or x.rounding):
         return x.exactness
-    return 0.0 if isinstance(x, float) and not _holds(torch.float32, as_estimate(x).value) else math.inf
+    return 0.0 if isinstance(x, float) and float(np.float32(min(abs(x), 2.0**127))) != min(abs(x), 2.0**127) else math.inf
 
 
 def _holds(dtype: torch.dtype, x: Tensor) -> bool:
     """Return whether `dtype` holds all the values. Most tensors are refused at their first few."""
     few = x[(0,) * (x.dim() - 1)][:16] if x.numel() > 16 else x
-    return all(((part.to(dtype) == part) | part.isnan()).all() for part in (few, x))
+    return all(not (part.to(dtype).double() - part).nan_to_num_(0.0).any() for part in (few, x))
 
 
 def without_false_doubt(x: Estimate) -> Estimate:

@@ -84,7 +84,9 @@ class Arithmetic:
         dtype = self.inside if self.inside and dtype.itemsize > 2 else dtype
         if self.as_written or (dtype.itemsize == 2 and coarser(dtype, self.dtype)):
             step = dtype if dtype.itemsize == 2 or (dtype.itemsize == 8 and self.keeps_float64) else torch.float32
-            return replace(self, step=step, store=step if self.as_written else self.store, is_by_dtype=True)
+            changed = object.__new__(Arithmetic)  # `replace` would take a tenth of a small step's time
+            vars(changed).update(vars(self), step=step, store=step if self.as_written else self.store, is_by_dtype=True)
+            return changed
         return self
 
 

@@ -58,7 +58,9 @@ def _exactness_of(x: Any) -> float:
         return min(map(_exactness_of, x), default=math.inf)
     if isinstance(x, Estimate) and (x.variance is not None or x.rounding):
         return x.exactness
-    return 0.0 if isinstance(x, float) and float(np.float32(min(abs(x), 2.0**127))) != min(abs(x), 2.0**127) else math.inf
+    return (
+        0.0 if isinstance(x, float) and float(np.float32(min(abs(x), 2.0**127))) != min(abs(x), 2.0**127) else math.inf
+    )
 
 
 def _holds(dtype: torch.dtype, x: Tensor) -> bool:

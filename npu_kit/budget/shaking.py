@@ -61,7 +61,7 @@ class Shaker:
             rounded = (value * factor).to(dtype).double().div_(factor)
             rounded.masked_fill_(value.to(dtype) == 1, 1)  # an iteration that divides by a norm comes to rest there
             value = rounded.where(rounded.isfinite(), value)
-        return Estimate(value, None if math.isfinite(noise.sum()) else noise * 0)
+        return Estimate(value, None if math.isfinite(noise.sum()) else noise * 0, factors=x.factors, adding=x.adding)
 
     def _draw(self, key: Tensor) -> Tensor:
         """Return a hash of each key, with mean 0 and variance 1. It is never near 0, so that no error hides by luck."""

@@ -29,9 +29,11 @@ def sharpened(evidence: Evidence) -> Evidence:
     is_blunt = any((f.sensitivity or 0) > _limit(f, first.formats) for f in figures)
     is_suspect = any(_is_suspect(f, first.formats) for f in figures)
     in_doubt = bool(doubts_about(first))
-    may_shake = is_deep or (call.op.arithmetic.sees_dtypes and not call.op.arithmetic.rounds_inside)
+    # The catalogue's formulas lose their budget at NaN and Inf for good, and an audit has many such cases.
+    is_plain = call.op.arithmetic.sees_dtypes
+    may_shake = (is_deep and (is_plain or call.is_finite)) or (is_plain and not call.op.arithmetic.rounds_inside)
     is_hopeless = settings.shaken or any(f.wrong_non_finite or not f.finite for f in figures)
-    if may_shake and not is_hopeless and (in_doubt or is_suspect or (is_deep and is_blunt)):
+    if may_shake and not is_hopeless and (in_doubt or is_suspect or (is_deep and is_blunt and is_plain)):
         again = assess(call, observed, shaken := replace(settings, shaken="always"))
         for name in doubts_about(again).keys() - doubts_about(first).keys() if again.passed else ():
             again.figures[name], again.points[name] = first.figures[name], first.points[name]

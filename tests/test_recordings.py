@@ -134,6 +134,7 @@ def test_a_device_that_shortens_operands_is_held_to_that(tmp_path):
     assert nk.compare(tmp_path, Net()).passed
 
 
+@pytest.mark.slow
 def test_decode_steps_are_joined_and_compared_with_one_call_of_the_reference(tmp_path):
     assert nk.compare(decoded(model(), tmp_path), model(), IDS).passed
     port = model(fault="cached keys at position 0", at=1)

@@ -189,9 +189,7 @@ def _follow(
             and _has_weights(followed.visits)
             and not _has_weights(key for key, _ in followed.meetings)
         ):
-            found.doubts.append(
-                "No weight's gradient was compared. The port's are frozen, sharded or have other names."
-            )
+            found.doubts.append("No weight's gradient was compared. The port's are frozen, sharded or renamed.")
         if not metric and any(key.is_gradient for key in trace.visits):
             found.notes.append("The recording's gradients were not compared. Give metric= for that.")
     found.doubts[:0] = dict.fromkeys(trace.doubts)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_kit as nk
 
@@ -150,3 +151,19 @@ def test_a_triton_kernel_that_writes_into_zeros_is_noticed(monkeypatch):
     out = torch.zeros(1)
     found = watched(lambda: fill[(1,)](out))
     assert out.item() == 7 and found.verdict == "inconclusive" and "the Triton kernel fill" in found.cause
+
+
+@pytest.mark.parametrize(("filled", "verdict"), [(None, "pass"), (123.0, "fail"), (torch.nan, "fail")])
+def test_a_row_that_a_finite_mask_hides_may_not_hold_any_number(filled, verdict):
+    class Filling(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if filled and "attention" in func.__name__:
+                result[0][..., 0, :] = filled
+            return result
+
+    q, k, v = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0))
+    mask = torch.zeros(8, 8).index_fill(0, torch.tensor(0), -1e9)
+    with Filling(), nk.watch(quiet=True) as found:
+        nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    assert found.verdict == verdict

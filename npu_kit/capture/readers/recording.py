@@ -111,11 +111,13 @@ def _boolean_mask(inputs: Sequence[Any], scale: float | None) -> tuple[Tensor | 
 def _convert_mask(reading: Reading, recorded: Recorded) -> None:
     """Give an attention call the catalogue's boolean mask.
 
-    A row that is hidden whole by a finite value has no defined result. It is given the op's, which is zero.
+    A row that a finite value hides whole may be zero or any mean of the values. If it is no larger than those, it is
+    given the op's result, which is zero.
     """
     visible, filled = _boolean_mask(recorded.inputs, reading.options["scale"])
     recorded.inputs[3] = visible
     if visible is not None and (rows := (filled | reading.mask_is_finite) & ~visible.any(-1, keepdim=True)).any():
         recorded.unjudged = rows
-        recorded.outputs[0] = recorded.outputs[0].masked_fill(rows, 0)
-        recorded.notes.append("Rows that the mask hides whole, with a finite value, are not judged.")
+        y, largest = recorded.outputs[0], recorded.inputs[2].float().abs().amax((-3, -2), keepdim=True)
+        recorded.outputs[0] = y.masked_fill(rows & (y.float().abs() <= 1.02 * largest), 0)
+        recorded.notes.append("Rows that the mask hides whole, with a finite value, need only be no larger than v.")

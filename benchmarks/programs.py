@@ -121,7 +121,7 @@ def trial(seed: int, mutants: int = 2) -> list[tuple[str, nk.Result]]:
     for wrong in [(draw.randrange(len(program.steps)), draw.choice(list(FAULTS))) for _ in range(mutants)]:
         if program.is_clear(wrong):
             kernels.append(("mutant", lambda x, y, w, wrong=wrong: program.run(x, y, w, wrong)))
-    return [(role, nk.verify(kernel, program.reference, program.args)) for role, kernel in kernels]
+    return [(role, nk.verify(kernel, program.reference, program.args, may_be_zero=True)) for role, kernel in kernels]
 
 
 def main(count: int = 450, first: int = 0, mutants: int = 2) -> None:

@@ -39,6 +39,15 @@ def _own_import_path(monkeypatch):
 
 
 @pytest.fixture
+def without_causes(monkeypatch):
+    """Skip the search for a failure's cause, which takes most of the time of a test that reads only verdicts."""
+    from npu_kit.judging import judge
+
+    monkeypatch.setattr(judge, "explain", lambda failures: judge.Explanation("The cause was not looked for.", []))
+    monkeypatch.setattr(judge, "advice", lambda *args, **kwargs: "")
+
+
+@pytest.fixture
 def cli(capsys):
     """`cli("doctor")` runs the command in this process, and returns its exit status and all that it printed."""
 

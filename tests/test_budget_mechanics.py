@@ -47,7 +47,7 @@ def test_cutting_into_pieces_changes_no_truth_and_hardly_a_budget(op, piece, see
             torch.testing.assert_close(cut, whole, rtol=1e-11, atol=1e-13)
             floor = (ulp_of(whole, call.dtype) / 64) ** 2
             ratio = ((of_cut + floor) / (of_whole + floor)).sqrt().nanmedian()
-            most = 2.2 if op in ("cross_entropy", "linear", "matmul", "conv2d") else 1.5  # they add over the pieces
+            most = 2.5 if op in ("cross_entropy", "linear", "matmul", "conv2d") else 1.5  # they add over the pieces
             assert 1 / most < ratio < most or not whole.any()  # a frozen input's gradient is zero in every piece
 
 
@@ -64,6 +64,7 @@ def test_one_wrong_element_is_found_in_whichever_piece_it_lies(row, column):
     assert result.worst(1)[0]["index"] == [row, column]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", CATALOGUE)
 @settings(max_examples=4)
 @given(

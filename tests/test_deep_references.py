@@ -25,6 +25,7 @@ def seeded_and_without_causes(monkeypatch):
     monkeypatch.setattr(judge, "explain", lambda _: Explanation("Not sought, to save time.", []))
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("name", ["sinkhorn", "newton_schulz", "inverse", "relu_blocks"])

@@ -55,6 +55,7 @@ def scattering(x, gate, experts):
     return torch.einsum("te,etn->tn", torch.zeros_like(scores).scatter(1, chosen, share), x @ experts)
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 @pytest.mark.parametrize("moe", [gathering, looping, scattering])
 def test_a_token_whose_experts_nearly_tie_holds_the_value_of_one_choice(moe):

@@ -28,6 +28,7 @@ def test_errors_that_are_alike_in_a_narrow_range_are_no_fault(values):
     assert (result := nk.check("gelu", values=values, device="cpu")).verdict == "pass", result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["gru", "lstm"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_state_that_is_kept_for_long_rounds_alike_at_every_step(op, dtype):

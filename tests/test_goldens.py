@@ -37,9 +37,12 @@ def too_large(kernel, factor=1.01):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, g in goldens.GOLDENS.items() if g.kernel is not goldens.chunked])
-def test_a_sound_kernel_passes_with_the_keywords_that_are_quoted_and_a_wrong_one_fails(name):
-    _, result, missed = references.trial(name, faults=[references.scaled])
-    assert result.verdict == "pass" and not missed, result
+def test_a_sound_kernel_passes_with_the_keywords_that_are_quoted_and_a_wrong_one_fails(name, request):
+    keywords, result, _ = references.trial(name, faults=())
+    assert result.verdict == "pass", result
+    request.getfixturevalue("without_causes")
+    wrong, golden = references.spoilt(goldens.GOLDENS[name].kernel, references.scaled), goldens.GOLDENS[name]
+    assert verdict(wrong, golden.reference, *golden.draw(), **keywords) == "fail"
 
 
 # numpy
@@ -82,6 +85,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("step", STEPS)
 def test_the_budget_follows_what_numpy_computes(step):
     x = torch.randn(4, 6).numpy()
@@ -167,6 +171,7 @@ def as_complex(x):
 TURNS = torch.polar(torch.ones(16, 8), goldens.angles(16, 16))
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize(
     "turned",
     [
@@ -261,9 +266,10 @@ def one_chunk(x, log_decay):
 @pytest.mark.parametrize(
     ("length", "decay"), [(8, 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((64, 4), (256, 1)))]
 )
-def test_a_chunked_scan_passes_against_its_recurrence_normwise(length, decay):
+def test_a_chunked_scan_passes_against_its_recurrence_normwise(length, decay, request):
     args = torch.randn(length, 24).requires_grad_(), (decay * F.logsigmoid(torch.randn(length, 24))).requires_grad_()
     assert length > 8 or "normwise=True" in nk.verify(one_chunk, recurrence, args).cause
+    request.getfixturevalue("without_causes")
     assert verdict(one_chunk, recurrence, *args, normwise=True) == "pass"
     assert verdict(too_large(one_chunk, 1.0001), recurrence, *args, normwise=True, backward=False) == "fail"
 
@@ -273,6 +279,7 @@ def test_normwise_holds_a_small_row_to_its_own_size():
     assert verdict(lambda x: torch.cat([x[:1] * 1.001, x[1:]]), torch.clone, x, normwise=True) == "fail"
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 def test_a_chunked_kernel_in_16_bits_passes_with_operands_and_normwise():
     args, keywords = goldens.scan_arguments(torch.bfloat16, (), delta=True, length=32), {"require": "operands"}

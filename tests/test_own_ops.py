@@ -132,6 +132,7 @@ def float32_inside(op):
     return kernel
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("name", FORMULAS)
 def test_sound_kernels_pass_and_a_slightly_wrong_one_fails(name):
     op = small(name)

@@ -58,6 +58,7 @@ def assert_all_is_in_view(chart):
     json.dumps(sketch_of(chart), allow_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", CATALOGUE)
 def test_every_tensor_of_every_op_has_a_chart_with_its_budget(op):
     result = check(op, dtype="bfloat16")
@@ -67,6 +68,7 @@ def test_every_tensor_of_every_op_has_a_chart_with_its_budget(op):
         assert all(marks(panel, style.BUDGET) for panel in chart.panels if "Where" not in panel.title)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "keywords"),
     [
@@ -103,6 +105,8 @@ def test_a_result_without_elements_says_why(keywords, said):
     assert said in words(figure) and figure.png()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_causes")
 def test_one_outlier_in_millions_is_in_every_panel():
     chart = chart_of(check("tanh", shape=(1500, 2000), kernel=one_wrong((1234, 567)), backward=False))
     histogram, by_input, by_place, by_index = ([*marks(panel, style.FAR_OUTSIDE)][0] for panel in chart.panels)

@@ -107,6 +107,7 @@ AT_MODEL_SIZES = {  # op -> inputs, its true output, and the error that must be 
 }
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("op", AT_MODEL_SIZES)
 @pytest.mark.slow

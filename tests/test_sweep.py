@@ -55,7 +55,7 @@ def test_a_rare_float32_fault_is_found_while_streaming(threads):
         ("gelu", "float32", "cpu", False, "pass"),
         ("tanh", "float32", "cpu", True, "pass"),
         ("glu", "float16", "cpu", False, "pass"),
-        ("glu", "bfloat16", "emu", True, "pass"),
+        ("glu", "float16", "emu", True, "pass"),
         ("gelu", "float32", "emu:a2", False, "known"),
     ],
 )

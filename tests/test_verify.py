@@ -346,18 +346,21 @@ def test_the_plugin_does_not_import_torch(project):
     assert "1 passed" in run(project, "-m", "pytest").stdout
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("seed", range(6))
 def test_a_fused_module(seed):
     net, x = modules.drawn(seed)
     assert modules.trial("it", net, (x,))
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 def test_blocks_of_models_in_bfloat16():
     assert modules.trial("Llama", *modules.llama_block())
     assert modules.trial("ResNet", modules.ResNetBlock().bfloat16(), (rows(2, 64, 14, 14, dtype=torch.bfloat16),))
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_torchs_own_samples():

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 CASES = [(name, which) for name, family in FAMILIES.items() for which in range(len(family.references))]
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize(("name", "which"), CASES)
 def test_sound_kernels_pass_and_every_fault_fails(name, which):
     torch.manual_seed(which)

@@ -82,6 +82,7 @@ def step(update, k=0.9):
 MEANS = [replaces, writes, writes_data, assigns_data, writes_chunks]
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [4, 300])
 @pytest.mark.parametrize(

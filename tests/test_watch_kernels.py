@@ -74,6 +74,8 @@ def overload(name):
     return getattr(getattr(aten, packet), own or "default")
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -92,6 +94,7 @@ def test_fault_in_one_kernel_is_blamed_on_it(name, options):
     )  # on the CPU these call others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("optimizer", "options"),
@@ -241,6 +244,7 @@ class Nicked(Skewed):
         return result
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("corner", [(0, 0), (0, -1), (-1, 0), (-1, -1)])
 @pytest.mark.parametrize("kernel", ["erf", "addmm", "mm"])
 @pytest.mark.slow
@@ -252,6 +256,7 @@ def test_sample_of_a_large_call_includes_its_corners(kernel, corner):
     assert not failure.result.sampled and failure.op == ("erf" if kernel == "erf" else "linear")
 
 
+@pytest.mark.slow
 def test_sampled_pass_says_so_and_whole_finds_what_it_missed():
     x = torch.randn(4000, 4000)
     with Nicked("erf", (1234, 2345)), nk.watch(quiet=True) as found:

@@ -20,6 +20,7 @@ def distilgpt2():
     return model, tokenizer(TEXT, return_tensors="pt").input_ids
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 def test_only_the_faulty_layer_is_blamed(distilgpt2):
     model, ids = distilgpt2

@@ -98,6 +98,7 @@ def test_spelling_is_judged_and_left_alone(name):
     assert all(map(torch.equal, watched, run(function, shapes)))
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_fault_in_backward_alone_is_caught(name):

@@ -45,6 +45,7 @@ class Angles(nn.Module):
         return self.norm(x), (torch.arange(len(x))[:, None] * self.inv_freq.float()).cos().to(x.dtype)
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_reference_keeps_its_float32_frequencies(dtype):
     reference, x = Angles(), torch.randn(256, 32).to(dtype)
@@ -144,6 +145,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.usefixtures("without_causes")
 @pytest.mark.parametrize("is_copy", [False, True])
 @pytest.mark.parametrize("holds_kernel", HOLDERS)
 @pytest.mark.parametrize("holds_reference", HOLDERS)

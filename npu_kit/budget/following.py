@@ -7,7 +7,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
-from npu_kit.budget.interpreter import FOR_TABLES, defaults_of, interpret, is_float, operands_of, refuse_random, settled
+from npu_kit.budget.interpreter import (
+    FOR_TABLES,
+    defaults_of,
+    interpret,
+    is_composite,
+    is_float,
+    operands_of,
+    refuse_random,
+    settled,
+)
 from npu_kit.budget.ordering import given_ties_of_integers
 from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.errors import NoBudgetRule
@@ -36,7 +45,7 @@ class Following(TorchDispatchMode):
         refuse_random(primitive, arguments, keywords)
         if primitive is torch.ops.aten._int_mm.default:  # float64 holds these sums exactly, and that kernel is on trial
             return (arguments[0].double() @ arguments[1].double()).int()
-        if primitive._can_decompose():
+        if is_composite(primitive):
             with self:
                 return primitive.decompose(*arguments, **keywords)
         returned = given_ties_of_integers(self.arithmetic, primitive, arguments, keywords)

@@ -46,6 +46,11 @@ def defaults_of(primitive: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in primitive._schema.arguments}
 
 
+@cache
+def is_composite(primitive: Any) -> bool:
+    return primitive._can_decompose()
+
+
 def is_random(primitive: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in primitive.tags:
         return False
@@ -76,19 +81,19 @@ def interpret(primitive: Any, arguments: Any, keywords: dict[str, Any], mode: To
         raise NoBudgetRule(f"the primitive {primitive.overloadpacket}")
     refuse_random(primitive, arguments, keywords)
     is_alias = name in _UNDECLARED_VIEWS and isinstance(arguments[0], BudgetTensor) and mode
-    if is_alias or (primitive.is_view and not primitive._can_decompose() and primitive.namespace == "aten"):
+    if is_alias or (primitive.is_view and not is_composite(primitive) and primitive.namespace == "aten"):
         return _view(primitive, name, arguments, keywords)
     if primitive._schema.is_mutable and name not in DECOMPOSITIONS:
         return _write(primitive, name, arguments, keywords, mode)
     operands = operands_of(arguments, keywords)
-    is_final = name not in movement.TAKES_INDICES and not primitive._can_decompose()
+    is_final = name not in movement.TAKES_INDICES and not is_composite(primitive)
     if is_final and not any(map(is_float, (*operands, *arguments))):
         return _on_integers(primitive, arguments, keywords, operands)
     if name in RULES and name not in DECOMPOSITIONS and primitive.namespace == "aten":
         return _by_rule(name, arguments, keywords, operands)
     with mode or nullcontext(), _within(operands):
         result = _decomposed(primitive, name, arguments, keywords)
-        if primitive._can_decompose() or primitive.is_view or primitive._schema.is_mutable:
+        if is_composite(primitive) or primitive.is_view or primitive._schema.is_mutable:
             return result
         # The kernel returns new memory, where its decomposition may return an operand.
         return tree_map_only(

@@ -144,6 +144,8 @@ def _refusing_what_raises() -> Iterator[None]:
 def _slope_at(x: BudgetTensor, gradient: Tensor) -> Estimate:
     """Return the gradient's estimate, given up where `x` is NaN, Inf or a subnormal that float32 cannot scale."""
     size, slope = x.estimate.value.abs(), _lower(gradient)
+    if x.estimate.finite and not (size.numel() and size.min() < TINY32):
+        return slope
     slope.undefined = ~(size < math.inf) | ((size < TINY32) & (size > 0))
     return slope.give_up(slope.undefined)
 

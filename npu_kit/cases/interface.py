@@ -113,7 +113,7 @@ def is_placeholder(node: Any) -> bool:
     function, base = getattr(node, "_forward_cls", None), torch.autograd.Function
     if function is None:
         return node.name() in ("torch::autograd::NotImplemented", "torch::autograd::WarnNotImplemented")
-    for name, custom in torch._library.custom_ops.OPDEFS.items():
+    for name, custom in torch._library.custom_ops.OPDEFS.items() if "Generated" in function.__name__ else ():
         if function.__name__ == f"GeneratedBackwardFor_{name.replace('::', '_')}_default":
             return custom._backward_fn is None
     return function.backward is base.backward and function.vjp is base.vjp

@@ -62,8 +62,8 @@ def find_backend(name: str) -> Backend:
         word = next((kind for kind in ACCELERATORS if _device_count(kind)), "emu")
         if word == "emu" and ("torch_npu" in sys.modules or find_spec("torch_npu")):
             raise BadInput(
-                f"device=auto found torch_npu, but no NPU that works: {_why_no_npu()}. To use the emulator all the "
-                f"same, name the device `emu`, or set {DEVICE_VARIABLE}=emu."
+                f"device=auto found torch_npu, but no NPU that works: {_why_no_npu()}. To use the emulator "
+                f"anyway, name the device `emu`, or set {DEVICE_VARIABLE}=emu."
             )
     if word in ("emu", *_EMULATORS):
         return EmuBackend(CHIPS[word.partition(":")[2] or EMULATED[0]])
@@ -86,7 +86,7 @@ def _why_absent(kind: str, count: int) -> str:
     if count:
         return f"the last is {kind}:{count - 1}"
     if kind != "npu":
-        return f"torch {torch.__version__} finds none"
+        return f"torch {torch.__version__} finds none. `npu-kit doctor` lists the devices that it does find"
     return f"{_why_no_npu()}. The device `emu` emulates an NPU, and `npu-kit emulate` runs torch_npu code without one"
 
 

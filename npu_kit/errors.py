@@ -10,7 +10,15 @@ from typing import Any
 
 
 class BadInput(ValueError):
-    """An argument, a grid or a file is wrong. The command line exits with status 2."""
+    """An argument, a grid or a file that you gave is wrong. The message says what to change.
+
+    The command line prints the message and exits with status 2. A wrong kernel never raises this: it gets a verdict.
+
+    Example:
+        >>> nk.check("gelu", shpe=(4, 8))
+        Traceback (most recent call last):
+        npu_kit.errors.BadInput: Unknown key for gelu 'shpe'. Did you mean 'shape'?
+    """
 
 
 class NoBudgetRule(BadInput):
@@ -90,7 +98,7 @@ def path_of(typed: str | os.PathLike[str]) -> Path:
     try:
         return Path(typed).expanduser()
     except RuntimeError:
-        raise BadInput(f"There is no home folder for the ~ in {typed}.") from None
+        raise BadInput(f"There is no home folder for the ~ in {typed}. Write the whole path.") from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:

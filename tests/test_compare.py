@@ -93,7 +93,7 @@ def test_later_faults_are_listed_too():
     port.last.bias.data += 0.01
     found = nk.compare(port, Net(), X)
     assert [(point.module, point.weights) for point in found.failures] == [("act", None), ("last", "differ")]
-    assert "also part in last" in str(found)
+    assert "also differ in last" in str(found)
 
 
 @pytest.mark.parametrize("convention", ["permuted q and k", "fused add and norm"])

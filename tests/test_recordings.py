@@ -207,7 +207,7 @@ def test_the_command_writes_a_run_folder_with_the_plot_and_the_tree(project, cli
     recorded(Net(act=nn.GELU()), "port", (X,))
     status, printed = cli("compare", "port", "--reference", "nets:Net", "--out", "gap")
     page = (project / "gap/report.html").read_text()
-    assert status == 1 and "first part in act" in printed and 'id="model"' in page and "data:image/png" in page
+    assert status == 1 and "first differ in act" in printed and 'id="model"' in page and "data:image/png" in page
     assert nk.load_results("gap").query("verdict == 'fail'").module.tolist() == ["act"]
     assert 'failures="1"' in (project / "gap/junit.xml").read_text()
     assert cli("compare", "nets:Net", "--reference", "nets:both", "--metric", "test_compare:square")[0] == 0

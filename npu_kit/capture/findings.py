@@ -176,9 +176,11 @@ class Findings(Outcome):
                 f'nk.register, or accept that with skip=["{unseen[0].partition(" (")[0]}"] (--skip).'
             )
         if self.modules and self._covered < LEAST_COVERAGE * (self._covered + sum(left_out.values())):
-            doubts.append(f"Only {percent(self.coverage)} of the calls could be judged.")
+            doubts.append(
+                f"Only {percent(self.coverage)} of the calls could be judged. `not_covered` lists the others."
+            )
         elif self.modules and self._found and not self.coverage and all(f.is_judged for f in self._found):
-            doubts.append("Only calls on integers were judged.")
+            doubts.append("Only calls on integers were judged, so this says nothing about floating-point kernels.")
         return doubts
 
     @property

@@ -118,7 +118,10 @@ def _header_of(metadata: dict[str, str]) -> _Header:
     except (KeyError, ValueError, TypeError):
         raise BadInput("It is a safetensors file, but no call that npu_kit saved.") from None
     if (version := fields.get("format_version")) not in FORMAT_VERSIONS:
-        raise BadInput(f"It has the format version {version!r}; this npu_kit reads 1 and 2.")
+        raise BadInput(
+            f"It has the format version {version!r}; this npu_kit reads 1 and 2. Open it with the npu_kit that wrote "
+            "it."
+        )
     try:
         header = _Header(**fields)
     except ValidationError as error:

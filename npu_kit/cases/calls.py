@@ -113,7 +113,9 @@ def _with_unused(call: Call, case: Case) -> Call:
             lambda outputs: [torch.arange(y.numel()).add_(1).sin().view(y.shape) for y in outputs],
         )
     except (RuntimeError, IndexError, ValueError) as error:
-        raise BadInput(f"unused_values needs the gradient of every input, but the reference raised: {error}") from error
+        raise BadInput(
+            f"unused_values needs the gradient of every input, but the reference raised an error: {error}"
+        ) from error
     inputs, values = list(call.inputs), parse_values(str(case.unused_values))
     for at, slope in enumerate(slopes or ()):
         if slope is not None:

@@ -126,9 +126,11 @@ class Case(BaseModel):
         case = cls.parse_for_tensors(op, **{"backward": bool(call.grad_outputs)} | described | given)
         for key, actual in described.items():
             if (asked := getattr(case, key)) != actual:
-                raise BadInput(f"{key}={asked} contradicts the inputs: {call.names[0]} has the {key} {actual}.")
+                raise BadInput(
+                    f"{key}={asked} contradicts the inputs: {call.names[0]} has the {key} {actual}. Leave out {key}=."
+                )
         if call.grad_outputs and not case.backward:
-            raise BadInput("backward=False contradicts the gradients that are given.")
+            raise BadInput("backward=False contradicts the gradients that are given. Leave out one of the two.")
         return case
 
     def _check_kernel(self) -> None:
@@ -138,7 +140,7 @@ class Case(BaseModel):
             if name in self.options and self.operator.options[name].parse(name, bound) != self.options[name]:
                 raise BadInput(
                     f"The kernel has {name}={bound!r} bound to it, but the case has {name}={self.options[name]!r}. "
-                    f"Pass {name}={bound!r} too; or, to judge it against the other, wrap it in a function."
+                    f"Pass {name}={bound!r} too. If the two are meant to differ, wrap the kernel in a function."
                 )
 
     def _check_inputs(self) -> None:
@@ -223,7 +225,9 @@ class Case(BaseModel):
                 for spec in self.inputs
             ]
         except (RuntimeError, TypeError):
-            raise BadInput(f"The shape {self.shape} has more elements than a tensor can index.") from None
+            raise BadInput(
+                f"The shape {self.shape} has more elements than a tensor can index. Use a smaller shape."
+            ) from None
 
     @cached_property
     def output_shapes(self) -> list[Shape]:

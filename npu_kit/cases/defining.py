@@ -65,7 +65,7 @@ def define_op(
         given = {key: value for key, value in locals().items() if key not in ("formula", "described")}
         return partial(define_op, **given, **described)
     if not callable(formula):
-        raise BadInput(f"define_op needs a function, not {formula!r}. Give a name as name=.")
+        raise BadInput(f"define_op needs a function, not {formula!r}. To name the op, pass name=.")
     formula = formula.formula if isinstance(formula, OwnOp) else formula
     for word in filter(None, (grade, backward_grade)):
         if word not in get_args(Grade):
@@ -90,7 +90,10 @@ def _declared(name: str, formula: Formula, shape: Any, sizes: Mapping[str, int],
     others = _other_axes(name, patterns, sizes)
     for key in [*options, *others, *(p.name for p in inputs if p.default is None and not p.name.islower())]:
         if key in _RESERVED or key != key.lower() or (key in options and key in others):
-            raise BadInput(f"{name}: rename {key!r}. check needs a lower-case name for it, and none of its own keys.")
+            raise BadInput(
+                f"{name}: rename {key!r}. It becomes a keyword of nk.check, so it must be in lower case and must not "
+                "be one of check's own keywords."
+            )
     return OwnOp(
         name,
         formula,
@@ -131,14 +134,17 @@ def _parameters(
             raise BadInput(f"{name}: give every input and option a name of its own, in place of {p}.")
         if p.default is p.empty or (p.default is None and isinstance(described.get(p.name), str)):
             if p.kind is p.KEYWORD_ONLY or closed_by:
-                raise BadInput(f"{name}: inputs come first and by position, and options need a default: see {p.name}.")
+                raise BadInput(
+                    f"{name}: inputs come first and by position, and options need a default. The parameter {p.name} "
+                    "breaks that rule."
+                )
             inputs.append(p)
             continue
         closed_by = p.name
         if isinstance(p.default, int | float | str | None) and p.name not in ("out", "inplace"):
             options[p.name] = _option(p, described.get(p.name))
     if not inputs:
-        raise BadInput(f"{name}: the formula has no input.")
+        raise BadInput(f"{name}: the formula has no input. Give it a tensor parameter without a default.")
     return inputs, options
 
 
@@ -164,7 +170,7 @@ def _other_axes(name: str, patterns: Mapping[str, Pattern], sizes: Mapping[str, 
     if first.dtype:
         raise BadInput(f"{name}: the first input, {first_name}, has the case's dtype. Put a floating-point one first.")
     if ANY in axes and ANY not in first.names:
-        raise BadInput(f"{name}: an input can have ... only if the first one, {first_name}, has.")
+        raise BadInput(f"{name}: an input can have ... only if the first one, {first_name}, has it too.")
     named = [axis for axis in axes if axis != ANY]
     for axis in [*sizes, *(pattern.indexes for pattern in patterns.values() if pattern.indexes)]:
         if axis not in named:

@@ -34,7 +34,7 @@ class Interface:
         passed = {name: value for name, value in given.items() if self.takes_any_keyword or name in self.parameters}
         for name in given.keys() - passed.keys():
             if given[name] != defaults[name]:
-                raise Unsupported(f"The kernel has no parameter {name!r}.")
+                raise Unsupported(f"The kernel has no parameter {name!r}, so it cannot run a case that sets it.")
         return passed
 
     def bind(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -54,7 +54,7 @@ def parse_form(value: Any) -> str:
     form, _, name = (part.strip() for part in str(value).lower().partition(":"))
     form = choice("form", FORMS)(form)
     if name and form != "aliased":
-        raise BadInput(f"Only the form aliased names an input, not {value!r}.")
+        raise BadInput(f"Only the form aliased names an input, as in aliased:x. Remove the name from {value!r}.")
     return f"{form}:{name}" if name else form
 
 
@@ -73,7 +73,7 @@ def lower_keys(keywords: Mapping[str, Any]) -> dict[str, Any]:
     lowered: dict[str, Any] = {}
     for key, value in keywords.items():
         if value is not None and lowered.get(key.lower()) is not None:
-            raise BadInput(f"{key.lower()!r} is given twice, in two letter cases.")
+            raise BadInput(f"{key.lower()!r} is given twice, in two letter cases. Remove one of them.")
         lowered[key.lower()] = lowered.get(key.lower()) if value is None else value
     return lowered
 
@@ -83,14 +83,14 @@ def parse_shape(value: Any) -> Shape:
     sizes = value
     if isinstance(value, str):
         if any(c.isdigit() and not c.isdecimal() for c in value):
-            raise BadInput(f"Cannot read the shape {value!r}: write its powers out.")
+            raise BadInput(f"Cannot read the shape {value!r}: write its powers out, as in 1024 for 2¹⁰.")
         text = str(as_word(value) or "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
         if re.fullmatch(r"(\d{1,3}(,\d{3})*|\d+)(\s*[x×*]\s*(\d{1,3}(,\d{3})*|\d+))+", text):
             text = text.replace(",", "")  # beside an x, a comma can only set off thousands
         sizes = re.split(r"\s*[,x×*]\s*|\s+", text) if text else []
     sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
     if any(isinstance(size, str) and re.fullmatch(r"0\d\d", size) for size in sizes):
-        raise BadInput(f"In the shape {value!r} a comma seems to set off thousands. Write 1000, not 1,000.")
+        raise BadInput(f"In the shape {value!r} a comma seems to separate thousands. Write 1000, not 1,000.")
     try:
         numbers = [float(size) for size in sizes]
     except (TypeError, ValueError, OverflowError):

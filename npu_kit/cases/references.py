@@ -22,7 +22,10 @@ def given_to_reference(
     """Return the case and the call, with the outputs and the inputs' gradients in the order that the call has them."""
     args = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if len(grads) > len(args):
-        raise BadInput(f"{len(grads)} grad_inputs are more than the {len(args)} inputs.")
+        raise BadInput(
+            f"{len(grads)} grad_inputs are more than the {len(args)} inputs. Give one gradient, or None, for each "
+            "input."
+        )
     trained = {at: on_cpu("inputs", args[at])[0].requires_grad_() for at, grad in enumerate(grads) if grad is not None}
     op = Example.of(reference, None, [trained.get(at, x) for at, x in enumerate(args)], kwargs)
     by_input = {id(x): grads[at] for at, x in trained.items()}

@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
-        raise BadInput(f"{path} is past the limit of {MAX_BYTES // 2**20} MiB.")
+        raise BadInput(f"{path} is past the limit of {MAX_BYTES // 2**20} MiB. Split it into smaller files.")
     return data.decode(json.detect_encoding(data), errors="replace")  # a comment may be in any encoding
 
 
@@ -55,6 +55,6 @@ def as_yaml(path: Path, text: str) -> Iterator[None]:
         raise BadInput(f"{place_of(path, mark)}: Not valid YAML or JSON: {problem}.{hint}") from None
     except ReaderError as error:
         line_number = text.encode()[: error.position].count(b"\n") + 1
-        raise BadInput(f"{path}, line {line_number}: Not a text file: {error.reason}.") from None
+        raise BadInput(f"{path}, line {line_number}: Not a text file: {error.reason}. Save it as UTF-8.") from None
     except RecursionError:
-        raise BadInput(f"{path} is nested too deeply.") from None
+        raise BadInput(f"{path} is nested too deeply. Look for brackets that are never closed.") from None

@@ -87,7 +87,10 @@ class Values:
     def draw(self, shape: tuple[int, ...], dtype: torch.dtype, random: np.random.Generator) -> torch.Tensor:
         """Return a tensor drawn from this distribution. Its values do not depend on the number of threads."""
         if self.kind in EDITS:
-            raise BadInput(f"{self} changes an input's own values, so it cannot stand here.")
+            raise BadInput(
+                f"{self} changes an input's own values, so it cannot stand here. Give it for one input, as in "
+                f"values={{'x': '{self}'}}."
+            )
         flat = torch.empty(math.prod(shape), dtype=dtype)
 
         def fill(stretch: tuple[int, np.random.Generator]) -> None:
@@ -120,7 +123,9 @@ def parse_values(text: str) -> Values:
     try:
         arguments, planted = (tuple(map(float, part.split(","))) if part else () for part in match.groups()[1:])
     except ValueError:
-        raise BadInput(f"The values {text!r} hold something that is not a number.") from None
+        raise BadInput(
+            f"The values {text!r} hold something that is not a number. Write plain numbers, as in normal(0, 1e-3)."
+        ) from None
     signature = EDITS[kind] if kind in EDITS else _KINDS[kind][0]
     if len(arguments) != ((len(arguments) or 1) if signature == "..." else len(signature.split())) or (
         planted and kind in EDITS
@@ -129,7 +134,7 @@ def parse_values(text: str) -> Values:
     if signature not in ("...", "value") and not all(map(math.isfinite, arguments[kind == "planted" :])):
         raise BadInput(f"The values {text!r} need finite arguments. Add NaN or Inf as in: normal(0, 1) with (nan).")
     if signature == "low, high" and arguments[0] > arguments[1]:
-        raise BadInput(f"The values {text!r} have their low end above their high end.")
+        raise BadInput(f"The values {text!r} have their low end above their high end. Write the low end first.")
     if (kind == "normal" and arguments[1] < 0) or (kind in ("loguniform", "magnitudes") and arguments[0] <= 0):
         raise BadInput(f"The values {text!r} need a positive {'std' if kind == 'normal' else 'low end'}.")
     return Values(kind, arguments, planted)

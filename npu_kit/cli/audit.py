@@ -30,8 +30,13 @@ from npu_kit.runs.folder import append_result, ensure_usable, locked, write_besi
 from npu_kit.runs.records import Record, read_records, stub_of
 from npu_kit.runs.reporting import reporting
 
-Kernel = Annotated[str | None, Option(help="Your kernel, as module:function. By default the device's own.")]
-Settings = Annotated[list[str] | None, Option("--set", help="A key of a grid, as approximate=tanh. May be repeated.")]
+Kernel = Annotated[
+    str | None, Option(help="Your kernel, as module:function. By default, the device's own kernel is tested.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", help="Fix a keyword of nk.check, as in approximate=tanh. You can repeat this option."),
+]
 Out = Annotated[Path | None, Option(help="A folder for the report, and for the scripts that reproduce failures.")]
 _KIND = "hunt"  # in run.json
 _PRINTED = 8000  # characters of a script
@@ -43,7 +48,9 @@ def _keywords(settings: list[str] | None, **others: Any) -> dict[str, Any]:
             raise BadInput(f"Write --set as key=value, not {setting!r}.")
     keywords = others | {key.strip().lower(): value for key, _, value in (s.partition("=") for s in settings or ())}
     if "op" in keywords:
-        raise BadInput("The op is the command's argument, so --set cannot name it.")
+        raise BadInput(
+            "The op is the command's argument, so --set cannot name it. Write it as in `npu-kit audit gelu`."
+        )
     return keywords
 
 
@@ -130,25 +137,43 @@ def _hunt(hunt: str, jobs: list[Job], out: Path | None, workers: int | None, set
 
 @leaving_no_process()
 def audit(
-    ops: Annotated[list[str] | None, typer.Argument(help="By default every op.", metavar="[OP]...")] = None,
+    ops: Annotated[
+        list[str] | None, typer.Argument(help="The ops to audit. By default, all of them.", metavar="[OP]...")
+    ] = None,
     device: Device = "auto",
-    dtype: Annotated[list[str] | None, Option(help="May be repeated. By default all three.")] = None,
+    dtype: Annotated[
+        list[str] | None,
+        Option(help="float32, float16 or bfloat16. You can repeat this option. By default, all three."),
+    ] = None,
     kernel: Kernel = None,
-    variant: Annotated[str | None, Option(help="Which of the device's kernels: torch, fused or its name.")] = None,
-    deep: Annotated[bool, Option("--deep", help="Many more sizes and mixtures, and longer sequences.")] = False,
-    seed: int = 0,
-    keep: Annotated[list[str] | None, Option(help="An argument to hold fixed. May be repeated.")] = None,
-    also: Annotated[list[str] | None, Option(help="More values to try, as target=-100,-1. May be repeated.")] = None,
-    family: Annotated[list[str] | None, Option(help="Try only this family of cases. May be repeated.")] = None,
+    variant: Annotated[
+        str | None, Option(help="Which of the device's kernels to test: torch, fused, or a name such as npu_gelu.")
+    ] = None,
+    deep: Annotated[bool, Option("--deep", help="Try many more sizes and mixtures, and longer sequences.")] = False,
+    seed: Annotated[int, Option(help="The same seed gives the same cases.")] = 0,
+    keep: Annotated[list[str] | None, Option(help="Hold this argument fixed. You can repeat this option.")] = None,
+    also: Annotated[
+        list[str] | None, Option(help="Try these values too, as in target=-100,-1. You can repeat this option.")
+    ] = None,
+    family: Annotated[
+        list[str] | None, Option(help="Try only this family of cases. You can repeat this option.")
+    ] = None,
     settings: Settings = None,
     out: Out = None,
     strict: Strict = False,
     workers: Workers = None,
     timeout: Timeout = None,
 ) -> None:
-    """Hunt for faults in kernels, name their causes and shrink them."""
+    """Hunt for faults in a kernel.
+
+    The audit tries hard cases, forward and backward. For a failure, it names the cause, finds the smallest case, and
+    writes a script that shows it. Example: npu-kit audit gelu --kernel my_kernels:gelu --out found
+    """
     if kernel and len(ops or ()) != 1:
-        raise BadInput("--kernel needs exactly one op, the one that it computes.")
+        raise BadInput(
+            "--kernel needs exactly one op, the one that it computes, as in `npu-kit audit gelu --kernel "
+            "my_kernels:gelu`."
+        )
     shared = _keywords(settings, device=device, kernel=kernel, variant=variant, seed=seed)
     tier = "deep" if deep else "quick"
     planned = [(op, {"dtype": name, **shared}) for op in ops or CATALOGUE for name in dtype or DTYPES]
@@ -160,9 +185,9 @@ def audit(
 
 @leaving_no_process()
 def sweep(
-    op: str,
+    op: Annotated[str, typer.Argument(help="An op of one input, such as gelu, or a gated op, such as glu.")],
     device: Device = "auto",
-    dtype: str = "float16",
+    dtype: Annotated[str, Option(help="float32, float16 or bfloat16.")] = "float16",
     kernel: Kernel = None,
     limit: Annotated[int | None, Option(help="Stop after about this many inputs, spread over the range.")] = None,
     settings: Settings = None,
@@ -170,7 +195,10 @@ def sweep(
     out: Out = None,
     timeout: Timeout = None,
 ) -> None:
-    """Judge a unary op on every bit pattern, or a gated op on every pair."""
+    """Judge an op on every possible input.
+
+    A gated op is judged on every pair of 16-bit inputs. Example: npu-kit sweep gelu --dtype bfloat16
+    """
     keywords = _keywords(settings, device=device, dtype=dtype, kernel=kernel)
     job = _job(op, keywords, partial(swept, keywords | {"limit": limit}, torch.get_num_threads()))
     _hunt("sweep", [job], out, 1, JobSettings(timeout, strict))

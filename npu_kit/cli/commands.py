@@ -9,7 +9,8 @@ _PASS_THROUGH = {"allow_interspersed_args": False, "ignore_unknown_options": Tru
 
 app = typer.Typer(
     help="Tell whether an accelerator's operator computes the right numbers.",
-    epilog="Exit status: 0 nothing failed; 1 a fail, error or inconclusive, or nothing judged; 2 bad input.",
+    epilog="Start with `npu-kit doctor`, and see `npu-kit COMMAND --help` for each command. The exit status is 0 if "
+    "all is well. It is 1 if a result is fail, error or inconclusive, or if nothing was judged. It is 2 for bad input.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

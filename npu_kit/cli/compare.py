@@ -9,23 +9,34 @@ from npu_kit.errors import BadInput, path_of
 
 
 def compare(
-    port: Annotated[str, Argument(help="A recording, an msprobe dump, or MODULE:FUNCTION as for --reference.")],
+    port: Annotated[
+        str, Argument(help="The ported model: a recording, an msprobe dump, or a MODULE:FUNCTION that builds it.")
+    ],
     reference: Annotated[
         str,
         Option(
             metavar="MODULE:FUNCTION",
-            help="It returns the model, or (model, args) or (model, args, kwargs). With --bitwise, also a recording.",
+            help="A function that returns the reference model, or (model, args), or (model, args, kwargs). With "
+            "--bitwise, you can give a recording instead.",
         ),
     ],
     out: Annotated[Path | None, Option(help="The folder for report.html, results.jsonl and junit.xml.")] = None,
-    name: Annotated[list[str] | None, Option(metavar="PORT=REFERENCE", help="Pair modules of other names.")] = None,
+    name: Annotated[list[str] | None, Option(metavar="PORT=REFERENCE", help="Pair modules whose names differ.")] = None,
     metric: Annotated[
-        str | None, Option(metavar="MODULE:FUNCTION", help="It turns the result into a scalar, for gradients.")
+        str | None,
+        Option(
+            metavar="MODULE:FUNCTION",
+            help="A function that turns the model's result into a scalar. Its gradients are compared too.",
+        ),
     ] = None,
     dtype: Annotated[str | None, Option(help="Run both sides in this dtype.")] = None,
     bitwise: Annotated[bool, Option("--bitwise", help="Allow no rounding at all.")] = False,
 ) -> None:
-    """Say whether two implementations of a model differ by more than rounding, and in which module first."""
+    """Compare a ported model with its reference.
+
+    It names the first module where the two differ by more than rounding.
+    Example: npu-kit compare runs/recorded --reference models:build
+    """
     from npu_kit.capture.porting.comparing import compare
     from npu_kit.ops.importing import import_named
 
@@ -53,5 +64,8 @@ def _side(typed: str) -> tuple[Any, ...]:
     try:
         built = named if isinstance(named, Module) else named()
     except Exception as error:
-        raise BadInput(f"{typed} did not build a model. {type(error).__name__}: {error}") from error
+        raise BadInput(
+            f"{typed} did not build a model. It must take no arguments and return one, but it raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
     return built[:3] if isinstance(built, tuple) and built else (built,)

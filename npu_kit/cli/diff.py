@@ -19,7 +19,10 @@ def diff(
     after: Annotated[Path, typer.Argument(help="The later run's folder.")],
     html: Annotated[Path | None, typer.Option(help="Also write every change to this page.")] = None,
 ) -> None:
-    """Show what changed between two runs. Exits 1 on a regression, or if either run is unfinished."""
+    """Show what changed between two runs.
+
+    The exit status is 1 if a case got worse, if either run is unfinished, or if the runs share no case.
+    """
     found, out = diff_runs(before, after), console()
     for fact in found["environment"]:
         out.print(f"environment: {fact['name']}: {fact['before'] or 'absent'} -> {fact['after'] or 'absent'}")
@@ -37,5 +40,9 @@ def diff(
     for doubt in found["doubts"]:
         out.print(doubt, style="red")
     tally = ", ".join(f"{kind}: {counts[kind]}" for kind in KINDS if counts[kind]) or "no result changed"
-    out.print(f"{found['compared']} cases compared; {tally}." if found["compared"] else "The runs share no case.")
+    out.print(
+        f"{found['compared']} cases compared; {tally}."
+        if found["compared"]
+        else "The runs share no case, so nothing was compared. Run the same grid for both."
+    )
     raise typer.Exit(int(bool(counts["regression"] or found["doubts"]) or not found["compared"]))

@@ -11,7 +11,10 @@ def emulate(
     ],
     chip: Annotated[str, typer.Option(help="The chip to emulate: a2, 910a or 950.")] = "a2",
 ) -> None:
-    """Run a script written for torch_npu on an emulated NPU. The exit status is the script's."""
+    """Run a torch_npu script without a card.
+
+    The NPU is emulated, so the results are no evidence about hardware. The exit status is that of the script.
+    """
     from npu_kit.ascend import stand_in
     from npu_kit.capture.live.script import check_script, run_script
 

@@ -19,11 +19,19 @@ def _seconds(timeout: float | None) -> float | None:
     return timeout
 
 
-Device = Annotated[str, Option(help="auto, npu[:N], cuda[:N], mps, xpu, cpu or emu[:a2|910a|950].")]
-Workers = Annotated[int | None, Option(min=1, max=1024, help="Processes, spread over cores or cards.")]
-Strict = Annotated[bool, Option("--strict", help="Fail on a known issue too.")]
+Device = Annotated[
+    str, Option(help="The device: auto, npu[:N], cuda[:N], mps, xpu, cpu, or the emulator emu[:a2|910a|950].")
+]
+Workers = Annotated[
+    int | None, Option(min=1, max=1024, help="How many processes to use. They share the cores or cards.")
+]
+Strict = Annotated[bool, Option("--strict", help="Count the verdict `known` as a failure.")]
 Timeout = Annotated[
-    float | None, Option(callback=_seconds, help="Time limit of a case, in seconds. By default 300, more if large.")
+    float | None,
+    Option(
+        callback=_seconds,
+        help="The time limit of one case, in seconds. By default it is 300, and more for a large case.",
+    ),
 ]
 
 

@@ -29,22 +29,36 @@ from npu_kit.runs.reporting import reporting, write_reports
 def run(
     params: Annotated[str, typer.Argument(help="A grid file, or a bundled grid: founding, precision, llm, inference.")],
     out: Annotated[Path | None, Option(help="The run's folder. By default runs/<the grid's name>.")] = None,
-    device: Annotated[str | None, Option(help="Run every case here, whatever the grid says.")] = None,
+    device: Annotated[str | None, Option(help="Run every case on this device, whatever the grid says.")] = None,
     workers: Workers = None,
-    no_notebooks: Annotated[bool, Option("--no-notebooks", help="The same results, without Jupyter.")] = False,
-    failed_notebooks: Annotated[bool, Option("--failed-notebooks", help="Notebooks only for failures.")] = False,
-    templates: Annotated[Path | None, Option(help="A folder of your own <op>.ipynb. By default ./notebooks.")] = None,
+    no_notebooks: Annotated[
+        bool, Option("--no-notebooks", help="Write no notebooks. The results are the same, and come faster.")
+    ] = False,
+    failed_notebooks: Annotated[
+        bool, Option("--failed-notebooks", help="Write notebooks only for the cases that fail.")
+    ] = False,
+    templates: Annotated[
+        Path | None, Option(help="The folder with your own <op>.ipynb files. By default, ./notebooks.")
+    ] = None,
     timeout: Timeout = None,
-    select: Annotated[list[str] | None, Option("--select", "-k", help="Only cases like 'glu fp16 dim=0'.")] = None,
-    exclude: Annotated[list[str] | None, Option(help="Leave out cases like this.")] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Only part I of N, counted from 1.")] = None,
+    select: Annotated[
+        list[str] | None, Option("--select", "-k", help="Run only the cases that match, as in 'glu fp16 dim=0'.")
+    ] = None,
+    exclude: Annotated[list[str] | None, Option(help="Leave out the cases that match, as in 'shape=6000x*'.")] = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run only part I of N parts. The first is 1.")] = None,
     strict: Strict = False,
     retry: Annotated[bool, Option("--retry", help="Run again the cases that did not pass last time.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Reuse no earlier result.")] = False,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on `local`.")] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on the Ray cluster at this address. `local` starts one.")
+    ] = None,
     list_only: Annotated[bool, Option("--list", help="Check the grid and print its cases. Run nothing.")] = False,
 ) -> None:
-    """Run a grid, one notebook a case. The same command resumes it."""
+    """Run the cases of a grid file.
+
+    Each case leaves an executed notebook, and the run leaves report.html and junit.xml. If the run stops, the same
+    command resumes it. Example: npu-kit run founding --select gelu
+    """
     path, device = find_grid(params), device and device.strip().lower()
     list(known_issues())  # a broken file of known issues is bad input too
     check_device = str if device or ray or list_only else ThisMachine().check_device
@@ -101,7 +115,10 @@ def _announce(current: Run, cases: int, repeats: int, replaced: int) -> None:
 
 
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
-    """Rebuild a run's report.html and junit.xml from its results.jsonl."""
+    """Rebuild a run's report.html and junit.xml.
+
+    It needs only the run's results.jsonl, so it also works after a crash.
+    """
     next(read_records(run), None)
     folder = folder_of(run)
     ensure_ours(folder / "junit.xml", folder / "report.html")

@@ -21,20 +21,29 @@ from npu_kit.runs.reporting import reporting
 
 
 def survey(
-    ops: Annotated[list[str] | None, typer.Argument(help="By default every op.", metavar="[OP]...")] = None,
-    out: Annotated[Path, Option(help="The file to send back. `npu-kit judge` replays it.")] = Path("survey.zip"),
-    device: Annotated[str, Option(help="The assumptions are tested only on npu.")] = "npu",
-    seeds: Annotated[int, Option(min=1, max=1000, help="Cases for each kernel and dtype.")] = 2,
+    ops: Annotated[
+        list[str] | None, typer.Argument(help="The ops to survey. By default, all of them.", metavar="[OP]...")
+    ] = None,
+    out: Annotated[
+        Path, Option(help="The zip file to write. `npu-kit judge` can judge it again on any machine.")
+    ] = Path("survey.zip"),
+    device: Annotated[str, Option(help="The device to survey. The assumptions are tested only on npu.")] = "npu",
+    seeds: Annotated[int, Option(min=1, max=1000, help="How many cases to run for each kernel and dtype.")] = 2,
     workers: Workers = None,
     timeout: Timeout = None,
 ) -> None:
-    """Test npu_kit's assumptions on a card, and how often the budget rejects the vendor's kernels."""
+    """Test npu_kit's assumptions on an Ascend card.
+
+    It also runs each of the vendor's kernels on small inputs, and counts how many npu_kit rejects.
+    """
     from npu_kit.survey.surveying import ASSUMPTION, jobs_of_survey, named
 
     for op in set(ops or ()) - CATALOGUE.keys():
         raise unknown("op", op, CATALOGUE)
     if os.path.lexists(out := path_of(out)):
-        raise BadInput(f"{out} is there already. Move it, or choose another --out.")
+        raise BadInput(
+            f"{out} is there already, and a survey never overwrites a file. Move it, or choose another --out."
+        )
     out.parent.mkdir(parents=True, exist_ok=True)
     out.touch(exist_ok=False)  # a name that cannot be written is refused before the work, not after it
     out.unlink()
@@ -64,4 +73,7 @@ def _pack(folder: Path, out: Path) -> None:
 
 def _rate(records: list[Record]) -> str:
     failed, judged = (sum(r["verdict"] in words for r in records) for words in (["fail"], ["fail", "pass", "known"]))
-    return f"The budget rejects {failed} of {judged} judged cases. Each of those is a fault, or a false alarm."
+    return (
+        f"The budget rejects {failed} of {judged} judged cases. Each of those is a fault, or a false alarm. "
+        "`npu-kit audit OP` looks for its cause."
+    )

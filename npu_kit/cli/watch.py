@@ -15,22 +15,35 @@ from npu_kit.errors import BadInput, path_of
 _FILES = "x.bin:float16:8x2048, x.npy, or x.safetensors:NAME."
 Out = Annotated[Path, typer.Option(help="The folder for results.jsonl, report.html, junit.xml and the failing calls.")]
 Device = Annotated[str | None, typer.Option(help="Replay each call on this device, and judge that.")]
-Skip = Annotated[list[str] | None, typer.Option(help="Accept that this kernel is not judged. It may hold a *.")]
+Skip = Annotated[list[str] | None, typer.Option(help="Accept that this kernel is not judged. The name may hold a *.")]
 Require = Annotated[str | None, typer.Option(help="Hold every op to this grade: fused, stepwise or operands.")]
 
 
 def watch(
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARG...]", help="Or -m MODULE [ARG...].")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARG...]", help="A script or `-m MODULE`, and its arguments.")
+    ],
     out: Out,
     device: Device = None,
-    every: Annotated[int | None, typer.Option(min=1, help="Judge every n-th repeat, not ever rarer ones.")] = None,
+    every: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Judge every n-th repeat of a call. By default, repeats are judged less and less often."
+        ),
+    ] = None,
     require: Require = None,
     strict: Strict = False,
     skip: Skip = None,
     whole: Annotated[bool, typer.Option("--whole", help="Judge every row of a large call, not a sample.")] = False,
-    emulate: Annotated[bool, typer.Option("--emulate", help="Run on the stand-in torch_npu.")] = False,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Run torch_npu code without a card, on the emulator.")
+    ] = False,
 ) -> None:
-    """Run a script, and judge every call that it makes. If the script fails, its exit status is kept."""
+    """Run a script, and judge its calls.
+
+    Each call is judged on the inputs that it really had. If the script fails, its exit status is kept.
+    Example: npu-kit watch --out runs/train train.py --steps 10
+    """
     from npu_kit.capture.findings import Findings
     from npu_kit.capture.live.script import check_script, run_script
     from npu_kit.capture.live.session import watching_into
@@ -50,26 +63,35 @@ def watch(
 
 def judge(
     path: Annotated[
-        Path | None, typer.Argument(help="A saved call, an msprobe dump, a folder of some, or a survey.")
+        Path | None, typer.Argument(help="A saved call, an msprobe dump, a folder that holds such files, or a survey.")
     ] = None,
     out: Out = Path("runs/judged"),
-    reference: Annotated[str | None, typer.Option(help="A golden function, as golden.py:f, in place of PATH.")] = None,
-    inputs: Annotated[list[str] | None, typer.Option("--input", help=f"Its next argument: {_FILES}")] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="A golden function, as in golden.py:f. Give it in place of PATH.")
+    ] = None,
+    inputs: Annotated[list[str] | None, typer.Option("--input", help=f"The golden's next argument: {_FILES}")] = None,
     outputs: Annotated[list[str] | None, typer.Option("--output", help=f"The kernel's next result: {_FILES}")] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A keyword of the golden, or of nk.judge, as dtypes=kernel."),
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="A keyword of the golden, or of nk.judge, as in dtypes=kernel."
+        ),
     ] = None,
     device: Device = None,
     made_on: Annotated[
-        str | None, typer.Option(help="Where a dump was made, for its known issues: cpu, cuda or a chip such as a2.")
+        str | None,
+        typer.Option(help="Where the results were made: cpu, cuda or a chip such as a2. Its known issues then apply."),
     ] = None,
-    hf32: Annotated[bool, typer.Option("--hf32", help="Reduced matmul operands (HF32, TF32) were on.")] = False,
+    hf32: Annotated[bool, typer.Option("--hf32", help="Say that HF32 or TF32 was on for matrix products.")] = False,
     require: Require = None,
     strict: Strict = False,
     skip: Skip = None,
 ) -> None:
-    """Judge saved calls, an msprobe dump, or a kernel's output files against a golden function."""
+    """Judge results that are stored in files.
+
+    Give PATH for saved calls or an msprobe dump. For a kernel's own output files, give a golden function, as in:
+    npu-kit judge --reference golden.py:f --input x.npy --output y.bin:float16:8x2048
+    """
     from npu_kit.capture.files.judging import judge_files, judge_stored
     from npu_kit.capture.findings import Findings
 

@@ -115,7 +115,10 @@ class Child:
             with suppress(OSError):
                 os.kill(self._pid, signal.SIGUSR1)
         time.sleep(0.3)  # for it to write where it is
-        return WorkerLost(f"The kernel hung: it timed out at the time limit of {seconds:g} s.{self._last_output()}")
+        return WorkerLost(
+            f"The kernel hung: it timed out at the time limit of {seconds:g} s. If it is only slow, raise "
+            f"--timeout.{self._last_output()}"
+        )
 
     def _last_output(self) -> str:
         """Return sentences that give the worker's innermost stack frame and the end of its output."""

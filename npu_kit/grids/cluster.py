@@ -94,7 +94,10 @@ class _RemoteSlot:
         ray = self._cluster.ray
         while not ray.wait([answer], timeout=0.5)[0]:
             if self._cancelled.is_set() or (seconds := seconds - 0.5) < 0:
-                raise BadInput(f"The Ray cluster has had no free device for {self._device} in {_SCHEDULE_SECONDS} s.")
+                raise BadInput(
+                    f"The Ray cluster has had no free device for {self._device} in {_SCHEDULE_SECONDS} s. `ray status` "
+                    "shows what is in use."
+                )
         try:
             return ray.get(answer)
         except ray.exceptions.RayTaskError as error:
@@ -116,7 +119,10 @@ class _RemoteSlot:
         if not self._actor:
             self._machine, code = self.start("machine")
             if code != own_code():
-                raise BadInput(f"The node {self._machine[0]} has another version of npu_kit than this machine.")
+                raise BadInput(
+                    f"The node {self._machine[0]} has another version of npu_kit than this machine. Install the same "
+                    "one on every node."
+                )
         return self._machine
 
     def run(self, job: Job) -> Done:
@@ -171,7 +177,10 @@ class Cluster:
         if kind not in (*ACCELERATORS, "auto"):
             find_backend(device)
         if self._resources.get(self._resource(device), 0) < 1:
-            raise BadInput(f"The Ray cluster has no {self._resource(device)} resource, which {device} needs.")
+            raise BadInput(
+                f"The Ray cluster has no {self._resource(device)} resource, which {device} needs. `ray status` lists "
+                "its resources."
+            )
 
     def environment(self, device: str) -> dict[str, Any]:
         if device not in self._environments:

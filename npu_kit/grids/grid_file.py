@@ -39,7 +39,7 @@ class GridFile:
         with as_yaml(self.path, text):
             root = _Loader(text).get_single_node()
         if root is None:
-            raise BadInput(f"{self.path} is empty. It needs a list `grids`.")
+            raise BadInput(f"{self.path} is empty. It needs a list `grids`, as in `grids: [{{op: gelu}}]`.")
         return root
 
     def error(self, node: Node, complaint: object) -> BadInput:
@@ -69,7 +69,7 @@ class GridFile:
         found: dict[str, tuple[Node, Node]] = {}
         for key, value in _rejoined_pairs(node.value):
             if not isinstance(key, ScalarNode):
-                raise self.error(key, "A key must be a name.")
+                raise self.error(key, "A key must be a name, such as `dtype`.")
             name = key.value.strip().lower()
             if name in found:
                 first = found[name][0].start_mark.line + 1
@@ -92,14 +92,14 @@ class GridFile:
             is_json = not node.style and _JSON_SCALAR.fullmatch(node.value)
             return None if is_null(node) else json.loads(node.value) if is_json else node.value
         if not depth or len(node.value) > (_MAX_ITEMS if all(map(_is_scalar, node.value)) else 64):
-            raise self.error(node, "This value is nested too deeply, or too long.")
+            raise self.error(node, "This value is nested too deeply, or too long. Write it as a plain list.")
         if isinstance(node, SequenceNode):
             return [self.data(item, depth - 1) for item in self.items(node)]
         return {name: self.data(value, depth - 1) for name, (_, value) in self.pairs(node, "a mapping").items()}
 
     def _check_tag(self, node: Node) -> None:
         if node.tag not in _PLAIN_TAGS:
-            raise self.error(node, f"The tag {node.tag} is not allowed: a grid is plain data.")
+            raise self.error(node, f"The tag {node.tag} is not allowed: a grid is plain data. Remove the tag.")
 
 
 def is_null(node: Node) -> bool:

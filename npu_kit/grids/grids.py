@@ -38,7 +38,11 @@ def read_grid(path: Path, check_device: Callable[[str], object] = str) -> Iterat
     for node in file.items(top["grids"][1]):
         grids.append(_Grid(file, node, defaults))
         if (total := total + grids[-1].size) > MAX_CASES:
-            raise file.error(node, f"With this grid there are {total:,} cases. The limit is {MAX_CASES:,}.")
+            raise file.error(
+                node,
+                f"With this grid there are {total:,} cases. The limit is {MAX_CASES:,}. Shorten a list, or split the "
+                "file.",
+            )
     defaults = {name: pair for name, pair in defaults.items() if name not in _OF_A_REFERENCE}
     _check_keys(file, defaults, [op for grid in grids for op in grid.ops])
     checked: set[tuple[str, str, str]] = set()
@@ -69,7 +73,7 @@ class _Grid:
             for name, (key, _) in own.items():
                 if "Did you mean" in str(misspelt := unknown("key", key.value, ["op"])) and name != "op":
                     raise file.error(key, misspelt)
-            raise file.error(node, "This grid has no `op`, and no `reference`.")
+            raise file.error(node, "This grid has no `op`, and no `reference`. Add a line such as `op: gelu`.")
         self.axes = {name: self._axis(name, value) for name, value in self.nodes.items()}
         self.ops = [self._op(item) for item in self.axes.pop("op")]
         _check_keys(file, own, self.ops)
@@ -85,7 +89,10 @@ class _Grid:
         if reference is None and example is None:
             return
         if reference is None or "op" in self.nodes:
-            raise self.file.error(self.node, "A grid has an `op`; or a `reference`, and perhaps an `example` for it.")
+            raise self.file.error(
+                self.node,
+                "A grid has an `op` or a `reference`, but not both. An `example` goes only with a `reference`.",
+            )
         examples = [f"({self._value(item)})" for item in self.file.items(example)] if example else [""]
         names = [
             ScalarNode("tag:yaml.org,2002:str", f"{self._value(item)}{given}", item.start_mark, item.end_mark)
@@ -110,7 +117,9 @@ class _Grid:
             if isinstance(node, SequenceNode) and name in ("shape", "values", "absent") and all(numbers):
                 return [node]
         if not axis:
-            raise self.file.error(node, f"The axis {name!r} is empty, so this grid would hold no case.")
+            raise self.file.error(
+                node, f"The axis {name!r} is empty, so this grid would hold no case. Give it a value, or remove it."
+            )
         return axis
 
     def _axes_of(self, op: str) -> dict[str, Sequence[Node | int]]:

@@ -51,7 +51,10 @@ class Variations:
         """Yield a change for each value that `also` lists for an argument. Raise `BadInput` if one does not fit."""
         keys, tensors = self.trials.find(name, "also")
         if len(tensors or keys) > 1 or {*keys} & self.trials.pinned or {*tensors} & {*self.trials.kept}:
-            raise BadInput(f"also= must name one number or tensor that is not kept, and {name!r} is none.")
+            raise BadInput(
+                f"also= must name one number or tensor that is not kept, and {name!r} is none. Remove it from also= or "
+                "from keep=."
+            )
         for value in values if isinstance(values, list | tuple | range) else [values]:
             if tensors and value is not None and str(value) != ABSENT:
                 yield from ({"values": {tensors[0].lower(): parse_drawn(text)}} for text in _as_values(value))

@@ -140,7 +140,10 @@ def audit(
     keywords = lower_keys(Case.keywords_among(locals()) | options)
     started, only = time.perf_counter(), None if families is None else _listed(families)
     if isinstance(op, str | Op) == (args is not None or kwargs is not None):
-        raise BadInput("An audit takes an op; or else a reference, with args= as an example of a call.")
+        raise BadInput(
+            "An audit takes an op, as in audit('gelu'). Or it takes a reference with args= as an example of a call, as "
+            "in audit(reference, kernel=kernel, args=(x,))."
+        )
     if isinstance(op, str | Op):
         case = Case.parse(op, **keywords)
     else:
@@ -245,7 +248,7 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures))
     notes += [note for note, _ in general.most_common(_NOTES)]
     if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):
-        notes.append(f"In {ties} cases a tie was broken otherwise than torch does.")
+        notes.append(f"In {ties} cases the kernel broke a tie in another way than torch does.")
     bounds = [result.covering_allowance for result in found.failures]
     if bounds and all(bounds) and (needed := max(bound["abs"] for bound in bounds)) < 1:
         notes.append(f'If these errors are deliberate, allow={{"abs": {needed:g}, "why": ...}} would cover them.')

@@ -139,7 +139,10 @@ def sweep(
     started, case = time.perf_counter(), Case.parse(op, **{"dtype": "float16", **keywords})
     arity, bits = arity_of(case), 8 * DTYPES[case.dtype].itemsize
     if fixed := sorted({"shape", "values", "unused_values", "layout", "form", "format", "dim"} & {*keywords}):
-        raise BadInput(f"A sweep chooses its own inputs, so it takes no {fixed[0]}.")
+        raise BadInput(
+            f"A sweep chooses its own inputs, so it takes no {fixed[0]}. Leave that out, or use check for inputs of "
+            "your own."
+        )
     case.operator.expect(arity, "only an op of one input, element by element, or a gated op can be swept")
     case.operator.expect((arity or 0) * bits <= 32, "there are 2^64 pairs of float32; sweep float16 or bfloat16")
     if limit is not None and limit < 1:

@@ -33,7 +33,7 @@ def plot_depth(found: Comparison) -> Figure:
     labels = [name_of(points[n].module) + " (backward)" * points[n].is_gradient for n in ticks]
     axes.set_xticks(ticks, labels, rotation=25, ha="right", fontsize=7, parse_math=False)
     axes.set(yscale="log", ylabel="relative error (zero is at the bottom)", ylim=(lowest / 1.3, None))
-    where = f"the two first part in {name_of(found.first.module)}" if found.first else f"{len(points)} points"
+    where = f"the two first differ in {name_of(found.first.module)}" if found.first else f"{len(points)} points"
     emulated = f". {style.EMULATED}" * any(result.emulated for result in found.results)
     axes.set_title(f"{found.verdict.upper()}: {where}{emulated}", parse_math=False)
     if points:

@@ -79,7 +79,7 @@ def locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise BadInput(f"{folder} is locked: another run is writing to it. Wait, or choose another --out.") from None
     except OSError as error:
-        raise BadInput(f"Cannot use {folder} as a run's folder: {error.strerror}.") from None
+        raise BadInput(f"Cannot use {folder} as a run's folder: {error.strerror}. Choose another folder.") from None
     try:
         yield
     finally:

@@ -61,7 +61,10 @@ class Pairs:
         for pair in self._pairs:
             kernel, golden = import_named(pair.kernel), import_named(pair.golden)
             if not isinstance(kernel, FunctionType):
-                raise BadInput(f"{pair.kernel} is no Python function. Name the one that launches it, or a forward.")
+                raise BadInput(
+                    f"{pair.kernel} is no Python function. Name the Python function that launches it, or a module's "
+                    "forward method."
+                )
             self._undo.append(
                 intercept(kernel, lambda *call, pair=pair, golden=golden: self._verified(pair, golden, *call))
             )

@@ -112,14 +112,16 @@ def read_records(run: str | Path) -> Iterator[Record]:
     path = path_of(run)
     path = path if path.is_file() else path / "results.jsonl"
     if not path.is_file():
-        raise BadInput(f"{run} is no run: it holds no results.jsonl.")
+        raise BadInput(f"{run} is no run: it holds no results.jsonl. Name the folder that a command wrote with --out.")
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 record = json.loads(line)
             except ValueError:
                 if line.strip() and line.endswith(b"\n"):
-                    raise BadInput(f"Line {number} of {path} is not JSON.") from None
+                    raise BadInput(
+                        f"Line {number} of {path} is not JSON. Remove that line, or run the cases again."
+                    ) from None
             else:
                 yield checked_record(record, f"Line {number} of {path}")
 
@@ -129,7 +131,10 @@ def checked_record(record: Any, where: str) -> Record:
     if not isinstance(record, dict) or "op" not in record or str(record.get("verdict")) not in list(Verdict):
         raise BadInput(f"{where} is no result: it needs an op and a verdict.")
     if (version := record.get("format_version")) != FORMAT_VERSION:
-        raise BadInput(f"{where} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+        raise BadInput(
+            f"{where} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}. Open it with the "
+            "npu_kit that wrote it."
+        )
     try:
         _Record.model_validate(record)
     except ValidationError as error:

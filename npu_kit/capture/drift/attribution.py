@@ -204,7 +204,10 @@ def _judged(op: str, place: Place, share: float, findings: Findings) -> Share:
 
 def _notes(found: Drift, unfollowed: Counter[str], *, is_repeatable: bool) -> Iterable[str]:
     if not math.isfinite(found.total):
-        yield "The metric is NaN or Inf, and has no shares to speak of. See `findings.first_non_finite`."
+        yield (
+            "The metric is NaN or Inf, so it cannot be split into shares. `findings.first_non_finite` names the call "
+            "that made it."
+        )
         return
     if unfollowed:
         yield (

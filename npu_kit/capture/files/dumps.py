@@ -50,7 +50,7 @@ class Dump:
         except (OSError, ValueError, RecursionError, Unreadable) as error:
             raise BadInput(f"Cannot read {path} as JSON: {error}") from None
         if not isinstance(content, dict) or not isinstance(content.get("data"), dict):
-            raise BadInput(f"{path} is no msprobe dump: it has no `data`.")
+            raise BadInput(f"{path} is no msprobe dump: it has no `data`. Name a dump.json that msprobe wrote.")
         self._data: dict[str, Any] = content["data"]
         self.statistics: dict[int, dict[str, Any]] = {}  # by the `id` of each placeholder that `values` made last
 

@@ -44,7 +44,10 @@ def judge_stored(
         raise BadInput(f"There is no file or folder {path}.")
     files = [path] if path.is_file() else _files_under(path, out)
     if not files:
-        raise BadInput(f"{path} holds no saved call (*{SUFFIX}) and no msprobe dump (dump.json).")
+        raise BadInput(
+            f"{path} holds no saved call (*{SUFFIX}) and no msprobe dump (dump.json). To judge a kernel's own files, "
+            "use --reference."
+        )
     root = path if path.is_dir() else path.parent
     dumps = DumpJudge(findings, environment=_environment(made_on), hf32=hf32, require=require)
     # A lone file is read before the folder is touched: if it is bad, that is bad input and nothing is replaced.
@@ -82,7 +85,7 @@ def judge_files(
 ) -> Result:
     """Judge the tensors in files against a golden function, and return the result. `keywords` are those of `judge`."""
     if not (inputs and outputs):
-        raise BadInput("--reference needs at least one --input and one --output.")
+        raise BadInput("--reference needs at least one --input and one --output, as in --input x.npy --output y.npy.")
     tensors, results, function = (
         list(map(read_tensor, inputs)),
         list(map(read_tensor, outputs)),

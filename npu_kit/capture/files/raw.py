@@ -61,7 +61,7 @@ def _raw(path: Path, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     needed, size = math.prod(shape) * dtype.itemsize, path.stat().st_size
     if needed != size:
         described = f"{dtype_name(dtype)} of shape {'x'.join(map(str, shape)) or '()'}"
-        raise BadInput(f"{path} has {size} bytes, but {described} needs {needed} bytes.")
+        raise BadInput(f"{path} has {size} bytes, but {described} needs {needed} bytes. Check the dtype and the shape.")
     return torch.from_numpy(np.fromfile(path, f"i{dtype.itemsize}")).view(dtype).reshape(shape)
 
 

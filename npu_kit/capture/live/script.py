@@ -18,11 +18,11 @@ def check_script(arguments: Sequence[str]) -> None:
     if arguments[0] == "-m":
         top = arguments[1].partition(".")[0]
         if not (top.isidentifier() and (Path(top).is_dir() or Path(f"{top}.py").is_file() or find_spec(top))):
-            raise BadInput(f"There is no module {arguments[1]!r}.")
+            raise BadInput(f"There is no module {arguments[1]!r}. Check its name, and that it is installed.")
     elif arguments[0].startswith("-"):
         raise BadInput(f"Unknown option {arguments[0]}. The script's own options go after its name.")
     elif not (Path(arguments[0]).is_file() or Path(arguments[0], "__main__.py").is_file()):
-        raise BadInput(f"There is no script {arguments[0]}.")
+        raise BadInput(f"There is no script {arguments[0]}. Give its path from the working directory.")
 
 
 def _run_file(path: Path) -> None:

@@ -81,7 +81,10 @@ def run(model: Module, calls: Sequence[Arguments], metric: Metric | None, conver
             if metric:
                 value = metric(returned)
                 if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
-                    raise BadInput("The metric must return a scalar tensor that has a gradient.")
+                    raise BadInput(
+                        "The metric must return a scalar tensor that has a gradient, as `lambda y: "
+                        "y.float().square().mean()` does."
+                    )
                 torch.autograd.grad(value, leaves, allow_unused=True)
 
 

@@ -28,7 +28,7 @@ def renamed(trace: Trace, names: Names | None, others: Collection[str]) -> Trace
     rename = names if callable(names) else _replacing(names or {}, own, others)
     new = {name: rename(name) if name else "" for name in {*own, *(name.rpartition(".")[0] for name in trace.weights)}}
     if len({new[name] for name in own}) < len(own):
-        raise BadInput("names= gives two of the port's modules the same name.")
+        raise BadInput("names= gives two of the port's modules the same name. Map each to a name of its own.")
     weights = ((*name.rpartition("."), each) for name, each in trace.weights.items())
     return replace(
         trace,

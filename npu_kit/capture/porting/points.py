@@ -94,7 +94,7 @@ class Comparison(Outcome):
     @property
     def cause(self) -> str:  # type: ignore[override]
         if self.first:
-            return f"The two first part in {name_of(self.first.module)}. {self.first.result.cause}"
+            return f"The two first differ in {name_of(self.first.module)}. {self.first.result.cause}"
         doubts = [f"At {p.tensor}: {p.result.cause}" for p in self.points if p.verdict is not Verdict.PASS]
         if not self.passed:
             return (*self.doubts, *doubts, "Nothing was compared.")[0]
@@ -111,7 +111,7 @@ class Comparison(Outcome):
         ]
         lines += [doubt for doubt in self.doubts if doubt != self.cause][:_SHOWN]
         for label, names in (
-            ("They also part in", list(later)[1:]),
+            ("They also differ in", list(later)[1:]),
             ("These modules have no partner:", self.unpaired),
             ("These tensors were not compared:", list(self.not_compared)),
         ):

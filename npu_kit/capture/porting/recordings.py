@@ -80,7 +80,7 @@ def record(model: Module, out: str | os.PathLike[str]) -> Iterator[None]:
     written, only their fingerprints. An earlier recording in the folder is replaced.
     """
     if not isinstance(model, Module):
-        raise BadInput(f"Only a torch.nn.Module can be recorded, not a {type(model).__name__}.")
+        raise BadInput(f"Only a torch.nn.Module can be recorded, not a {type(model).__name__}. Wrap it in a module.")
     folder = of_this_rank(path_of(out).absolute())
     ensure_ours(folder / INDEX)
     with locked(folder), (folder / INDEX).open("w") as index:
@@ -102,7 +102,9 @@ def read_trace(given: str | os.PathLike[str]) -> Trace:
     path = path_of(given)
     found = [path] if path.is_file() else [*path.glob(INDEX)] or sorted([*path.rglob(INDEX), *path.rglob("dump.json")])
     if not found:
-        raise BadInput(f"{path} holds no recording ({INDEX}) and no msprobe dump (dump.json).")
+        raise BadInput(
+            f"{path} holds no recording ({INDEX}) and no msprobe dump (dump.json). Name a folder that nk.record wrote."
+        )
     if len(found) > 1:
         raise BadInput(f"{path} holds {len(found)} recordings. Name one of them, such as {found[0].parent}.")
     return _read_dump(found[0]) if found[0].suffix == ".json" else _read_recording(found[0])
@@ -112,7 +114,10 @@ def _read_recording(path: Path) -> Trace:
     try:
         first, *rest, _ = path.read_bytes().split(b"\n")  # what follows the last line's end was cut
         if (version := json.loads(first)["format_version"]) != FORMAT_VERSION:
-            raise BadInput(f"{path} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}.")
+            raise BadInput(
+                f"{path} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}. Open it with the "
+                "npu_kit that wrote it."
+            )
         header, lines = _Header.model_validate_json(first), [_Line.model_validate_json(line) for line in rest]
         trace = Trace(environment=header.environment.model_dump())
         trace.weights = {name: partial(tuple, each) for name, each in header.weights.items()}  # type: ignore[misc]
@@ -124,7 +129,10 @@ def _read_recording(path: Path) -> Trace:
     except BadInput:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError, Unreadable):
-        raise BadInput(f"{path} is no recording of npu_kit, or it is damaged or was cut short at its start.") from None
+        raise BadInput(
+            f"{path} is no recording of npu_kit, or it is damaged or was cut short at its start. Record the model "
+            "again."
+        ) from None
     if not (lines and lines[-1].end):
         trace.doubts.append(f"The recording {path.parent} was cut short, so what came later was not compared.")
     return trace

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from npu_kit.budget.matrix_unit import MatrixUnits
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -16,6 +20,11 @@ class Chip:
     has_aclop: bool = True  # the older family of kernels, which blocked formats and the recurrent ops need
     jit_compile: bool = False  # by default
     internal_formats: bool = False  # the default of `allow_internal_format`
+    matrix_units: MatrixUnits | None = None  # nobody has recorded them yet. `npu-kit survey` does
+
+    def saturates_in(self, dtype: torch.dtype) -> bool:
+        """Return whether results of this dtype saturate. On the A2 and A3, float32 never does."""
+        return self.saturates and dtype.is_floating_point and (dtype.itemsize < 4 or self.family not in ("a2", "a3"))
 
 
 _CHIPS = (

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.budget.matrix_unit import MatrixUnit
+
 Z_LIMIT = 8.0  # how many σ an element may be off
 EPS32 = 2.0**-23
 TINY32 = 2.0**-126
@@ -33,6 +35,8 @@ class Escapes:
     """A record of one run of a formula, above all of what the budget could not follow, as with `.item()`."""
 
     steps: int = 0  # calls of a rule
+    longest_product: int = 0  # terms in one sum of a matrix product
+    has_sums: bool = False  # other than those
     formats: set[torch.dtype] = field(default_factory=set)  # to which a step rounded
     has_choices: bool = False  # a decision was taken on a value that a kernel may see otherwise
     has_writes: bool = False
@@ -64,6 +68,7 @@ class Arithmetic:
     is_by_dtype: bool = False  # `step` was set by `for_dtype`
     escapes: Escapes = field(default_factory=Escapes)
     hf32: bool = False
+    matrix_unit: MatrixUnit | None = None  # of a card, which cuts a product's terms toward zero
     operands: torch.dtype | None = None  # to which the operands of a matrix product may be rounded
     spares_float32: bool = False  # a step that reads a float32 input keeps float32, whatever `step` says
     keeps_float64: bool = False  # else float64 counts as float32, as on an NPU
@@ -78,6 +83,7 @@ class Arithmetic:
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None
     on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
+    replays_unit: bool = False  # a corner of each product is what `matrix_unit` gives, bit for bit
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         """Return the arithmetic of a step whose result has this dtype in the formula."""
@@ -108,6 +114,7 @@ class Estimate:
     unclamped: Estimate | None = None  # of relu's result, whose zeros do not show how near they came to the kink
     choice: Callable[[Tensor], Tensor] | None = None  # of indices: which of a kernel's own are as good as these
     adding: float = 0.0  # of a sum: the variance that adding its terms leaves in an accumulator of size 1
+    bias: Tensor | None = None  # of a product: the part of σ that can only make it smaller
     candidates: Tensor | None = None  # of indices: the places that those in doubt may point at
     exactness: float = 0.0  # see `deciding.exactness`
     undefined: Tensor | None = None  # of a result: where 0, NaN and Inf are as right as the value

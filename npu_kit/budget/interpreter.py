@@ -21,6 +21,7 @@ from npu_kit.budget import (  # noqa: F401  (they fill RULES)
     ordering,
     pointwise,
     probing,
+    products,
     sums,
 )
 from npu_kit.budget.compound import DECOMPOSITIONS

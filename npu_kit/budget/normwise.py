@@ -41,4 +41,4 @@ class Normwise:
             variance += (
                 self.flow / truth.value.numel() * rounding * (math.sqrt(steps) if self.operands else 2 * steps) / 4
             )
-        return replace(truth, variance=variance.view(truth.value.shape), _noise={})
+        return replace(truth, variance=variance.view(truth.value.shape), bias=None, _noise={})

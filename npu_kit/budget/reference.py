@@ -13,7 +13,7 @@ from torch import Tensor
 from npu_kit.budget.deciding import Chooser
 from npu_kit.budget.estimate import TINY32, Arithmetic, Escapes, Estimate, Rounding, as_estimate
 from npu_kit.budget.following import Following
-from npu_kit.budget.shaking import Tape, When, shaken
+from npu_kit.budget.shaking import Shaker, Tape, When, shaken
 from npu_kit.budget.tensor import BudgetTensor
 from npu_kit.errors import BadInput, NoBudgetRule
 
@@ -73,6 +73,8 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
     whole = problem.forward.escapes
     whole.in_doubt, whole.steps = whole.in_doubt | escapes.in_doubt, max(whole.steps, escapes.steps)
     whole.formats |= escapes.formats
+    whole.longest_product = max(whole.longest_product, escapes.longest_product)
+    whole.has_sums |= escapes.has_sums
     if problem.shaken:
         estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken)
     for estimate in filter(None, estimates):
@@ -87,6 +89,12 @@ def with_choices(problem: Problem, inputs: Tensors, grads: Tensors | None, retur
     for estimate in filter(None, estimates):
         estimate.has_choices = escapes.longest_tie > _LONGEST_TIE // 2  # more than a few ways would list
     return estimates
+
+
+def shaken_once(problem: Problem, inputs: Tensors, returned: Tensors, number: int) -> list[Any]:
+    """Return the outputs of one run in which each step is moved by its own error."""
+    _run(problem, inputs, None, returned, reader=(tape := Tape()))
+    return _run(problem, inputs, None, returned, reader=Shaker(number, iter(tape.operands)))[0]
 
 
 def _run(

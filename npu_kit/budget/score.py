@@ -50,6 +50,7 @@ class Scores:
     unvouched: int = 0  # elements without a useful budget, and with no value that they could rightly have
     wrong_non_finite: int = 0  # of those, the ones that came back as NaN or Inf
     other_choices: int = 0  # indices that are not the formula's, but as good
+    scaled_rows: int = 0  # see `row_scales`
 
 
 def ulp_of(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,6 +99,10 @@ def score(
     if not ordinary:
         error = _error_beyond_range(got, want, dtype)
     z = torch.add(error - slack.at(want) if slack else error, ulp, alpha=-0.5).clamp_min_(0).div_(sigma)
+    if truth.bias is not None and ordinary:  # a result that is too large gets no benefit of it
+        growth = (sigma.square() - truth.bias.reshape(-1).square()).clamp_min_((ulp * floor).square()).sqrt_()
+        z = z.where(got.abs() <= want.abs(), z * sigma / growth)
+        sigma = growth.where((z > Z_LIMIT) & (got.abs() > want.abs()), sigma)
     scores = Scores(got, want, error, ulp, error / ulp, sigma, z, ordinary, other_choices=other_choices)
     if not ordinary:
         _leave_to_vouching(scores)

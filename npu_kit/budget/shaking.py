@@ -134,7 +134,7 @@ def _measured(true: Estimate, runs: list[Estimate]) -> Estimate:
     # The rules' variance stands unless the runs show it to be far off. It is not subject to luck.
     is_off = (variance > 4 * true.variance + _FLUSHED) | ~(true.variance < 4 * measured)
     variance = measured.where(is_off & measured.isfinite(), true.variance)
-    return replace(true, variance=variance, sources=_independent(errors, true.tame, variance), _noise={})
+    return replace(true, variance=variance, bias=None, sources=_independent(errors, true.tame, variance), _noise={})
 
 
 def _pooled(variance: Tensor, square: Tensor) -> Tensor:

@@ -77,6 +77,7 @@ class Figures:
     truncates: bool = False
     scale: float = 0.0  # the relative error that all elements have in common, where that is tested
     scale_limit: float = math.inf
+    scaled_rows: int = 0  # rows with a wrong factor, which their elements' budgets hide
     max_abs: float = 0.0
     max_rel: float = 0.0
     max_ulp: float = 0.0
@@ -88,7 +89,9 @@ class Figures:
 
     @property
     def passed(self) -> bool:
-        return not self.failed and self.rms_z <= self.rms_limit and not self.truncates and not self.is_scaled
+        return self.rms_z <= self.rms_limit and not (
+            self.failed or self.truncates or self.is_scaled or self.scaled_rows
+        )
 
     @property
     def fails_without_budget(self) -> bool:
@@ -140,6 +143,7 @@ class Tally:
         figures.unvouched += scores.unvouched
         figures.wrong_non_finite += scores.wrong_non_finite
         figures.other_choices += scores.other_choices
+        figures.scaled_rows += scores.scaled_rows
         figures.max_z = max(figures.max_z, max_z)
         self._z_squares += torch.dot(scores.z, scores.z).item()
         self._measure(scores)

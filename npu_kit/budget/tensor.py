@@ -102,6 +102,7 @@ class BudgetTensor(Tensor):
         variance = None if whole.variance is None else self.part_of(whole.variance)
         part = Estimate(self.part_of(whole.value), variance, whole.rounding, whole.dtype, adding=whole.adding)
         part.exactness = whole.exactness
+        part.bias = None if whole.bias is None else self.part_of(_dense(whole.bias))
         if self.numel() == whole.value.numel() and self.is_contiguous():
             part.choice, part.candidates = whole.choice, whole.candidates
         return part

@@ -18,8 +18,8 @@ from npu_kit.budget.score import Scores, Slack
 from npu_kit.errors import NoBudgetRule
 
 # The ways to get other values: as torch runs the reference, and with the largest numbers in place of infinite inputs.
-# From 0 on, a way is one set of choices.
-OWN_RUN, AT_THE_LIMIT = -1, -2
+# From `SHAKEN` down, a way is a run with shaken roundings. From 0 up, it is one set of choices.
+OWN_RUN, AT_THE_LIMIT, SHAKEN = -1, -2, -3
 _WAYS = 32
 _MASKED = 1e4  # a larger value says nothing of the size of its neighbours
 _SAMPLE = 512

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
 from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
-from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, with_choices
+from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, shaken_once, with_choices
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
-from npu_kit.budget.vouching import AT_THE_LIMIT, OWN_RUN
+from npu_kit.budget.vouching import AT_THE_LIMIT, OWN_RUN, SHAKEN
 from npu_kit.core.runner import run
 from npu_kit.core.slicing import Cut, Rows, box_of, cuts_of, shapes_of, take_from
 from npu_kit.dtypes import DTYPES
@@ -101,6 +101,8 @@ def parts(
 def _other_way(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors, way: int) -> list[Any]:
     """Return the results under other choices, or as torch gives them in the budget's dtypes. Empty if that fails."""
     with suppress(NoBudgetRule if way != OWN_RUN else Exception):
+        if way <= SHAKEN:
+            return shaken_once(problem, inputs, returned, SHAKEN - way)
         if way == AT_THE_LIMIT:
             inputs = [x.nan_to_num(math.nan) if x is not None and x.dtype in DTYPES.values() else x for x in inputs]
         if way != OWN_RUN:
@@ -121,6 +123,7 @@ class _SumOfPieces:
     def __init__(self, shape: Sequence[int], count: int) -> None:
         self.count, self.pieces = count, 0
         self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
+        self.bias: Tensor | None = None  # of a matrix unit, with the sign of each piece's share
         self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
 
     def add(self, box: Box, share: Estimate) -> None:
@@ -134,6 +137,9 @@ class _SumOfPieces:
         self.sizes[box] += share.tame.abs()
         if share.variance is not None:
             self.variance[box] += share.variance
+        if share.bias is not None:
+            self.bias = torch.zeros_like(self.value) if self.bias is None else self.bias
+            self.bias[box] += share.bias * share.tame.sign()
 
     def parts(self, position: int, arithmetic: Arithmetic) -> Iterator[Part]:
         whole = tuple(slice(0, length) for length in self.value.shape)
@@ -147,6 +153,10 @@ class _SumOfPieces:
             of_pieces = with_shared(
                 self.variance[box], self.squares[box], result.square, self.count, each=self.count / max(self.pieces, 1)
             )
+            if (
+                self.bias is not None
+            ):  # in one accumulator, each piece's terms meet a sum that is so many times as large
+                of_pieces = of_pieces + (self.bias[box] * self.pieces).square()
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
             if self._terms:
                 rows = torch.cat([some[box] for some in self._terms], -1)

@@ -56,6 +56,12 @@ class Call:
         floats = (x.dtype for x in self.inputs if x is not None and x.dtype in DTYPES.values())
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
+    @cached_property
+    def float8_operands(self) -> torch.dtype | None:
+        """The float8 dtype of the inputs, if two of them have one and so may be multiplied as they are."""
+        found = [x.dtype for x in self.inputs if x is not None and x.is_floating_point() and x.itemsize == 1]
+        return found[0] if len(found) > 1 else None
+
     @property
     def tensors(self) -> list[Tensor]:
         """The inputs that are present, and the upstream gradients."""

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu_kit.budget.estimate import Arithmetic, Escapes, Estimate, Rounding, scaled
+from npu_kit.budget.estimate import Z_LIMIT, Arithmetic, Escapes, Estimate, Rounding, scaled
+from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.budget.normwise import Normwise
 from npu_kit.budget.reference import PIECE, Axis, Box, Problem
+from npu_kit.budget.row_scales import NARROWEST_ROW, wrong_scales
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.shaking import When
@@ -43,6 +45,7 @@ class BudgetSettings:
     rounds_operands: bool = False
     normwise: bool = False
     float64: Float64Steps | None = None  # which of the formula's steps a kernel must take in float64
+    units: MatrixUnits = MatrixUnits()  # of the card
     shaken: When | None = None  # the variances are measured, by running the reference with its roundings shaken
     slack: Slack = NO_SLACK
     every_step: bool = False  # whatever the op marks
@@ -77,6 +80,7 @@ class BudgetSettings:
             rounds_inside=own.rounds_inside and grade == "stepwise",
             inputs=Rounding.STORED if self.autocast else Rounding.NONE,
             hf32=self.hf32 and dtype is torch.float32,
+            matrix_unit=self.units.of(call.float8_operands or dtype, hf32=self.hf32),
             first_wins=grade == "exact",
             masks_by_product=backward,
         )
@@ -98,6 +102,7 @@ class Assessment:
     in_doubt: bool = False  # the formula branched on a value that a sound kernel may see otherwise
     steps: int = 0  # of the formula, in both passes
     formats: set[torch.dtype] = field(default_factory=set)  # to which the budget lets a kernel round
+    longest_product: int = 0  # terms in one sum of a matrix product
 
     @cached_property
     def failing(self) -> list[Figures]:
@@ -205,6 +210,8 @@ def _assessed(
 
         scores = against(part.estimate)
         vouch(scores, part.estimate, tally.dtype, settings.slack, part.other, against, settings.shaken == "always")
+        if narrow := _may_hide_a_row_factor(problem, settings, tally.figures, got, scores):
+            scores.scaled_rows = len(wrong_scales(scores, got.shape[-1], narrow, part.other))
         return tally, part.box, got, scores
 
     cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
@@ -218,7 +225,8 @@ def _assessed(
             if stop_early and tally.figures.failed:
                 break
     noted = problem.forward.escapes
-    assessment = Assessment({}, {}, noted.in_doubt, noted.steps, noted.formats | {settings.coarsest(torch.float32)})
+    formats = noted.formats | {settings.coarsest(torch.float32)}
+    assessment = Assessment({}, {}, noted.in_doubt, noted.steps, formats, noted.longest_product)
     of_first_input = tallies.get(len(call.output_shapes))
     among = BLIND * max((tally.rms for tally in tallies.values() if tally.figures.is_gradient), default=0)
     for tally in tallies.values():
@@ -230,6 +238,22 @@ def _assessed(
         if not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
     return assessment
+
+
+def _may_hide_a_row_factor(
+    problem: Problem, settings: BudgetSettings, figures: Figures, got: Tensor, scores: Scores
+) -> torch.dtype | None:
+    """Return the 16-bit dtype to which a reference rounds, if it scales rows by their sums as a norm does.
+
+    After a matrix product a row's elements share their errors, so its scale says no more than they do.
+    """
+    noted = problem.forward.escapes
+    is_like_a_norm = problem.forward.as_written and noted.has_sums and not noted.longest_product
+    is_plain = not (figures.is_gradient or settings.slack or settings.normwise) and got.is_floating_point()
+    if not (is_like_a_norm and is_plain and got.numel() and got.shape[-1:] >= (NARROWEST_ROW,)):
+        return None
+    narrow = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in noted.formats), None)
+    return narrow if got.itemsize > 1 and scores.z.max() <= Z_LIMIT else None
 
 
 def _normwise(call: Call, problem: Problem) -> Normwise:

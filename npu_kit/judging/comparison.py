@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
+from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.core.records import Call, Observed
 from npu_kit.core.sampling import samples_of
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
 from npu_kit.judging.blindness import doubts_about, sensitivity_of, sharpened
+from npu_kit.judging.cards import units_on
 from npu_kit.judging.grades import grades_required
-from npu_kit.judging.known import AllowedDeviation
+from npu_kit.judging.known import UNKNOWN_CARD, AllowedDeviation
 from npu_kit.judging.memory import ensure_judging_fits
 from npu_kit.judging.notes import notes_on_dtypes
 from npu_kit.judging.policy import Policy
@@ -58,6 +60,7 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         policy.rounds_operands,
         policy.normwise,
         call.op.float64_steps() if has_float64 else None,
+        (units := units_on(observed.environment)) or MatrixUnits(),
     )
     rules = OtherRules(*policy.precs, op=call.op.name)
     evidence = Evidence(call, observed, settings, assess(call, observed, settings, rules if policy.rules else None))
@@ -67,7 +70,8 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
     evidence = sharpened(evidence) if evidence.assessment.passed else evidence
     if (has_failed := not evidence.assessment.passed) and not policy.rules:
         assess(call, observed, settings, rules)
-    figures, deviations = under_deviations(evidence, policy.deviations)
+    may_have_bias = units is None and evidence.assessment.longest_product > 0
+    figures, deviations = under_deviations(evidence, [*policy.deviations, *[UNKNOWN_CARD] * may_have_bias])
     is_within, formats = all(each.passed for each in figures.values()), evidence.assessment.formats
     doubts = doubts_about(Assessment(figures, formats=formats), is_widened=bool(deviations)) if is_within else {}
     for name, own in evidence.assessment.figures.items():

@@ -96,16 +96,22 @@ def unjudged(case: dict[str, Any], environment: dict[str, Any], incident: Incide
 
 
 def judge_point(
-    case: dict[str, Any], environment: dict[str, Any], gap: Gap, fault: str, doubt: str | None = None
+    case: dict[str, Any],
+    environment: dict[str, Any],
+    gap: Gap,
+    fault: str,
+    doubt: str | None,
+    known: str | None,
 ) -> Result:
     """Judge one tensor of a model against another implementation's.
 
     `fault` is the cause if it lies beyond the limit, and `doubt` a reason why that would prove nothing.
+    `known` is a deviation that the limit had to allow for.
     """
     if gap.is_beyond:
         return Result(case, environment, Verdict.INCONCLUSIVE if doubt else Verdict.FAIL, doubt or fault)
     if gap.ratio >= 0 and gap.sensitivity <= BLIND:
-        return Result(case, environment, Verdict.PASS)
+        return Result(case, environment, Verdict.KNOWN if known else Verdict.PASS, known)
     blind = f"The reference holds NaN, or its own error is so large that one of {BLIND:.0%} would have passed."
     return Result(case, environment, Verdict.INCONCLUSIVE, doubt or blind)
 

@@ -19,14 +19,17 @@ from yaml.composer import Composer
 from npu_kit.ascend.chips import CHIPS, EMULATED
 from npu_kit.backends import DEVICE_KINDS, FACTS
 from npu_kit.budget.estimate import underflow_variance
+from npu_kit.budget.matrix_unit import MatrixUnit, MatrixUnits
 from npu_kit.budget.score import Slack
 from npu_kit.cases.allowance import Allowance, Bound
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import FORMS, LAYOUTS
 from npu_kit.cases.text_files import as_yaml, plain, read_text
+from npu_kit.devices.nvidia import COARSEST
 from npu_kit.dtypes import DTYPES, parse_dtype
 from npu_kit.errors import BadInput, unknown
 from npu_kit.judging.assessment import BudgetSettings
+from npu_kit.judging.cards import UNKNOWN_UNIT
 from npu_kit.ops import CATALOGUE, OWN_OPS, Op
 from npu_kit.ops.op import Grade
 
@@ -71,6 +74,7 @@ class Behaviour(BaseModel):
     hf32: bool = False
     operands: Dtype | None = None  # matrix operands are rounded to this type
     accumulator: Dtype | None = None
+    matrix_unit: MatrixUnit | None = None  # as a survey has recorded it
     saturates: bool = False  # the largest finite value for an overflow, and 0 for NaN
     abs: Bound = 0.0  # as in an allowance
     rel: Bound = 0.0
@@ -91,6 +95,7 @@ class Behaviour(BaseModel):
             require="stepwise" if self.every_step else self.require or settings.require,
             every_step=self.every_step or settings.every_step,
             hf32=self.hf32 or settings.hf32,
+            units=MatrixUnits.all_like(self.matrix_unit) if self.matrix_unit else settings.units,
             slack=settings.slack + Slack(self.abs, self.rel, self.of_rms),
             arithmetic=arithmetic,
         )
@@ -122,6 +127,7 @@ REDUCED_OPERANDS = AllowedDeviation(  # the reference would have them too, on th
     "Within the budget for reduced matmul operands (HF32, TF32), which the device has switched on. Remedy: pass "
     "hf32=True to accept them, or hf32=False to refuse them.",
 )
+UNKNOWN_CARD = AllowedDeviation("unknown-matrix-unit", Behaviour(matrix_unit=COARSEST), UNKNOWN_UNIT)
 
 
 class KnownIssue(BaseModel):

@@ -22,8 +22,10 @@
     TORCH_NPU_USE_COMPATIBLE_IMPL; or call torch_npu.npu_gelu(x, approximate="none")
 - {<<: *gelu, when: {<<: *compatible, jit_compile: false, blocked: true}, remedy: *aclop}
 
-- name: ascend-saturates
+- &saturates
+  name: ascend-saturates
   device: [npu, emu]
+  dtype: [float16, bfloat16]
   when: {inf_nan_mode: false}
   behaves: {saturates: true}
   summary: In saturation mode an overflow gives the largest finite value, and NaN gives 0
@@ -31,6 +33,8 @@
   remedy: >-
     keep values in range, and test for overflow with torch_npu's overflow flag rather than for Inf; on an A2 or A3,
     unset INF_NAN_MODE_FORCE_DISABLE
+# On the A2 and A3, float32 gives Inf and NaN even in that mode.
+- {<<: *saturates, dtype: float32, when: {inf_nan_mode: false, family: [910a, 310p, 310b]}}
 
 - &operands
   name: ascend-float16-operands

@@ -17,17 +17,23 @@ from npu_kit.ascend.fused import limits_of
 from npu_kit.errors import Unsupported
 from npu_kit.judging.checking import check
 from npu_kit.judging.result import Result
+from npu_kit.survey.probes import PROBES
 
-ASSUMPTIONS: dict[str, Callable[["Card"], None]] = {}
+# Each raises AssertionError if it does not hold, and may return what it measured.
+ASSUMPTIONS: dict[str, Callable[["Card"], str | None]] = {**PROBES}
 
 
 class Card:
     def __init__(self, environment: dict[str, Any]) -> None:
         self.name: str = environment["device"]
-        self.chip = CHIPS.get(environment["family"], NEW_CHIP)
-        self.torch_npu = sys.modules["torch_npu"]
-        self.npu = self.torch_npu.npu
+        self.chip = CHIPS.get(environment.get("family", ""), NEW_CHIP)
+        self.torch_npu: Any = sys.modules.get("torch_npu")
+        self.npu: Any = getattr(self.torch_npu, "npu", None)
         self.check = partial(check, device=self.name)
+
+    def __call__(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Run a function on the card, and return its result on the CPU."""
+        return function(*(x.to(self.name) for x in tensors)).cpu()
 
     def halves(self, *shapes: Any) -> list[Tensor]:
         return [torch.randn(shape).half().to(self.name) for shape in shapes]
@@ -47,7 +53,7 @@ def _same(what: str, found: object, assumed: object) -> None:
 
 
 def _near(got: Tensor, want: Tensor) -> None:
-    """Return whether two results are roughly equal. That is enough to tell one convention from another."""
+    """Assert that two results are roughly equal. That is enough to tell one convention from another."""
     torch.testing.assert_close(got.cpu().float(), want.cpu().float(), atol=0.02, rtol=0.02)
 
 

@@ -22,6 +22,7 @@ from npu_kit.hunt.lengths import resized
 from npu_kit.judging.result import Result, Verdict
 from npu_kit.runs.records import Record, record_of
 from npu_kit.survey.assumptions import ASSUMPTIONS, Card
+from npu_kit.survey.probes import PROBES
 
 ASSUMPTION = "assumption"  # in place of an op
 _ROWS = 4  # of the first input, so that the file is small enough to send
@@ -38,7 +39,7 @@ def kernels_of(device: str, ops: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 
 def jobs_of_survey(device: str, ops: Sequence[str], seeds: int, folder: Path) -> Iterator[Job]:
-    for name in ASSUMPTIONS if find_backend(device).device.type == "npu" else ():
+    for name in {"npu": ASSUMPTIONS, "cpu": {}}.get(find_backend(device).device.type, PROBES):
         yield replace(Job.of(Case.parse("relu", device=device)), id=name, task=partial(_tested, name))
     for keywords in kernels_of(device, ops):
         for seed in range(seeds):
@@ -61,12 +62,12 @@ def _tested(name: str, case: Case) -> Record:
     result = partial(Result, about, environment := backend.environment(), has_own_inputs=True)
     try:
         with backend.running():
-            ASSUMPTIONS[name](Card(environment))
+            measured = ASSUMPTIONS[name](Card(environment))
     except Unsupported as error:
         return record_of(result(Verdict.UNSUPPORTED, str(error)))
     except Exception as error:
         return record_of(result(Verdict.FAIL if isinstance(error, AssertionError) else Verdict.ERROR, str(error)))
-    return record_of(result(Verdict.PASS))
+    return record_of(result(Verdict.PASS, notes=[measured] if measured else []))
 
 
 def _saved(folder: Path, name: str, case: Case) -> Record:

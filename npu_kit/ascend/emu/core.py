@@ -80,7 +80,7 @@ class Core:
     def narrow(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         """Round to nearest even, and saturate where the chip does."""
         stored = wide.to(dtype)
-        return stored.nan_to_num() if self.chip.saturates and dtype.is_floating_point else stored
+        return stored.nan_to_num() if self.chip.saturates_in(dtype) else stored
 
     def load(self, x: Tensor) -> Tensor:
         return _convert(x, torch.Tensor.float, lambda grad, dtype=x.dtype: self.narrow(grad, dtype))
@@ -93,7 +93,7 @@ class Core:
         return _convert(wide, lambda x: self.narrow(x, dtype).float())
 
     def operand(self, wide: Tensor, mode: Operands) -> Tensor:
-        """Load an operand of the matrix unit. HF32 rounds ties away from zero, as the vendor's reference does."""
+        """Load an operand of the matrix unit. HF32 rounds ties away from zero: a legal mode, not the default."""
         if mode != "hf32":
             return wide if mode == "float32" else self.narrow(wide, torch.float16).float()
         unit = 1 << (23 - (self.chip.hf32_bits or 23))
@@ -137,7 +137,7 @@ class Core:
                 elif y is not None:
                     written = part(y, box)
                     written.copy_(result.sum_to_size(written.shape))
-                    if self.chip.saturates:
+                    if self.chip.saturates_in(y.dtype):
                         written.nan_to_num_()
         for y, total in zip(into, totals, strict=True):
             if total is not None:

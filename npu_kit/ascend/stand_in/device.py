@@ -101,7 +101,7 @@ def _register_aten() -> None:
 def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     with torch._C.DisableTorchFunction():
         written = host_alias(target).copy_(host_alias(source))
-        if state.CHIP.saturates and is_npu(source) and source.dtype != target.dtype and target.is_floating_point():
+        if state.CHIP.saturates_in(target.dtype) and is_npu(source) and source.dtype != target.dtype:
             written.nan_to_num_()
     return target
 

@@ -109,7 +109,7 @@ def _run_plain(op: OpOverload, name: str, args: Any, kwargs: dict[str, Any]) -> 
     if name not in _ARITHMETIC and (floats or name not in KERNELS):
         _announce(op)
     PLAIN_CALLS[f"{op.namespace}::{name}"] += 1
-    for y in floats if CHIP.saturates else ():
+    for y in (y for y in floats if CHIP.saturates_in(y.dtype)):
         y.nan_to_num_()
     return result
 

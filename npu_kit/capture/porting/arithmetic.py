@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
+from npu_kit.budget.estimate import EPS32
+from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.dtypes import keep_bits
 
 _PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"), "matmul")
@@ -97,7 +100,7 @@ def _cast(x: Any, to: torch.dtype) -> Any:
     return type(x)(_cast(each, to) for each in x) if type(x) in (list, tuple) else x
 
 
-def as_a_port(hf32: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def as_a_port(hf32: Any, units: MatrixUnits, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a torch function with the roundings that a sound port may have. `hf32` lists the shortened products.
 
     A 16-bit product is computed in float32 and then rounded. That gives the same, and is faster on a CPU.
@@ -109,15 +112,24 @@ def as_a_port(hf32: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]
         return func(*args, **kwargs)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else operands[0].dtype
 
-    def operand(x: Any) -> Any:
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
+    def operand(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
             return x
         if dtype is torch.float32 and _PRODUCTS[name] in hf32:
             return x + (keep_bits(x.detach().double(), _HF32_BITS).to(x.dtype) - x.detach())
         return x.to(dtype).to(torch.promote_types(dtype, torch.float32))
 
+    def product(of: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        given, named = tree_map_only(Tensor, lambda x: of(operand(x)), (args, kwargs))
+        return func(*given, **named)
+
     with torch.autocast("cpu", enabled=False):
-        return func(*map(operand, args), **{at: operand(x) for at, x in kwargs.items()}).to(dtype)
+        y = product()
+        if unit := units.of(dtype, hf32=_PRODUCTS[name] in hf32):  # as in `budget/products.py`
+            with torch.no_grad():
+                lost = product(torch.sign).abs() * unit.loss / 2 + product(torch.ones_like) * EPS32 / 96
+            y = y * (1 - lost)
+        return y.to(dtype)
 
 
 def _attention_in_steps(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
+from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.capture.porting.arithmetic import borrowed, keeping_random_streams
 from npu_kit.capture.porting.bitwise import aligned, compare_bits, tensors_at
 from npu_kit.capture.porting.concluding import TOO_LITTLE, conclude
-from npu_kit.capture.porting.following import Arguments, Follower, Metric, eagerly, run
+from npu_kit.capture.porting.following import Arguments, Followed, Follower, Metric, eagerly, run
 from npu_kit.capture.porting.pairing import Names, Port, rebuilt, renamed
 from npu_kit.capture.porting.points import KIND, Comparison
 from npu_kit.capture.porting.recordings import read_trace
@@ -34,12 +35,15 @@ from npu_kit.capture.porting.traces import (
     tracing,
     weights_of,
 )
+from npu_kit.devices.nvidia import COARSEST
 from npu_kit.dtypes import DTYPES, dtype_name, parse_dtype
 from npu_kit.errors import BadInput, path_of
+from npu_kit.judging.cards import UNKNOWN_UNIT, units_on
 from npu_kit.runs.folder import ensure_usable, of_this_rank
 
 Side = Module | str | os.PathLike[str]
 _OTHER_INPUTS = "The recording was made with other inputs, so nothing was compared."
+_LARGEST_BIAS = 0.01  # that a matrix unit could have
 
 
 def compare(
@@ -180,7 +184,7 @@ def _follow(
             own = _dtype_of(reference) or _coarsest(trace.dtypes)
             dtype = _coarsest({own, *trace.dtypes})
             calls = tree_map_only(Tensor, lambda x: _argument(x.cpu(), own, _coarsest(trace.dtypes), wanted), calls)
-            followed = Follower(reference, calls, metric, port, dtype, own is dtype).follow()
+            followed = _on_its_card(partial(Follower, reference, calls, metric, port, dtype, own is dtype), trace)
             conclude(found, followed, port, {n: partial(_rounded, x) for n, x in weights_of(reference).items()})
         if metric and not any(point.is_gradient for point in found.points):
             found.doubts.append("No gradient was compared. Run the metric's backward pass inside `nk.record`.")
@@ -193,6 +197,17 @@ def _follow(
         if not metric and any(key.is_gradient for key in trace.visits):
             found.notes.append("The recording's gradients were not compared. Give metric= for that.")
     found.doubts[:0] = dict.fromkeys(trace.doubts)
+
+
+def _on_its_card(follower: Callable[[MatrixUnits], Follower], trace: Trace) -> Followed:
+    """Follow the port with its card's matrix units. Where those are unknown, a small gap gets the coarsest ones."""
+    followed = follower((units := units_on(trace.environment)) or MatrixUnits()).follow()
+    beyond = {spot: each.gap.error for spot, each in followed.meetings.items() if each.gap and each.is_beyond}
+    if units is None and beyond and min(beyond.values()) < _LARGEST_BIAS:
+        followed = follower(MatrixUnits.all_like(COARSEST)).follow()
+        for spot in beyond.keys() & followed.meetings.keys():
+            followed.meetings[spot].known = UNKNOWN_UNIT
+    return followed
 
 
 def _has_weights(visits: Iterable[Key]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import Any
 
 from npu_kit.capture.porting.following import Followed
 from npu_kit.capture.porting.pairing import Port, Weights
@@ -50,9 +51,10 @@ def conclude(found: Comparison, followed: Followed, port: Port, weights: Weights
             found.not_compared[tensor] = "the port keeps that weight in another form"
         else:
             state = state_of(module) if gap.is_beyond else None
-            case = {"op": key.side + " gradient" * key.is_gradient, "dtype": dtype_name(each.dtype)}
+            case: dict[str, Any] = {"op": key.side + " gradient" * key.is_gradient, "dtype": dtype_name(each.dtype)}
             fault, doubt = _fault(tensor, gap) + _WEIGHTS[state], each.doubt or (None if key.module else no_root)
-            result = judge_point(case | {"shape": list(each.shape)}, port.trace.environment, gap, fault, doubt)
+            case |= {"shape": list(each.shape)}
+            result = judge_point(case, port.trace.environment, gap, fault, doubt, each.known)
             found.points.append(Point(module, tensor, key.is_gradient, gap, result, state))
     for key, slots in followed.visits.items():
         is_expected = key.side == "weight" or key.side == "output" and key.module in paired

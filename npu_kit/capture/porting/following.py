@@ -18,6 +18,7 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.capture.porting.arithmetic import as_a_port, borrowed, in_float64, keeping_random_streams
 from npu_kit.capture.porting.choices import as_the_port_picked, picks_of, repicked
 from npu_kit.capture.porting.pairing import Partner, Port
@@ -46,6 +47,7 @@ class Meeting:
     sources: frozenset[Spot] = frozenset()  # the held tensors that this one was computed from
     doubt: str | None = None
     ties: int = 0
+    known: str | None = None  # the deviation without which it would lie beyond the limit
     gap: Gap | None = None
     dtype: torch.dtype = torch.float32  # of the port's
 
@@ -105,6 +107,7 @@ class Follower:
     port: Port
     dtype: torch.dtype  # the coarser of the two sides'
     is_native: bool  # the reference has that dtype. Otherwise its weights are cast to it
+    units: MatrixUnits  # of the port's card
     casts: bool = True  # if it cannot run so, its weights are rounded but stay in float32, under autocast
 
     def follow(self) -> Followed:
@@ -205,7 +208,7 @@ class _OwnRun(_Run):
         self._sources: WeakKeyDictionary[Any, frozenset[Spot]] = WeakKeyDictionary()  # by storage
         self._undo = ExitStack()  # a tensor that is overwritten may live on, in a cache
         self._has_gradients = any(key.side == "weight" for key in self.port.trace.visits)  # FSDP shows none
-        self._compute = partial(as_a_port, self.port.trace.environment.get("hf32", ()))
+        self._compute = partial(as_a_port, self.port.trace.environment.get("hf32", ()), follower.units)
 
     def convert(self, x: Tensor, is_weight: bool = False) -> Tensor:
         if self.follower.is_native or not x.is_floating_point() or x.itemsize == 1:

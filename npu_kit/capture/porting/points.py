@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npu_kit.capture.porting.traces import Key
+from npu_kit.judging.cards import UNKNOWN_UNIT
 from npu_kit.judging.gaps import Gap
 from npu_kit.judging.result import WORST_FIRST, Outcome, Result, Verdict, seen
 from npu_kit.runs.folder import ensure_usable, locked, write_results
@@ -96,7 +97,8 @@ class Comparison(Outcome):
         if self.first:
             return f"The two first differ in {name_of(self.first.module)}. {self.first.result.cause}"
         doubts = [f"At {p.tensor}: {p.result.cause}" for p in self.points if p.verdict is not Verdict.PASS]
-        if not self.passed:
+        doubts.sort(key=lambda doubt: doubt.endswith(UNKNOWN_UNIT))
+        if self.verdict is not Verdict.PASS:
             return (*self.doubts, *doubts, "Nothing was compared.")[0]
         if self.is_bitwise:
             return "Every tensor that was compared has the same bits."

@@ -23,7 +23,8 @@ from npu_kit.judging.causes.fitting import (
     supposing,
     wrong_points,
 )
-from npu_kit.judging.causes.output_faults import output_faults
+from npu_kit.judging.causes.matrix_units import on_a_matrix_unit
+from npu_kit.judging.causes.output_faults import output_faults, scaled_rows
 from npu_kit.ops.op import Formula
 
 _SHORT_TYPES = (torch.float16, torch.bfloat16)
@@ -188,9 +189,13 @@ def _between_casts(formula: Formula, dtype: torch.dtype, *inputs: Any, **options
 
 def candidates(evidence: Evidence) -> Iterator[CandidateCause]:
     """Yield every candidate cause of a failure, the most specific first."""
+    recorded_units, any_unit = on_a_matrix_unit(evidence)
+    yield from recorded_units
     yield from _other_formulas(evidence)
     yield from _handwritten_formulas(evidence)
+    yield from any_unit
     yield from output_faults(evidence)
     yield from _other_arithmetic(evidence)
     yield from _scaled_input(evidence)
     yield from _wider_budgets(evidence)
+    yield from scaled_rows(evidence)

@@ -5,12 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from npu_kit.budget.estimate import Z_LIMIT
+from npu_kit.budget.row_scales import NARROWEST_ROW, RowScales
+from npu_kit.budget.score import Scores
 from npu_kit.budget.tally import Points
 from npu_kit.devices.placing import PREFILL
-from npu_kit.judging.assessment import Evidence
-from npu_kit.judging.causes.fitting import CandidateCause, Kind, wrong_points
+from npu_kit.judging.assessment import Evidence, assess
+from npu_kit.judging.causes.fitting import MAX_WORK, CandidateCause, Kind, wrong_points
 
 
 def _shown(claim: str, test: Callable[[Points, np.ndarray], Any], kind: Kind = Kind.OUTPUT) -> CandidateCause:
@@ -57,6 +61,34 @@ def output_faults(evidence: Evidence) -> Iterator[CandidateCause]:
     yield _shown(
         f"adds a constant offset of {offset:.3g} to {name}", lambda p, w: near(p, p.want + offset), Kind.CONSTANT
     )
+
+
+def scaled_rows(evidence: Evidence) -> Iterator[CandidateCause]:
+    """Yield the cause that each row is right but for a factor of its own."""
+    if size := _largest_row_scale(evidence):
+        claim = f"scales rows of {evidence.assessment.failing[0].name} by wrong factors, up to {100 * size:.2g}% off"
+        claim += ", as with an estimate of rsqrt or of a reciprocal, or a rounded one" * (size < 0.01)
+        yield CandidateCause(claim, lambda each: each is evidence or bool(_largest_row_scale(each)), Kind.REPLAY)
+
+
+def _largest_row_scale(evidence: Evidence) -> float:
+    """Return the largest relative error of a row, if such errors explain the failure. Otherwise return 0."""
+    call, figures, found = evidence.call, evidence.assessment.failing[0], [0.0]
+
+    def observe(name: str, got: Tensor, scores: Scores) -> None:
+        if name == figures.name:
+            fit = RowScales(scores, got.shape[-1])
+            scale = fit.of(scores.got)
+            left = (scores.got - (fit.want * (1 + scale[:, None])).flatten()).abs()
+            is_rounding = left <= 2 * scores.ulp + Z_LIMIT * scores.sigma
+            is_most = figures.scaled_rows or 1.5 * left.sum() < scores.error.sum() or figures.max_ulp < 2
+            fits = is_rounding.all() and is_most and got.shape[-1] >= NARROWEST_ROW
+            found.append(scale.abs().where(scale.abs() > Z_LIMIT * fit.sigma, 0).max().item() if fits else torch.inf)
+
+    is_small = call.op.work(call.inputs, call.options) <= MAX_WORK and not evidence.settings.shaken
+    if is_small and not figures.is_gradient and figures.shape[-1:] >= (NARROWEST_ROW,) and "float" in figures.dtype:
+        assess(call, evidence.observed.of_pass(backward=False), evidence.settings, observe)
+    return max(found) if max(found) < 0.5 else 0
 
 
 def _differences(points: Points) -> tuple[np.ndarray, np.ndarray]:

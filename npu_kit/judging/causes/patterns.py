@@ -146,6 +146,8 @@ def symptom(evidence: Evidence) -> str:
     if figures.is_scaled and not figures.failed:
         way = "large" if figures.scale > 0 else "small"
         return f"{name_of_tensor(figures)} is {abs(figures.scale):.2%} too {way} on average"
+    if figures.scaled_rows and not figures.failed:
+        return f"{name_of_tensor(figures)} has {figures.scaled_rows} rows with a wrong scale"
     extent = f"outside the budget at {figures.failed} of {figures.count} elements"
     extent = extent if figures.failed else f"too noisy as a whole (rms z {figures.rms_z:.2g})"
     return f"{name_of_tensor(figures)} is {extent}, with {figures.correct_bits:.1f} correct bits of precision"

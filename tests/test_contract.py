@@ -139,6 +139,7 @@ def test_a_survey_is_replayed_without_the_card(python, tmp_path, cli):
     assert (
         said["The assumption that swiglu activates the first half and geglu the second"] == "fail"
     )  # it computes none
+    assert "The float16 matmul adds" in printed and "rsqrt in float16 is off" in printed
     assert cli("judge", tmp_path / "survey.zip", "--out", tmp_path / "again")[0] == 1
     again = sorted((record["op"], record["verdict"], record["emulated"]) for record in records(tmp_path / "again"))
     assert again == [("relu", "pass", True)] * 3 + [("tanh", "fail", True)] * 3

@@ -54,7 +54,10 @@ class Shaker:
             return x
         value = x.value
         if x.variance is not None:
-            sigma = torch.threshold(x.variance.nan_to_num(0.0, 0.0), _FLUSHED, 0).sqrt_()
+            variance = x.variance
+            if x.bias is not None:  # a matrix unit shrinks all its sums together
+                value, variance = value - x.bias * x.tame.sign(), variance - x.bias.square()
+            sigma = torch.threshold(variance.nan_to_num(0.0, 0.0), _FLUSHED, 0).sqrt_()
             value = torch.addcmul(value, sigma, self._draw(value + sigma))
         if x.rounding:  # each run has the dtype's numbers times a factor of its own, so that small terms are still lost
             factor, dtype = 2 ** (-(3 * self.run % RUNS + 0.37) / RUNS), x.rounds_to(arithmetic)
@@ -116,7 +119,7 @@ def _is_chaotic(true: Estimate, y: Estimate) -> bool:
 
 def _before_rounding(y: Estimate, shaker: Shaker) -> Estimate:
     is_discrete = y.unrounded or y.choice or not y.value.is_floating_point()
-    return y if is_discrete else shaker.moved(Estimate(y.value, y.variance), Arithmetic())
+    return y if is_discrete else shaker.moved(Estimate(y.value, y.variance, bias=y.bias), Arithmetic())
 
 
 def _measured(true: Estimate, runs: list[Estimate]) -> Estimate:

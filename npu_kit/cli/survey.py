@@ -27,7 +27,7 @@ def survey(
     out: Annotated[
         Path, Option(help="The zip file to write. `npu-kit judge` can judge it again on any machine.")
     ] = Path("survey.zip"),
-    device: Annotated[str, Option(help="The device to survey. The assumptions are tested only on npu.")] = "npu",
+    device: Annotated[str, Option(help="The device to survey. Most assumptions are tested only on npu.")] = "npu",
     seeds: Annotated[int, Option(min=1, max=1000, help="How many cases to run for each kernel and dtype.")] = 2,
     workers: Workers = None,
     timeout: Timeout = None,
@@ -61,6 +61,8 @@ def survey(
             summary = Summary(records := list(read_records(folder)))
             about["doubts"] = summary.doubts
         _pack(folder, out)
+    for measured in (note for record in records if record["op"] == ASSUMPTION for note in record["notes"]):
+        console().print(measured)
     console().print(_rate([record for record in records if record["op"] != ASSUMPTION]))
     raise typer.Exit(summary.show(out))
 

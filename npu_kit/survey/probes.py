@@ -9,6 +9,7 @@ from torch import Tensor
 
 from npu_kit.budget.matrix_unit import MatrixUnit
 from npu_kit.devices.nvidia import COARSEST
+from npu_kit.dtypes import dtype_name
 
 OnCard = Callable[..., Tensor]  # `on_card(f, *tensors)` runs f on the card, and returns its result on the CPU
 _LARGE, _LENGTH = 2.0**24, 256  # a term whose float32 ulp is 2, and the terms in each probing sum
@@ -58,7 +59,7 @@ def matrix_unit(on_card: OnCard) -> dict[str, Any]:
 def describe_unit(on_card: OnCard) -> str:
     """Return what the matrix unit does. Raise `AssertionError` if it is coarser than any that the budget knows."""
     found = matrix_unit(on_card)
-    words = "The float16 matmul adds {block} products at once, keeps {bits} fraction bits, and rounds {rounding}."
+    words = "The float16 matmul adds in blocks of {block}, keeps {bits} fraction bits, and rounds {rounding}."
     words = words.format(**found)
     if found["is_replayed"]:
         words += " A replay gives the card's results bit for bit. In a known-issues file, this unit is "
@@ -77,9 +78,10 @@ def describe_reciprocals(on_card: OnCard) -> str:
         for dtype in (torch.float16, torch.float32):
             x = (1 + torch.arange(3 * 2**14) / 2**14).to(dtype)  # two binades hold every case
             got = on_card(f, x).double()
+            name = f"{f.__name__} in {dtype_name(dtype)}"
             error = (got / f(x.double()) - 1).abs().max().item()
             bits = next((n for n in range(24) if not (torch.frexp(got)[0] * 2 ** (n + 1) % 1).any()), 23)
-            sentences.append(f"{f.__name__} in {dtype} is off by up to {error:.1e}, and fills {bits} fraction bits.")
+            sentences.append(f"{name} is off by up to {error:.1e}, and fills {bits} fraction bits.")
             is_estimate |= not error <= dtype.itemsize * torch.finfo(dtype).eps
     if is_estimate:
         raise AssertionError(" ".join([*sentences, "We assumed that torch's ops refine the chip's estimates."]))

@@ -92,7 +92,14 @@ def _rank(result: Result) -> tuple[int, float]:
 
 
 class Findings(Outcome):
-    """The verdicts on a program's calls. With a folder, each is written as soon as it is reached."""
+    """The verdicts on a program's calls. With a folder, each is written as soon as it is reached.
+
+    Attributes:
+        verdict: The `Verdict` of the worst call, or `inconclusive` if there are doubts.
+        cause: The sentence that explains the verdict.
+        not_covered: The calls that were not judged, counted by op and reason.
+        first_non_finite: The call that first made NaN or Inf, or None.
+    """
 
     def __init__(
         self,
@@ -131,6 +138,7 @@ class Findings(Outcome):
 
     @property
     def failures(self) -> list[Finding]:
+        """The distinct calls whose verdict is `fail`, `error` or `inconclusive`."""
         return [finding for finding in self.calls if finding.result.verdict.fails_run()]
 
     @property

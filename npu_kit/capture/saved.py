@@ -1,4 +1,4 @@
-"""Saved calls: one safetensors file each, which any machine can judge again. docs/watch.md gives the format."""
+"""Saved calls: one safetensors file each, which any machine can judge again. docs/formats.md gives the format."""
 
 import json
 import os
@@ -132,6 +132,22 @@ def _header_of(metadata: dict[str, str]) -> _Header:
 
 
 def reopen(path: str | os.PathLike[str], device: str | None = None) -> Result:
-    """Judge a saved call again, which needs no device. With `device`, its inputs run there and that is judged."""
+    """Judge a call that `watch` saved, on any machine.
+
+    Args:
+        path: The call's .safetensors file.
+        device: With a device, the saved inputs run there again, and that result is judged. By default, the saved
+            results are judged.
+
+    Returns:
+        A `Result`, which you can plot.
+
+    Example:
+        >>> x = torch.randn(8, 64)
+        >>> with nk.watch("runs/strict", require="exact", quiet=True) as found:
+        ...     y = F.gelu(x)  # it rounds, so it is not exact
+        >>> nk.reopen(found.failures[0].saved).verdict
+        'fail'
+    """
     recorded, _ = load(path_of(path))
     return recorded.replay(device)[0] if device else recorded.judge()

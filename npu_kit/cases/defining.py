@@ -42,24 +42,33 @@ def define_op(
     rivals: Mapping[str, Formula] | None = None,
     **described: Any,
 ) -> Any:
-    """Make an op from a formula in torch primitives, register it under its name, and return it.
+    """Make an op from a formula in plain torch, and register it under its name. It also works as a decorator.
 
-    It also works as a decorator::
+    Args:
+        formula: The function. Its parameters without a default are the op's inputs, and the others are its options.
+        name: The op's name. The default is the function's name.
+        outputs: The names of the outputs, as in "y, rstd".
+        shape: The default shape of the first input.
+        sizes: The default lengths of axes, as in `{"d": 4096}`.
+        grade: The grade that a kernel's forward pass must reach. By default, a kernel may round where the formula's
+            own dtypes do, as in `verify`.
+        backward_grade: The grade that a kernel's gradients must reach. With None, they are not judged.
+        rivals: Wrong formulas that a cause may name, as in `{"forgets the cap": uncapped}`.
+        **described: For an input, its axes and optionally its dtype or values, as in `x="... d: uniform(0, 1)"`. An
+            input without this has the first input's axes. For an option, a list of the values that an audit tries.
 
-        @nk.define_op(x="... d", weight="d")
-        def capped_norm(x, weight, cap=30.0): ...
+    Returns:
+        The op. You can pass it in place of its name, and still call it like the function.
 
-    A keyword named after an input gives its axes, and optionally its dtype or values: "... d: uniform(0, 1)". An
-    input that is left out has the first one's axes. The parameters with defaults are the op's options. A keyword
-    named after one lists other values for an audit to try.
+    Raises:
+        BadInput: A description does not fit, or the budget cannot follow one of the formula's steps.
 
-    `name` is the function's by default. `outputs` names the outputs, as in "y, rstd". `shape` is the first input's
-    default shape, and `sizes` gives default lengths by axis, as in {"d": 4096}. `grade` and `backward_grade` are what a
-    kernel must reach. Without a `grade`, a kernel may round where the formula's own dtypes do, as in `verify`. With
-    `backward_grade=None`, gradients are not judged. `rivals` are wrong formulas to recognise, as in
-    {"forgets the cap": uncapped}.
-
-    Raise `BadInput` for a description that does not fit, and for a step that the budget cannot follow.
+    Example:
+        >>> @nk.define_op(x="... d", weight="d")
+        ... def capped(x, weight, cap=30.0):
+        ...     return cap * torch.tanh(x * weight / cap)
+        >>> nk.check("capped", shape=(8, 64), cap=5.0, device="cpu").verdict
+        'pass'
     """
     if formula is None:
         given = {key: value for key, value in locals().items() if key not in ("formula", "described")}

@@ -75,7 +75,5 @@ def _pack(folder: Path, out: Path) -> None:
 
 def _rate(records: list[Record]) -> str:
     failed, judged = (sum(r["verdict"] in words for r in records) for words in (["fail"], ["fail", "pass", "known"]))
-    return (
-        f"The budget rejects {failed} of {judged} judged cases. Each of those is a fault, or a false alarm. "
-        "`npu-kit audit OP` looks for its cause."
-    )
+    advice = " Each of those is a fault, or a false alarm. `npu-kit audit OP` looks for its cause."
+    return f"The budget rejects {failed} of {judged} judged cases.{advice if failed else ''}"

@@ -33,7 +33,16 @@ _NOTES = 8  # of those that single cases have
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit(Outcome):
-    """The verdict on a kernel over many cases, with the smallest case that fails."""
+    """The verdict on a kernel over many cases. Like a `Result`, it has `passed` and `raise_on_failure`.
+
+    Attributes:
+        verdict: The `Verdict` on all cases together.
+        cause: The sentence that explains the verdict.
+        smallest: The `Result` of the simplest case that still fails, or None.
+        reproducer: A script for that case, or None.
+        families: The results of all cases, by the name of their family.
+        unvaried: The arguments that had one value in all judged cases. The verdict says nothing of other values.
+    """
 
     title: str
     verdict: Verdict
@@ -47,6 +56,7 @@ class Audit(Outcome):
 
     @property
     def results(self) -> list[Result]:
+        """The results of all cases."""
         return [result for results in self.families.values() for result in results]
 
     @property
@@ -55,10 +65,12 @@ class Audit(Outcome):
 
     @property
     def failures(self) -> list[Result]:
+        """The results of the cases whose verdict is `fail` or `error`."""
         return [result for result in self.results if result.verdict in (Verdict.FAIL, Verdict.ERROR)]
 
     @property
     def unjudged(self) -> list[Result]:
+        """The results of the cases that could not be judged."""
         return [result for result in self.results if result.verdict in (Verdict.INCONCLUSIVE, Verdict.UNSUPPORTED)]
 
     @property
@@ -128,14 +140,33 @@ def audit(
     prec16: float | None = None,
     **options: Any,
 ) -> Audit:
-    """Hunt for faults in a kernel, forward and backward, and shrink the first one found.
+    """Try a kernel on many hard cases, forward and backward, and shrink the first failure.
 
-    `op` is an op; or a reference as for `verify`, whose `args` and `kwargs` are the example that the hunt varies.
-    `keep` names arguments to hold fixed, and `also` lists more values to try, as in {"target": [-100]}. `tier` is
-    "quick" or "deep". `families` limits the hunt to some of its families of cases.
+    A keyword of `check` that you give keeps its value in every case. The same seed gives the same cases.
 
-    The keywords from `dtype` on are those of `check`. Any that the audit would vary, such as an option, keeps the
-    value given. The same seed gives the same cases.
+    Args:
+        op: The name of an op, or a reference as `verify` takes it.
+        args, kwargs: For a reference, the arguments of an example call. The audit varies them.
+        keep: The names of the arguments to hold fixed.
+        also: More values to try for an argument, as in `{"target": [-100]}`.
+        tier: "quick", or "deep" for many more sizes and mixtures.
+        families: The only families of cases to try, such as "layouts". By default, the audit tries all.
+        dtype, shape, values, seed, device, kernel, variant, backward: These describe the case, as in `check`.
+        form, format, layout, absent, weight_dtype: These change how the kernel is called, as in `check`.
+        repeats, call_history, unused_values: These add calls or values that expose state, as in `check`.
+        reuses, allow, require, dtypes, normwise, hf32, prec, prec16: These set the demands, as in `check`.
+        **options: The op's own options and sizes.
+
+    Returns:
+        An `Audit`, with the verdict, the cause, the smallest failing case and a script for it.
+
+    Example:
+        >>> def my_relu(x):
+        ...     return torch.where(x > 0, x, 0)  # it turns NaN into 0
+        >>> family = "NaN, Inf and subnormals"
+        >>> found = nk.audit("relu", kernel=my_relu, device="cpu", families=family)
+        >>> found.verdict, found.smallest.case["values"]
+        ('fail', 'cycle(nan)')
     """
     keywords = lower_keys(Case.keywords_among(locals()) | options)
     started, only = time.perf_counter(), None if families is None else _listed(families)
@@ -231,6 +262,10 @@ def _verdict(results: list[Result], ordinary: list[Result]) -> tuple[Verdict, st
     return verdict, cause
 
 
+def _cases(count: int) -> str:
+    return f"{count} case{'s' * (count != 1)}"
+
+
 def _notes(found: Audit, hunt: Hunt) -> list[str]:
     """Return the notes on the audit as a whole, and the commonest notes of its cases."""
     results = found.results
@@ -248,12 +283,12 @@ def _notes(found: Audit, hunt: Hunt) -> list[str]:
     general = Counter(note for r in results for note in r.notes if note not in notes_on(r.figures))
     notes += [note for note, _ in general.most_common(_NOTES)]
     if ties := sum(any(f.other_choices for f in result.figures.values()) for result in results):
-        notes.append(f"In {ties} cases the kernel broke a tie in another way than torch does.")
+        notes.append(f"In {_cases(ties)} the kernel broke a tie in another way than torch does.")
     bounds = [result.covering_allowance for result in found.failures]
     if bounds and all(bounds) and (needed := max(bound["abs"] for bound in bounds)) < 1:
         notes.append(f'If these errors are deliberate, allow={{"abs": {needed:g}, "why": ...}} would cover them.')
     if excused := sum(any(f.excused for f in result.figures.values()) for result in results):
-        notes.append(f"In {excused} cases some elements differ where the formula itself overflows or is undefined.")
+        notes.append(f"In {_cases(excused)} some elements differ where the formula itself overflows or is undefined.")
     if flushed := sum(any(f.flushed for f in result.figures.values()) for result in results):
-        notes.append(f"In {flushed} cases subnormal results were flushed to zero.")
+        notes.append(f"In {_cases(flushed)} subnormal results were flushed to zero.")
     return notes

@@ -39,7 +39,17 @@ _BATCH = 16  # chunks at most: small tensors that wait any longer pin the heap b
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Sweep(Outcome):
-    """The verdict on a kernel over the bit patterns of its input."""
+    """The verdict on a kernel over the bit patterns of its input.
+
+    Attributes:
+        verdict: The `Verdict` on all inputs together.
+        cause: The sentence that explains the verdict.
+        total: How many bit patterns there are.
+        count: How many of them were tried.
+        failed: How many results are outside the budget.
+        max_z: The largest error, in units of σ.
+        max_ulp: The largest error, in ULPs.
+    """
 
     title: str
     verdict: Verdict
@@ -62,6 +72,7 @@ class Sweep(Outcome):
         return self.results[0].sensitivity
 
     def plot(self, tensor: str | None = None) -> Any:
+        """Plot the errors of one output or gradient, as `Result.plot` does."""
         return self.results[-1].plot(tensor)
 
     def __repr__(self) -> str:
@@ -129,10 +140,26 @@ def sweep(
     prec16: float | None = None,
     **options: Any,
 ) -> Sweep:
-    """Judge a unary op on every input of its dtype, or a gated op on every pair of 16-bit inputs.
+    """Judge an op of one input on every value of its dtype, or a gated op on every pair of 16-bit values.
 
-    The keywords from `dtype` on are those of `check`. A sweep of 2^32 patterns is forward only unless `backward=True`,
-    and ends at its first failure. `limit` ends it after about that many inputs, spread over the whole range.
+    A sweep of 2^32 patterns ends at its first failure. It judges the gradient only with `backward=True`.
+
+    Args:
+        op: The name of the op, such as "gelu" or "glu".
+        limit: The sweep ends after about this many inputs, which are spread over the whole range.
+        progress: Whether a long sweep shows its progress.
+        dtype: "float16", which is the default, "bfloat16" or "float32".
+        seed, device, kernel, variant, backward, repeats, call_history: These describe the call, as in `check`.
+        reuses, allow, require, hf32, prec, prec16: These set the demands, as in `check`.
+        **options: The op's own options.
+
+    Returns:
+        A `Sweep`, with the verdict, the counts and the largest error.
+
+    Example:
+        >>> found = nk.sweep("relu", dtype="float16", device="cpu")
+        >>> found.verdict, found.count
+        ('pass', 65536)
     """
     keywords = lower_keys(Case.keywords_among(locals()) | options)
     keywords = {key: value for key, value in keywords.items() if value is not None}

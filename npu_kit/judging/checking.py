@@ -65,13 +65,52 @@ def check(
     grades: bool = True,
     **options: Any,
 ) -> Result:
-    """Run one case on a device, forward and backward, and judge every element.
+    """Draw the inputs of an op, run a kernel on them forward and backward, and judge every element.
 
-    The keywords from `dtype` to `prec16` are those of a grid, and None means the default. `options` are the op's own
-    options and sizes. `inputs` and `grad_outputs` give tensors to run on, in place of drawn ones. `grades=False` saves
-    the search for the best grade of a kernel that passes.
+    For each keyword, None means the default. The keywords from `dtype` to `prec16` are also the keys of a grid, and the
+    manual's page "Grids" lists all their values.
 
-    A wrong argument raises `BadInput`. Whatever the kernel does, including raising, comes back as a verdict.
+    Args:
+        op: The name of an op, such as "gelu", or an op from `define_op`.
+        dtype: "float32", "float16" or "bfloat16". The default is float32.
+        shape: The shape of the first input. The other inputs follow from it.
+        values: How to draw the inputs, such as "normal(0, 3)". A dict gives a setting for each input.
+        seed: The same seed gives the same inputs on every device.
+        device: "npu", "cuda", "cpu", or the emulator "emu". The default, "auto", prefers an accelerator.
+        kernel: Your kernel, as a function or as "module:function". By default, the device's own kernel is tested.
+        variant: Which of the device's kernels to test: "torch", "fused", or a name such as "npu_gelu".
+        backward: False judges only the forward pass. With "required", a kernel without gradients cannot pass.
+        form: How the op is called: "plain", "inplace", "out" or "aliased".
+        format: Ascend's storage format for the inputs, such as 29 or "nz".
+        layout: The strides of the inputs, such as "transposed" or "stepped".
+        absent: The names of optional inputs to pass as None.
+        weight_dtype: The dtype of weights and biases, if it differs from `dtype`.
+        repeats: How many times to run the call, to catch a race.
+        call_history: Another call that runs first or in between, such as "other_inputs", to catch stale state.
+        unused_values: Values for the elements on which no output depends, such as "constant(nan)".
+        reuses: The names of the inputs that the kernel may overwrite. "grad" is the upstream gradient.
+        allow: An error bound for a deliberate approximation, as in `{"abs": 5e-4, "why": "lookup table"}`.
+        require: The grade to demand in place of the op's own: "exact", "fused" or "stepwise". "operands" keeps the
+            op's grade, and lets the operands of matrix products be rounded.
+        dtypes: With "kernel", each result is judged in the dtype that the kernel returned.
+        normwise: With True, an error counts against the size of its row.
+        may_be_zero: With True, results that are all zero can pass.
+        hf32: Whether float32 matrix operands are reduced to HF32 or TF32.
+        prec, prec16: The tolerances of torch_npu's `assertRtolEqual`. They never change the verdict.
+        inputs, grad_outputs: Your own input tensors and upstream gradients, in place of drawn ones.
+        grades: False saves the search for the best grade of a kernel that passes.
+        **options: The op's own options and sizes, such as `dim` or `hidden_size`.
+
+    Returns:
+        A `Result`. Whatever the kernel does comes back as a verdict, even an exception.
+
+    Raises:
+        BadInput: One of your arguments is wrong.
+
+    Example:
+        >>> result = nk.check("softmax", dtype="float16", shape=(8, 512), device="emu")
+        >>> result.verdict, result.emulated
+        ('pass', True)
     """
     keywords = Case.keywords_among(locals()) | options
     if inputs is None:
@@ -105,13 +144,29 @@ def judge(
     grades: bool = True,
     **options: Any,
 ) -> Result:
-    """Judge results that were computed elsewhere. A None in `grad_inputs` is not judged.
+    """Judge results that were computed elsewhere. No kernel runs, so you need no device.
 
-    `op` is the name of an op, or a reference as `verify` takes it. A reference gets `inputs` as its arguments, and
-    `options` as its keyword arguments. Its `outputs` are its results, and then what it leaves in its arguments.
+    Args:
+        op: The name of an op, or a reference function as `verify` takes it.
+        inputs: The list of inputs, as tensors or arrays. A reference gets them as its arguments.
+        outputs: The list of the kernel's results. For a reference, add what the kernel left in its arguments.
+        grad_outputs: The upstream gradients, if you want gradients judged.
+        grad_inputs: The kernel's gradient for each input. A None among them is not judged.
+        environment: Where the tensors were computed, as in `Result.environment`. That device's known issues then apply.
+        reuses, allow, require, dtypes, normwise, may_be_zero, hf32: These set the demands, as in `check`.
+        prec, prec16, grades: These are also as in `check`.
+        **options: The op's own options, or the keyword arguments of a reference.
 
-    `environment`, as in a result, says where the tensors were computed; the known issues of that device then apply.
-    The other keywords are as in `check`.
+    Returns:
+        A `Result`.
+
+    Example:
+        >>> x = torch.randn(8, 64)
+        >>> y = F.gelu(x, approximate="tanh")
+        >>> nk.judge("gelu", inputs=[x], outputs=[y]).cause
+        'The kernel computes the tanh approximation of gelu.'
+        >>> nk.judge("gelu", inputs=[x], outputs=[y], approximate="tanh").verdict
+        'pass'
     """
     keywords = Case.keywords_among(locals())
     if grad_inputs is not None and grad_outputs is None:

@@ -1,4 +1,4 @@
-# Deviations that a vendor documents for a device. docs/audit.md describes the format, and how to add your own.
+# Deviations that a vendor documents for a device. docs/known.md describes the format, and how to add your own.
 - &gelu
   name: ascend-gelu-is-tanh
   device: [npu, emu]

@@ -26,7 +26,10 @@ _STORED_AS = {"wrong_non_finite": "spoilt"}  # the keys under which run folders 
 
 
 class Verdict(str, Enum):
-    """What was found out about a call. A verdict is also its own word, so `result.verdict == "pass"` works."""
+    """The answer for a call: `pass`, `known`, `fail`, `inconclusive`, `unsupported` or `error`.
+
+    A verdict equals its own word, so `result.verdict == "pass"` and `result.verdict is nk.Verdict.PASS` both work.
+    """
 
     PASS = "pass"
     KNOWN = "known"
@@ -101,6 +104,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
+        """Whether the verdict is `pass` or `known`."""
         return self.verdict.passed
 
     def __bool__(self) -> bool:
@@ -121,7 +125,19 @@ class Outcome:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(Outcome):
-    """The verdict on one call, with its cause and its figures. Once the judge has built it, it does not change."""
+    """The verdict on one call, with its cause and its figures. It never changes, and it is true only if it passed.
+
+    Attributes:
+        verdict: The `Verdict`.
+        cause: The sentence that explains the verdict. It is None for a plain pass.
+        notes: Anything else that you should know, as a list of sentences.
+        figures: The figures of each output and gradient, by names such as "y" and "grad x".
+        reached: The best grade that the kernel reached, for "forward" and "backward".
+        rules: The verdicts of other tools' pass rules.
+        environment: The device, with its chip, versions and precision switches.
+        emulated: Whether the device is emulated. If so, the result is no evidence about hardware.
+        loss: For a quantised op, what the quantisation loses against full precision.
+    """
 
     case: dict[str, Any]  # the keywords of `check` that differ from the defaults, with op, dtype and shape
     environment: dict[str, Any]

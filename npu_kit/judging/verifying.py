@@ -46,12 +46,40 @@ def verify(
     unquantised: Tensor | None = None,
     **misplaced: Any,
 ) -> Result:
-    """Run `kernel(*args, **kwargs)` on copies of the arguments, and judge every result and gradient.
+    """Run a kernel once, and judge its results and gradients against a reference.
 
-    The kernel passes if it is as accurate as `reference` could be, run step by step in the dtypes that it is written
-    in. Two modules are both given the reference's parameters, by name. Gradients are judged for whatever requires
-    them, unless `backward=False`. `unquantised` is the first result at full precision, for `Result.loss`. The other
-    keywords are as in `check`. The kernel's own keywords go into `kwargs`: any that is `misplaced` raises `BadInput`.
+    The kernel passes if it is as accurate as the reference could be, run step by step in the dtypes that it is written
+    in. Both run on copies, so your tensors and modules do not change.
+
+    Args:
+        kernel: The function or module to test. It runs on the device where the arguments are.
+        reference: A plain torch or numpy version of the kernel. Two modules both get the reference's parameters.
+        args: The positional arguments of both, as a tuple.
+        kwargs: The keyword arguments of both, as a dict.
+        backward: By default, each tensor that requires a gradient has it judged. False judges only the forward pass.
+        require: "fused" or "stepwise" replaces the reference's dtypes by that grade. "operands" lets the operands of
+            matrix products be rounded to the inputs' 16-bit dtype.
+        allow: An error bound for a deliberate approximation, as in `{"abs": 5e-4, "why": "lookup table"}`.
+        dtypes: With "kernel", each result is judged in the dtype that the kernel returned.
+        normwise: With True, an error counts against the size of its row. Use it for another algebraic form.
+        may_be_zero: With True, results that are all zero can pass.
+        hf32: Whether float32 matrix operands are reduced to HF32 or TF32.
+        seed: The seed of the random upstream gradient.
+        repeats: How many times to run the call, to catch a race.
+        reuses: The names of the arguments that may be overwritten. "grad" is the upstream gradient.
+        call_history: Another call that runs first or in between, such as "other_inputs", to catch stale state.
+        unquantised: The first result at full precision, from which `Result.loss` is computed.
+        **misplaced: Any other keyword raises `BadInput`. The kernel's own keywords belong in `kwargs`.
+
+    Returns:
+        A `Result`. A wrong kernel raises nothing, so read its `verdict` and its `cause`.
+
+    Example:
+        >>> x = torch.randn(8, 64, requires_grad=True)
+        >>> nk.verify(lambda x: x * x.sigmoid(), F.silu, (x,)).verdict
+        'pass'
+        >>> nk.verify(lambda x: x * (1.01 * x).sigmoid(), F.silu, (x,)).verdict
+        'fail'
     """
     return announced(verified(rules=True, **locals()))
 
@@ -76,7 +104,29 @@ def assert_correct(
     unquantised: Tensor | None = None,
     **misplaced: Any,
 ) -> Result:
-    """Call `verify`, and raise an AssertionError with the whole result unless the kernel passed."""
+    """Call `verify`, and raise an error unless the kernel passed. Use it in tests, in place of `assert_close`.
+
+    Args:
+        kernel: The function or module to test.
+        reference: A plain torch or numpy version of the kernel.
+        args: The positional arguments of both, as a tuple.
+        kwargs: The keyword arguments of both, as a dict.
+        require, allow, dtypes, normwise, may_be_zero, hf32, reuses: These set the demands, as in `verify`.
+        backward, seed, repeats, call_history, unquantised, **misplaced: These are also as in `verify`.
+
+    Returns:
+        The `Result`, whose verdict is `pass` or `known`.
+
+    Raises:
+        AssertionError: The verdict is any other. The message is the whole result, with its cause.
+
+    Example:
+        >>> def my_softmax(x, dim):
+        ...     return x.log_softmax(dim).exp()
+        >>> x = torch.randn(8, 64)
+        >>> nk.assert_correct(my_softmax, F.softmax, (x,), {"dim": -1}).verdict
+        'pass'
+    """
     result = announced(verified(rules=bool(LISTENERS), **locals()))
     __tracebackhide__ = True
     result.raise_on_failure()

@@ -56,9 +56,25 @@ def explore(
     prec16: float | None = None,
     **options: Any,
 ) -> "Explorer":
-    """Return widgets for JupyterLab that run a case again whenever you change it.
+    """Show widgets in JupyterLab that run a case again whenever you change it.
 
-    The keywords describe the first case, as for `check`, and None means the default. `options` are the op's own.
+    The keywords describe the first case, and None means the default.
+
+    Args:
+        op: The name of the first op to show.
+        dtype, shape, values, seed, device, kernel, variant, backward: These describe the case, as in `check`.
+        form, format, layout, absent, weight_dtype: These change how the kernel is called, as in `check`.
+        repeats, call_history, unused_values: These add calls or values that expose state, as in `check`.
+        reuses, allow, require, dtypes, normwise, may_be_zero, hf32, prec, prec16: These set the demands, as in `check`.
+        **options: The op's own options and sizes.
+
+    Returns:
+        The widgets. End a cell with them to show them. Their attribute `result` holds the `Result` that is shown.
+
+    Example:
+        >>> explorer = nk.explore("softmax", dtype="bfloat16", device="emu")
+        >>> explorer.result.verdict
+        'pass'
     """
     return Explorer(case_of_arguments(locals()))
 

@@ -58,9 +58,20 @@ def plot_result(result: Result, tensor: str | None = None) -> Figure:
 
 
 def plot_results(results: Sequence[Result], tensor: str | None = None) -> Figure:
-    """Plot up to four results of one op and shape over each other, such as two devices, dtypes or kernels.
+    """Plot several results over each other, to compare devices, dtypes or kernels.
 
-    `tensor` names the output or gradient to show. By default it is the worst that fails, or else the first output.
+    Args:
+        results: Up to four results of one op and one shape.
+        tensor: The name of the output or gradient to show, such as "grad x". By default, it is the worst tensor that
+            fails, or else the first output.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> on_cpu = nk.check("gelu", shape=(8, 64), device="cpu")
+        >>> emulated = nk.check("gelu", shape=(8, 64), device="emu")
+        >>> figure = nk.plot_results([on_cpu, emulated])
     """
     return draw(overlay_of(results, tensor))
 

@@ -120,11 +120,26 @@ def vary(
     prec16: float | None = None,
     **options: Any,
 ) -> Trend:
-    """Check a case at each setting of one parameter, and return the results as a `Trend`.
+    """Check a case at several settings of one parameter, to see how the error grows.
 
-    The parameter is `reduction_length`, `sequence_length`, `input_scale` (a factor on the data's range), `seed`, or an
-    option or size of the op that takes a number. The first three have usual settings, for when `over` is left out.
-    The keywords describe the case, as for `check`, and None means the default. `options` are the op's own.
+    Args:
+        op: The name of the op.
+        parameter: "reduction_length", "sequence_length", "input_scale" (a factor on the data's range), "seed", or an
+            option or size of the op that takes a number.
+        over: The settings to try. The first three parameters have usual settings, so you can leave this out for them.
+        dtype, shape, values, seed, device, kernel, variant, backward: These describe the case, as in `check`.
+        form, format, layout, absent, weight_dtype: These change how the kernel is called, as in `check`.
+        repeats, call_history, unused_values: These add calls or values that expose state, as in `check`.
+        reuses, allow, require, dtypes, normwise, may_be_zero, hf32, prec, prec16: These set the demands, as in `check`.
+        **options: The op's own options and sizes.
+
+    Returns:
+        A `Trend`, with `plot()`, `table()`, and a result for each setting in `results`.
+
+    Example:
+        >>> trend = nk.vary("sum", "reduction_length", [16, 256, 4096], device="cpu")
+        >>> [result.verdict for result in trend.results]
+        ['pass', 'pass', 'pass']
     """
     case = case_of_arguments(locals())
     if parameter not in parameters_of(case.operator):

@@ -64,7 +64,8 @@ class _Reporter:
         self._records += getattr(report, "npu_kit_records", ()) if not self._is_worker else ()
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        terminalreporter.write_line(f"npu_kit: {len(self._records)} results in {self._folder / 'report.html'}")
+        results = f"{len(self._records)} result{'s' * (len(self._records) != 1)}"
+        terminalreporter.write_line(f"npu_kit: {results} in {self._folder / 'report.html'}")
 
     @pytest.hookimpl(optionalhook=True)  # of xdist
     def pytest_testnodedown(self, error: object) -> None:

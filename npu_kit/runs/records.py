@@ -181,9 +181,22 @@ def extremes(record: Record) -> dict[str, float | None]:
 
 
 def load_results(run: str | Path) -> pd.DataFrame:
-    """Return a run as a DataFrame, given its folder or its results.jsonl.
+    """Read a run's results into a pandas DataFrame.
 
-    Each row is a case, with its keywords, device, verdict, worst figures and the other rules' verdicts.
+    Args:
+        run: The run's folder, or its results.jsonl.
+
+    Returns:
+        A DataFrame with one row for each case. A row has the case's keywords, the device, the verdict, the worst
+        figures and the verdicts of the other rules.
+
+    Example:
+        >>> x = torch.randn(8, 64)
+        >>> with nk.watch("runs/example", quiet=True):
+        ...     y = F.relu(x)
+        >>> nk.load_results("runs/example")[["op", "dtype", "verdict"]]
+             op    dtype verdict
+        0  relu  float32    pass
     """
     import pandas as pd  # slow to import, and a run's workers do without it
 

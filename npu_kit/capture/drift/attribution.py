@@ -70,7 +70,15 @@ class Advice:
 
 @dataclass(repr=False)
 class Drift:
-    """How far a metric lies from its float64 value, and each op's share of that."""
+    """How far a metric lies from its float64 value, and each op's share of that.
+
+    Attributes:
+        value: The metric as the model computed it.
+        true_value: The metric in float64.
+        shares: One item for each op in each module, largest first.
+        advice: The modules to keep in float32, with the drift that then remained. It may be None.
+        findings: The verdicts on the model's calls, as `watch` gives them.
+    """
 
     value: float  # the metric as computed
     true_value: float  # in float64
@@ -132,10 +140,27 @@ def drift(
     out: str | os.PathLike[str] | None = None,
     advice: bool = True,
 ) -> Drift:
-    """Measure how far `metric(model(*args, **kwargs))` lies from its float64 value, and each call's share of that.
+    """Measure how far a loss lies from its float64 value, and find each call's share of that distance.
 
-    The model runs three times where it is, and up to four more to try the `advice`. All float64 work is done on the
-    CPU. The random streams and the model's buffers are left as they were. `out` is a folder for the report.
+    The model runs three times where it is, and up to four more times to test the advice. All float64 work is done on
+    the CPU. The random streams and the model's buffers are left as they were.
+
+    Args:
+        model: Any module or function.
+        args, kwargs: The model's arguments.
+        metric: A function that turns the model's result into a scalar. Leave it out if the result is that scalar.
+        out: A folder for the report.
+        advice: Whether to find the modules to keep in float32, and to test that advice.
+
+    Returns:
+        A `Drift`, with the total, the shares and the advice.
+
+    Example:
+        >>> model = torch.nn.Linear(64, 8).bfloat16()
+        >>> x = torch.randn(8, 64).bfloat16()
+        >>> found = nk.drift(model, (x,), metric=lambda y: y.float().square().mean())
+        >>> found.shares[0].op, found.shares[0].kind
+        ('addmm', 'rounding')
     """
     args = (args,) if isinstance(args, Tensor) else args
     if not callable(model) or not callable(metric or model):

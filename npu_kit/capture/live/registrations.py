@@ -73,11 +73,25 @@ def register(
     normwise: bool | None = None,
     allow: Any = None,
 ) -> None:
-    """Make `watch` judge the calls of `target` against `reference`, forward and backward, as `verify` would.
+    """Give one of your kernels a reference, so that `watch` judges its calls as `verify` would.
 
-    `target` is a plain function, a `torch.library` op or its name, an `autograd.Function`, or a module class. The
-    reference takes the same arguments; that of a module is another `forward`, which takes the module first. An op from
-    `define_op` will do. The keywords are as in `verify`.
+    Args:
+        target: A plain function, a `torch.library` op or its name, an `autograd.Function`, or a module class.
+        reference: A function with the same arguments, or an op from `define_op`. For a module class, it is another
+            `forward`, which takes the module first.
+        reuses, require, dtypes, normwise, allow: These set the demands, as in `verify`.
+
+    Returns:
+        None. The reference holds for every later `watch` in this process.
+
+    Example:
+        >>> def my_gelu(x):
+        ...     return F.gelu(x, approximate="tanh")
+        >>> nk.register(my_gelu, F.gelu)
+        >>> with nk.watch(quiet=True) as found:
+        ...     y = my_gelu(torch.randn(8, 64))
+        >>> found.verdict
+        'fail'
     """
     keywords = Case.keywords_among(locals() | {"reuses": reuses if isinstance(reuses, str) else " ".join(reuses)})
     Case.parse_for_tensors("relu", **keywords)  # a bad keyword is reported now, and not at each call

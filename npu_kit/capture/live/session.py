@@ -24,15 +24,28 @@ def watch(
     skip: str | Iterable[str] = (),
     quiet: bool = False,
 ) -> Iterator[Findings]:
-    """Judge every call that is made inside the block, backward passes and optimizers included, on its real inputs.
+    """Judge the calls inside a block on their real inputs, including the backward pass and the optimizer.
 
-    `out` is a folder for the report and the failing calls. With `device`, each call is replayed there, and that is
-    judged. `every=n` judges every n-th repeat, in place of ever rarer ones. `whole` judges every row of a large call.
-    A kernel that cannot be judged, such as a custom op without a reference, makes the verdict `inconclusive`, unless
-    `skip` names it as `not_covered` does.
+    Args:
+        out: A folder for the report and for the calls that fail.
+        device: Each call runs again on this device, and that result is judged in place of the program's own.
+        every: Every n-th repeat of a call is judged. By default, repeats are judged less and less often.
+        require: Every op must reach this grade, "fused" or "stepwise".
+        whole: With True, every row of a large call is judged, and not a sample.
+        skip: The kernels that may stay unjudged, named as in `Findings.not_covered`. Any other kernel that cannot be
+            judged, such as a custom op without a reference, makes the verdict `inconclusive`.
+        quiet: With True, no summary is printed on stderr.
 
-    The findings are complete when the block ends; they are then printed on stderr, unless `quiet`. A failure raises
-    nothing: see `raise_on_failure`.
+    Returns:
+        A context manager that gives the `Findings`. They are complete when the block ends. A failure raises nothing
+        until you call their `raise_on_failure`.
+
+    Example:
+        >>> model, x = torch.nn.Linear(64, 8), torch.randn(8, 64)
+        >>> with nk.watch(quiet=True) as found:
+        ...     model(x).square().mean().backward()
+        >>> found.verdict, found.coverage
+        ('pass', 1.0)
     """
     findings = Findings(out, "Watched calls", device, whole=whole, skip=skip)
     with watching_into(findings, every, require):

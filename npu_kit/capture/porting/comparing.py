@@ -58,12 +58,29 @@ def compare(
     bitwise: bool = False,
     out: str | os.PathLike[str] | None = None,
 ) -> Comparison:
-    """Compare `port(*args, **kwargs)` with the reference's, module by module. Neither model is changed.
+    """Compare a ported model with its reference, and name the first module where they differ by more than rounding.
 
-    `port` is a module, the folder of `nk.record`, or an msprobe dump. A recording brings its own arguments. Modules
-    pair by name, and `names` maps parts of the port's names to the reference's. With `metric`, which turns the model's
-    result into a scalar, gradients are compared too. `dtype` runs both sides in that dtype. `bitwise` allows no
-    rounding at all, and then the reference may be a recording too. `out` is a folder for the report.
+    Each model keeps its own weights, and neither is changed.
+
+    Args:
+        port: A module, a folder that `record` wrote, or an msprobe dump.
+        reference: The original module. It runs on the CPU.
+        args, kwargs: The arguments of both models. A recording brings its own.
+        names: Modules pair by name. This maps parts of the port's names to the reference's, as in `{"attn": "mha"}`.
+        metric: A function that turns the model's result into a scalar. With it, the gradients are compared too.
+        dtype: Both models run in this dtype. With "float32", much smaller differences show.
+        bitwise: With True, no rounding is allowed. The reference may then be a recording too.
+        out: A folder for the report.
+
+    Returns:
+        A `Comparison`. Its `first` is the first point that differs, or None.
+
+    Example:
+        >>> original = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.GELU())
+        >>> ported = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.GELU("tanh"))
+        >>> found = nk.compare(ported, original, (torch.randn(8, 64),))
+        >>> found.verdict, found.first.module
+        ('fail', '1')
     """
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):

@@ -59,7 +59,16 @@ class Point:
 
 @dataclass(repr=False)
 class Comparison(Outcome):
-    """Whether two implementations of a model differ by more than rounding, and where first."""
+    """Whether two implementations of a model differ by more than rounding, and where they first do.
+
+    Attributes:
+        verdict: `pass` if they differ only by rounding, and `fail` if a point differs by more.
+        cause: The sentence that explains the verdict.
+        points: The tensors that were compared, in the order of the run.
+        unpaired: The modules that ran on one side only.
+        not_compared: The other tensors that were left out, each with the reason.
+        doubts: The reasons why the whole is no pass, even if every point is one.
+    """
 
     title: str
     is_bitwise: bool = False
@@ -75,6 +84,7 @@ class Comparison(Outcome):
 
     @property
     def failures(self) -> list[Point]:
+        """The points that differ by more than rounding."""
         return [point for point in self.points if point.verdict is Verdict.FAIL]
 
     @property

@@ -1,4 +1,4 @@
-"""`nk.record`: write a model's trace to a folder, and read one back. docs/compare.md gives the format."""
+"""`nk.record`: write a model's trace to a folder, and read one back. docs/formats.md gives the format."""
 
 import json
 import os
@@ -74,10 +74,23 @@ class _Writer(Trace):
 
 @contextmanager
 def record(model: Module, out: str | os.PathLike[str]) -> Iterator[None]:
-    """Write what goes into and out of each of the model's modules during the block to the folder `out`.
+    """Write the inputs and outputs of each of a model's modules to a folder, so that `compare` can read them anywhere.
 
-    A backward pass in the block adds the gradients. `nk.compare` reads the folder on any machine. Weights are not
-    written, only their fingerprints. An earlier recording in the folder is replaced.
+    A backward pass in the block adds the gradients. The folder gets only fingerprints of the weights.
+
+    Args:
+        model: The module to record.
+        out: The folder. An earlier recording in it is replaced.
+
+    Returns:
+        A context manager. Run the model inside its block.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.GELU())
+        >>> with nk.record(model, "runs/recorded"):
+        ...     y = model(torch.randn(8, 64))
+        >>> nk.compare("runs/recorded", model).verdict
+        'pass'
     """
     if not isinstance(model, Module):
         raise BadInput(f"Only a torch.nn.Module can be recorded, not a {type(model).__name__}. Wrap it in a module.")

@@ -116,7 +116,9 @@ def _header_of(metadata: dict[str, str]) -> _Header:
     try:
         fields = dict(json.loads(metadata[_KEY]))
     except (KeyError, ValueError, TypeError):
-        raise BadInput("It is a safetensors file, but no call that npu_kit saved.") from None
+        raise BadInput(
+            "It is a safetensors file, but no call that npu_kit saved. To judge such a file, use --reference."
+        ) from None
     if (version := fields.get("format_version")) not in FORMAT_VERSIONS:
         raise BadInput(
             f"It has the format version {version!r}; this npu_kit reads 1 and 2. Open it with the npu_kit that wrote "
@@ -127,7 +129,7 @@ def _header_of(metadata: dict[str, str]) -> _Header:
     except ValidationError as error:
         raise BadInput(first_complaint(error)) from None
     if version == 1 and header.op not in CATALOGUE:  # never `module:name`, which would run code
-        raise BadInput(f"The catalogue has no op {header.op!r}.")
+        raise BadInput(f"The catalogue has no op {header.op!r}. Open it with the npu_kit that wrote it.")
     return header
 
 

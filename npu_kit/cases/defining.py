@@ -183,7 +183,11 @@ def _other_axes(name: str, patterns: Mapping[str, Pattern], sizes: Mapping[str, 
     named = [axis for axis in axes if axis != ANY]
     for axis in [*sizes, *(pattern.indexes for pattern in patterns.values() if pattern.indexes)]:
         if axis not in named:
-            raise unknown(f"axis of {name}", axis, named) if named else BadInput(f"{name} has no axis {axis!r}.")
+            raise (
+                unknown(f"axis of {name}", axis, named)
+                if named
+                else BadInput(f"{name} has no axis {axis!r}. Use a name from the descriptions of its inputs.")
+            )
     return [axis for axis in axes if axis not in first.names]
 
 

@@ -64,7 +64,7 @@ class Rules:
         """Draw values from the whole range, its upper end included."""
         span, width = self.high - self.low + 1, math.prod(shape[-self.distinct :])
         if span < 1 or (self.distinct and width > span and (self.are_ends or self.are_counts)):
-            raise BadInput("An axis is too short for the indices or offsets that point into it.")
+            raise BadInput("An axis is too short for the indices or offsets that point into it. Use a larger shape.")
         if self.distinct and width <= span:
             rows = [random.choice(span, width, replace=False) for _ in range(min(64, math.prod(shape) // width))]
             found = np.resize(rows, math.prod(shape))
@@ -86,7 +86,7 @@ class Rules:
             y[0] = y[0].clamp(max=0)
         if self.are_ends:
             if self.starts_at_zero and len(y) < 2 and self.high:
-                raise BadInput("Offsets need a start and an end.")
+                raise BadInput("Offsets need a start and an end. Give the tensor at least two elements.")
             y = y.clamp(0, self.high)
             y[-1] = self.high
         return y.view(x.shape)
@@ -230,7 +230,7 @@ def _edited(x: Tensor, edit: Values) -> Tensor:
     if edit.kind == "planted":  # in the middle; at both ends and evenly between them; or everywhere
         value, share = edit.arguments
         if not (x.is_floating_point() or value.is_integer()):
-            raise BadInput(f"An integer tensor cannot hold {value}.")
+            raise BadInput(f"An integer tensor cannot hold {value}. Give a whole number.")
         places = torch.linspace(0, len(flat) - 1, min(math.ceil(share * len(flat)), len(flat))).round().long()
         flat[places if len(places) > 1 else len(flat) // 2] = value if x.is_floating_point() else int(value)
     elif edit.kind == "repeated":

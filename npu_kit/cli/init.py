@@ -23,5 +23,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if 
             elif not target.is_file() or target.read_bytes() != content:
                 out.print(f"Kept your {target}, which differs. For the bundled one, move it away and init again.")
         except OSError as error:
-            raise BadInput(f"Cannot write {error.filename or target}: {error.strerror}.") from None
+            raise BadInput(
+                f"Cannot write {error.filename or target}: {error.strerror}. Choose another folder."
+            ) from None
     out.print(f"Copied {copied} files to {folder}. There, try: npu-kit run params/precision.yml")

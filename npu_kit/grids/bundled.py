@@ -45,12 +45,14 @@ def bundled_template(op: str) -> Path:
 def find_templates(ops: Iterable[str], folder: Path | None) -> dict[str, Path]:
     """Return each op's notebook: the one in `folder` (by default ./notebooks), or else the bundled one."""
     if folder and not folder.is_dir():
-        raise BadInput(f"There is no folder {folder}.")
+        raise BadInput(f"There is no folder {folder}. Give --templates a folder that holds your notebooks.")
     found = {}
     for op in ops:
         own = (folder or Path("notebooks")) / bundled_template(op).name
         if folder and own.exists() and not _takes_parameters(own):
-            raise BadInput(f"{own} is no notebook with a cell tagged `parameters`.")
+            raise BadInput(
+                f"{own} is no notebook with a cell tagged `parameters`. Start from a copy by `npu-kit init`."
+            )
         found[op] = own if _takes_parameters(own) else bundled_template(op)
     return found
 

@@ -129,7 +129,7 @@ def read_records(run: str | Path) -> Iterator[Record]:
 def checked_record(record: Any, where: str) -> Record:
     """Return the record if it is valid. Otherwise raise `BadInput` with a message that starts with `where`."""
     if not isinstance(record, dict) or "op" not in record or str(record.get("verdict")) not in list(Verdict):
-        raise BadInput(f"{where} is no result: it needs an op and a verdict.")
+        raise BadInput(f"{where} is no result: it needs an op and a verdict. Remove it, or run the cases again.")
     if (version := record.get("format_version")) != FORMAT_VERSION:
         raise BadInput(
             f"{where} has the format version {version!r}; this npu_kit reads {FORMAT_VERSION}. Open it with the "

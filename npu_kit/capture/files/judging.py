@@ -41,7 +41,7 @@ def judge_stored(
     out, device, require = findings.out, findings.device, parse_grade(require)
     assert out
     if not path.exists():
-        raise BadInput(f"There is no file or folder {path}.")
+        raise BadInput(f"There is no file or folder {path}. Give its path from the working directory.")
     files = [path] if path.is_file() else _files_under(path, out)
     if not files:
         raise BadInput(
@@ -104,7 +104,10 @@ def _unpacked(archive: Path, folder: Path) -> Path:
         with zipfile.ZipFile(archive) as packed:
             calls = [member for member in packed.infolist() if member.filename.endswith(SUFFIX)]
             if not 0 < sum(member.file_size for member in calls) <= MAX_SAVED_BYTES:
-                raise BadInput(f"{archive} holds no saved call, or more than {MAX_SAVED_BYTES // 2**30} GiB of them.")
+                raise BadInput(
+                    f"{archive} holds no saved call, or more than {MAX_SAVED_BYTES // 2**30} GiB of them. Name a zip "
+                    "file that `npu-kit survey` wrote, or unpack this one and name its folder."
+                )
             packed.extractall(folder, calls)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise BadInput(f"Cannot read {archive}: {error}.") from None

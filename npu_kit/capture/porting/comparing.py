@@ -134,7 +134,12 @@ def _check(port: Any, reference: Any, metric: Any, bitwise: bool) -> None:
 def _recorded_calls(trace: Trace) -> list[Arguments]:
     if Key("", "input") not in trace.visits or not trace.calls:
         raise BadInput(
-            " ".join([*trace.doubts, "The recording holds no call of the whole model to take arguments from."])
+            " ".join(
+                [
+                    *trace.doubts,
+                    "The recording holds no call of the whole model to take arguments from. Pass them as args.",
+                ]
+            )
         )
     calls = [rebuilt(call, tensors_at(trace, Key("", "input", step))) for step, call in enumerate(trace.calls)]
     return [

@@ -181,7 +181,7 @@ def _read_dump(path: Path) -> Trace:
             for name, (_, fetch) in dump.saved_tensors(forward.get("parameters")).items():
                 trace.weights[f"{module}.{name}".lstrip(".")] = partial(lambda fetch: fingerprint(fetch()), fetch)
     except (KeyError, TypeError, AttributeError, RuntimeError, RecursionError, Unreadable) as error:
-        raise BadInput(f"{path} is malformed: {error}.") from None
+        raise BadInput(f"{path} is malformed: {error}. Make the dump again.") from None
     if all(key.is_gradient for key in trace.visits):
         raise BadInput(f'{path} holds no tensors of modules. Dump with task="tensor" and level="L0" or "mix".')
     if not trace.calls:  # the first module's input and the last one's output stand in for the model's

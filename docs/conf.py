@@ -8,6 +8,7 @@ html_show_copyright = False
 html_static_path = html_css_files = ["manual.css"]
 myst_heading_anchors = 3
 default_role = "code"  # docstrings mark code as Markdown does
+smartquotes = False  # or a value such as "fused" could not be copied
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # the docstrings say in words what each argument takes

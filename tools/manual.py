@@ -30,7 +30,7 @@ BLOCK = re.compile(
     r"(?<!-->\n)^```(?P<language>python|sh|yaml|ini)\n(?P<code>.*?)^```\n(?:\n```text\n(?P<output>.*?)^```\n)?",
     re.MULTILINE | re.DOTALL,
 )
-WIDTH = 92  # columns that the manual shows without scrolling
+WIDTH = 88  # columns that the manual shows without scrolling
 
 
 def guides() -> list[Path]:

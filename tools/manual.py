@@ -73,7 +73,12 @@ def _run_command(line: str, printed: io.StringIO) -> None:
         except SystemExit as stop:
             status = int(stop.code or 0)
     elif program == "pytest":
-        done = subprocess.run([sys.executable, "-m", "pytest", *arguments], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", *arguments],
+            env=os.environ | {"COLUMNS": "80"},
+            capture_output=True,
+            text=True,
+        )
         status = done.returncode
         print(done.stdout)
     assert status == line.endswith("# exits with 1"), f"`{line}` exited with {status}:\n{printed.getvalue()}"

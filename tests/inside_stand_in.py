@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
+from fused_modes import MODES, built, run
 from torch.nn import functional
 from torch_npu.testing import common_utils, decorator, testcase
 
@@ -332,6 +333,46 @@ def test_dynamic_quant_smooths_by_group_and_packs_nibbles():
     groups = {"smooth_scales": smooth.npu(), "group_index": torch.tensor([1, 2]).npu()}
     y, scale = torch_npu.npu_dynamic_quant(x, dst_type=torch.quint4x2, **groups)
     assert (y.tolist(), scale.tolist()) == ([[0x20000197]] * 2, [1, 2])
+
+
+def test_an_op_takes_the_keywords_of_its_schema_and_refuses_those_that_it_does_not_compute():
+    x = torch.randn(4, 8).half().npu()
+    near(torch_npu.npu_gelu_backward(grad_output=x, input=x), torch.ops.npu.npu_gelu_backward(x, x))
+    with pytest.raises(RuntimeError, match="takes 2 positional"):
+        torch_npu.npu_gelu_backward(x, x, "tanh")
+    defaults = {"bias": None, "input_ids": None, "k_group": 1, "group_count": 1, "out_flag": False, "eps": 1e-20}
+    near(torch_npu.npu_moe_gating_top_k(x, 2, **defaults)[0], x.float().softmax(-1).topk(2).values.half(), 1e-3)
+    with pytest.raises(RuntimeError, match="does not compute a call with routed_scaling_factor"):
+        torch_npu.npu_moe_gating_top_k(x, 2, routed_scaling_factor=2.5)
+    with pytest.raises(RuntimeError, match="does not compute a call with act_type"):
+        run(built("grouped int8"), "npu")(act_type=1)
+    with pytest.raises(RuntimeError, match="need a 950"):
+        run(built("MX float4"), "npu")(x1_dtype=torch_npu.float4_e2m1fn_x2)
+
+
+@pytest.mark.parametrize(
+    "name", ["TND", "BNSD_NBSD, with rope", "rows to int4", "static int64", "grouped int4 weight", "routing to int8"]
+)
+def test_watch_and_drift_follow_a_servers_call(name):
+    launch = run(built(name), "npu")
+    with nk.watch(quiet=True) as found:
+        if "workspace" in launch.keywords:
+            torch_npu._npu_fused_infer_attention_score_get_max_workspace(*launch.args, num_heads=4)
+        results = launch()
+    assert [(r.op, r.verdict, r.emulated) for r in found.results] == [(MODES[name][0], "pass", True)], found
+    assert not found.not_covered
+    assert all(y is own for y, own in zip(results, launch.keywords.get("out", ()), strict=False))
+    drifted = nk.drift(metric := lambda: launch()[0].float().square().mean())
+    assert "could not be followed" not in str(drifted.notes) and abs(drifted.total) < 0.01 * metric(), drifted
+
+
+def test_attention_gives_gradients_for_tokens_after_the_last_sequence():
+    launch = run(built("training attention, with padded lengths"), "npu")
+    for x in launch.args[:3]:
+        x.requires_grad_()
+    with nk.watch(quiet=True) as found:
+        launch()[0].backward(torch.randn(12, 2, 32).bfloat16().npu())
+    assert found.verdict == "pass" and "backward" in found.results[0].required, found
 
 
 def _with_inf(count, dtype):

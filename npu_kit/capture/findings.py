@@ -20,6 +20,7 @@ from npu_kit.capture.saved import SUFFIX, save
 from npu_kit.errors import path_of
 from npu_kit.judging.known import known_issues
 from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Outcome, Result, Verdict, overall_verdict, percent
+from npu_kit.ops import MODES
 from npu_kit.reproducers.script import reproducer
 from npu_kit.runs.folder import append_result, ensure_usable, free_path, locked, read_about, write_results
 from npu_kit.runs.records import Record, read_records, record_of
@@ -345,8 +346,11 @@ class Findings(Outcome):
 
 
 def _reproducer(finding: Finding, result: Result) -> str | None:
-    """Return a script for the call, or None without a launch: the case's keywords would draw other inputs."""
-    return reproducer(result, saved=finding.saved) if result.launch else None
+    """Return a script for the call, or None: the case's keywords would draw other inputs.
+
+    A mode cannot be launched, so its script judges the saved call again.
+    """
+    return reproducer(result, saved=finding.saved) if result.launch or (finding.saved and result.op in MODES) else None
 
 
 def _remove_calls_saved_by(command: str | None, out: Path) -> None:

@@ -12,14 +12,14 @@ from torch import Tensor
 from npu_kit.backends import find_backend
 from npu_kit.cases.calls import given_call
 from npu_kit.cases.case import Case
-from npu_kit.core.records import UNKNOWN_DEVICE, Call, Incident, Observed
+from npu_kit.core.records import UNKNOWN_DEVICE, Call, Incident, Kind, Observed
 from npu_kit.devices.launch import Launch
 from npu_kit.errors import BadInput, Unsupported
 from npu_kit.judging.checking import run_case
-from npu_kit.judging.judge import Origin, incident_of, judge_call
+from npu_kit.judging.judge import Origin, incident_of, judge_call, unjudged
 from npu_kit.judging.policy import Policy
 from npu_kit.judging.result import Result
-from npu_kit.ops import Op
+from npu_kit.ops import MODES, Op
 from npu_kit.ops.own.example import Example
 
 _IN_FULL = 2**14  # elements. A larger call that passes is spared the search for its best grade, and other rules
@@ -30,7 +30,7 @@ _SPLIT = "Unless x is contiguous, torch rounds the product before it adds the bi
 class Recorded:
     """A call as `watch` gathers it, step by step, and as a saved call holds it."""
 
-    op: Any  # the name of a catalogue op; or an `Op`, for an ATen call or a registered reference
+    op: Any  # the name of a catalogue op or a mode; or an `Op`, for an ATen call or a registered reference
     options: dict[str, Any]
     inputs: list[Any]  # tensors, with None for an absent one
     outputs: list[Any]  # empty if the kernel returned nothing that can be judged
@@ -100,6 +100,10 @@ class Recorded:
     def replay(self, device: str, **changes: Any) -> tuple[Result, Recorded]:
         """Run the same inputs on `device`. Return the result, and the call with that device's outputs."""
         backend, call, is_aten = find_backend(device), self.call, isinstance(self.op, Op)
+        if self.op in MODES and backend.name != "cpu":  # torch's steps there would say nothing of the fused kernel
+            words = f"npu_kit cannot launch this mode of {self.variant}. Run the program under `watch` on that device."
+            case = self._case(call, device=device)
+            return unjudged(case.keywords(brief=True), backend.environment(), Incident(Kind.REFUSED, words)), self
         variants = ["torch"] if is_aten else backend.variants(self.op)
         variant = self.variant if self.variant in variants else variants[0]
         again = replace(self, variant=variant, hf32=backend.hf32(self.name), is_split=False, notes=[])

@@ -16,11 +16,11 @@ from npu_kit.dtypes import bits_of
 from npu_kit.errors import BadInput, first_complaint, path_of
 from npu_kit.judging.judge import VERDICT_OF, incident_of
 from npu_kit.judging.result import Result, Verdict
-from npu_kit.ops import CATALOGUE
+from npu_kit.ops import CATALOGUE, MODES, find_op
 from npu_kit.ops.op import Require
 from npu_kit.ops.own.primitive import Primitive
 
-FORMAT_VERSIONS = (1, 2)  # of a catalogue op, and of an ATen call
+FORMAT_VERSIONS = (1, 2)  # of an op that has a name, and of an ATen call
 SUFFIX = ".safetensors"
 _KEY = "npu_kit_call"  # in the file's metadata
 
@@ -54,7 +54,7 @@ _SHARED_FIELDS = ("op", "options", "environment", "variant", "hf32", "require", 
 
 def _keys(op: str | Primitive, options: dict[str, Any]) -> dict[str, list[str]]:
     """Return, for each list of tensors in a `Recorded`, their names in the file."""
-    found = CATALOGUE[op] if isinstance(op, str) else op
+    found = find_op(op)
     inputs, outputs = found.names(found.settings(options)), found.output_names
     groups = {"input": inputs, "output": outputs, "grad_output": outputs, "grad_input": inputs}
     return {f"{group}s": [f"{group}.{name}" for name in names] for group, names in groups.items()}
@@ -128,7 +128,7 @@ def _header_of(metadata: dict[str, str]) -> _Header:
         header = _Header(**fields)
     except ValidationError as error:
         raise BadInput(first_complaint(error)) from None
-    if version == 1 and header.op not in CATALOGUE:  # never `module:name`, which would run code
+    if version == 1 and header.op not in CATALOGUE | MODES:  # never `module:name`, which would run code
         raise BadInput(f"The catalogue has no op {header.op!r}. Open it with the npu_kit that wrote it.")
     return header
 

@@ -18,7 +18,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import parse_shape
 from npu_kit.cases.values import parse_values
 from npu_kit.errors import BadInput, unknown
-from npu_kit.ops import CATALOGUE, OWN_OPS
+from npu_kit.ops import CATALOGUE, MODES, OWN_OPS
 from npu_kit.ops.op import Formula, Grade, Option
 from npu_kit.ops.own.layers import faults_of_layers
 from npu_kit.ops.own.op import OwnOp
@@ -121,7 +121,7 @@ def _declared(name: str, formula: Formula, shape: Any, sizes: Mapping[str, int],
 def _checked_name(name: object) -> str:
     if not isinstance(name, str) or not name.isidentifier():
         raise BadInput(f'An op needs a name made of letters, digits and _, not {name!r}. Give one as name="my_op".')
-    if name.lower() in CATALOGUE:
+    if name.lower() in CATALOGUE | MODES:
         raise BadInput(f"The catalogue has an op {name!r}. Choose another name, or check your kernel against that op.")
     return name
 

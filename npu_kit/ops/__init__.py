@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from npu_kit.errors import BadInput, unknown
-from npu_kit.ops.catalogue import CATALOGUE, OWN_OPS
+from npu_kit.ops.catalogue import CATALOGUE, MODES, OWN_OPS
 from npu_kit.ops.importing import import_named
 from npu_kit.ops.op import Op
 from npu_kit.ops.own.example import Example
@@ -22,9 +22,9 @@ def find_op(name: str | Op) -> Op:
             raise BadInput(f"{name} is no op and no function. Make an op with npu_kit.define_op.")
         return named[0] if isinstance(named[0], Op) else _example(*named)
     ops = {key.lower(): op for key, op in (CATALOGUE | OWN_OPS).items()}
-    if (key := str(name).strip().lower()) not in ops:
+    if not (found := (MODES | ops).get(str(name).strip().lower())):
         raise unknown("op", name, ops)
-    return ops[key]
+    return found
 
 
 _example = lru_cache(maxsize=32)(Example.made)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.dtypes import DTYPES, dtype_name
-from npu_kit.ops import CATALOGUE
+from npu_kit.ops import find_op
 from npu_kit.ops.op import Plain
 
 Arrange = Callable[[Tensor], Tensor]
@@ -62,7 +62,7 @@ class Output:
 
 @dataclass
 class Reading:
-    op: Any  # the name of a catalogue op, or the `Op` of a registered reference
+    op: Any  # the name of a catalogue op or of a fused op's mode, or the `Op` of a registered reference
     inputs: Sequence[Operand | Tensor | None]
     options: dict[str, Any] = field(default_factory=dict)
     outputs: Sequence[Output] = (Output(0),)
@@ -72,6 +72,7 @@ class Reading:
     keywords: dict[str, Any] = field(default_factory=dict)  # of `verify`, for a registered reference
     reuses: Sequence[str] = ()  # inputs that the kernel may overwrite, in lower case
     originals: dict[int, Tensor] = field(default_factory=dict)  # the tensors within objects, by their copies' `id`
+    notes: Sequence[str] = ()  # for the result: which parts of the returned values the op leaves undefined
 
     def __post_init__(self) -> None:
         self.operands = [x if isinstance(x, Operand) else Operand(x) for x in self.inputs]
@@ -83,7 +84,7 @@ class Reading:
 
     @property
     def _checks_its_dtypes(self) -> bool:
-        return not isinstance(self.op, str) or isinstance(CATALOGUE[self.op], Plain)
+        return not isinstance(self.op, str) or isinstance(find_op(self.op), Plain)
 
     def returned(self, result: Any, given: tuple[Any, Any], originals: dict[int, Tensor]) -> list[Any]:
         """Return the values that `outputs` point into. `originals` are the program's tensors, by their copies' `id`."""
@@ -107,3 +108,24 @@ class Reading:
         only_if(self.op not in _RECURRENT or result is not torch.float32, "autocast mixes precisions within it")
         floats = [x is not None and x.is_floating_point() for x in inputs]
         return [x.to(result) if x is not None and cast else x for x, cast in zip(inputs, floats, strict=True)]
+
+    def computed(
+        self, results: Sequence[Tensor], convert: Arrange = unchanged, kernel: Callable[..., Any] | None = None
+    ) -> dict[int, Tensor]:
+        """Run the op's formula, or `kernel`, and return copies of the call's `results` that hold its outputs, by index.
+
+        `convert` is applied to each tensor first. A tensor of indices, arranged as an output is, shows where each
+        element belongs.
+        """
+        op, filled = find_op(self.op), {}
+        inputs = [x.tensor if x.tensor is None else x.arrange(convert(x.tensor)) for x in self.operands]
+        settings = op.settings(self.options)
+        returned = (kernel or op.formula)(*inputs, **{name: settings[name] for name in op.options})
+        for output, y in zip(self.outputs, returned if isinstance(returned, tuple) else [returned], strict=True):
+            own = convert(results[output.index])
+            holds_bits = y.dtype is torch.uint8 and (own.itemsize == 1 or not own.is_floating_point())
+            into = own.contiguous().view(torch.uint8) if holds_bits else own
+            places = output.arrange(torch.arange(into.numel()).view(into.shape)).flatten()
+            into = into.flatten().index_put((places,), y.flatten().to(into.dtype)).view(into.shape)
+            filled[output.index] = into.view(own.dtype) if holds_bits else into
+        return filled

@@ -10,12 +10,15 @@ import pytest
 import torch
 import torch_npu
 import yaml
+from fused_modes import MODES, built, run
 from hypothesis import given, settings
 from test_rules import results, streamed
 from torch_npu.testing import testcase
 
 import npu_kit as nk
 from npu_kit.ascend.fused import VARIANTS, variants_of
+from npu_kit.ascend.fused.dtype_codes import CODES
+from npu_kit.ascend.stand_in.schemas import SCHEMAS
 from npu_kit.backends import find_backend
 from npu_kit.cases.calls import drawn_call
 from npu_kit.cases.case import Case
@@ -117,6 +120,24 @@ def test_a_planted_argument_is_noticed(monkeypatch, op, kernel, right, wrong):
         for row in TABLE:
             if (row["op"], row.get("variant")) == (op, "fused"):
                 hold_to(row, "float16")
+
+
+def test_the_stand_in_has_every_overload_of_its_ops_with_the_wheels_schema():
+    ours = {str(torch._C.parse_schema(f"npu::{schema}")) for schema in SCHEMAS}
+    names = {torch._C.parse_schema(schema).name for schema in ours}
+    assert ours == {str(schema) for name in names for schema in torch._C._jit_get_schemas_for_operator(name)}
+    assert {name: getattr(torch_npu, name) for name in CODES} == CODES
+
+
+if FAMILY == "950":
+
+    @pytest.mark.parametrize("name", MODES)
+    def test_a_call_in_each_mode_reaches_cann_and_has_the_results_that_the_tests_give_it(name):
+        launch, results = run(call := built(name), "npu"), []
+        assert logged(lambda: results.append(launch()))
+        got, want = (torch.utils._pytree.tree_leaves(each) for each in (results, call.results))
+        for y, own in zip(got, want[:1] if call.op == "npu_fusion_attention" else want, strict=False):
+            assert (y.shape, y.dtype) == (own.shape, own.dtype)
 
 
 @pytest.fixture

@@ -13,11 +13,13 @@ from npu_kit.ascend.fused import (
     rotary,
 )
 from npu_kit.ascend.limits import TORCH_LIMITS, Limits
+from npu_kit.ops import MODES
 
 _FAMILIES = (activations, attention, experts, linear, norms, optimizers, paged_attention, quantised, recurrent, rotary)
 RECORDS = {record.name: record for family in _FAMILIES for record in family.RECORDS}
 VARIANTS = {name: record for name, record in RECORDS.items() if record.launch}  # those that `check` can run
 FUSED_READERS = {name: record.read for name, record in RECORDS.items() if record.read}
+MODES.update({mode.name: mode for record in RECORDS.values() for mode in record.modes})
 
 
 def variants_of(op: str) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_kit.ascend.emu import kernels
 from npu_kit.ascend.emu.core import Core, expect
 from npu_kit.ascend.emu.elementwise import ACTIVATIONS, SWIGLU, Gated, activation
-from npu_kit.ascend.fused.record import Fused, Two
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import A2, HALVES, NO_BFLOAT16, Limits
 from npu_kit.reading import torch_ops
 from npu_kit.reading.reading import Operand, Reading, unchanged
@@ -25,12 +25,12 @@ def _gelu_form(approximate: str) -> str:
     return approximate
 
 
-def npu_gelu(core: Core, self: Tensor, *, approximate: str = "none") -> Tensor:
-    return kernels.activate("npu_gelu", core, self, _gelu_form(approximate))
+def npu_gelu(core: Core, input: Tensor, *, approximate: str = "none") -> Tensor:
+    return kernels.activate("npu_gelu", core, input, _gelu_form(approximate))
 
 
-def npu_gelu_backward(core: Core, grad: Tensor, self: Tensor, approximate: str = "none") -> Tensor:
-    return activation(core, "npu_gelu", _gelu_form(approximate)).backward(core, grad, self)
+def npu_gelu_backward(core: Core, grad_output: Tensor, input: Tensor, *, approximate: str = "none") -> Tensor:
+    return activation(core, "npu_gelu", _gelu_form(approximate)).backward(core, grad_output, input)
 
 
 def _launch_fast_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -51,16 +51,16 @@ def _launch_mish(x: torch.Tensor) -> torch.Tensor:
     return torch_npu.npu_mish(x)
 
 
-def _activate(name: str, core: Core, self: Tensor) -> Tensor:
-    return kernels.activate(name, core, self)
+def _activate(name: str, core: Core, input: Tensor) -> Tensor:
+    return kernels.activate(name, core, input)
 
 
-def npu_fast_gelu_backward(core: Core, grad: Tensor, self: Tensor) -> Tensor:
-    return ACTIVATIONS["fast_gelu"].backward(core, grad, self)
+def npu_fast_gelu_backward(core: Core, grad: Tensor, input: Tensor) -> Tensor:
+    return ACTIVATIONS["fast_gelu"].backward(core, grad, input)
 
 
-def npu_silu_(x: torch.Tensor) -> torch.Tensor:
-    return x.copy_(torch.ops.npu.npu_silu(x))
+def npu_silu_(input: Tensor) -> Tensor:
+    return input.copy_(torch.ops.npu.npu_silu(input))
 
 
 def _launch_swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -69,12 +69,12 @@ def _launch_swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
     return torch_npu.npu_swiglu(x, dim)
 
 
-def npu_swiglu(core: Core, self: Tensor, dim: int = -1) -> Tensor:
-    return kernels.gate(SWIGLU, core, self, dim)
+def npu_swiglu(core: Core, input: Tensor, dim: int = -1) -> Tensor:
+    return kernels.gate(SWIGLU, core, input, dim)
 
 
-def npu_swiglu_backward(core: Core, grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
-    return SWIGLU.backward(core, grad_output, self, dim)
+def npu_swiglu_backward(core: Core, grad_output: Tensor, input: Tensor, dim: int = -1) -> Tensor:
+    return SWIGLU.backward(core, grad_output, input, dim)
 
 
 def _launch_geglu(x: torch.Tensor, dim: int, approximate: str) -> torch.Tensor:
@@ -93,21 +93,21 @@ def _geglu(approximate: int, activate_left: bool) -> Gated:
     return Gated(ACTIVATIONS["gelu_tanh" if approximate else "gelu_erf"], activate_left, HALVES)
 
 
-def npu_geglu(core: Core, self: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> Two:
+def npu_geglu(core: Core, input: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> Results:
     gated = _geglu(approximate, activate_left)
-    return kernels.gate(gated, core, self, dim), gated.activation.forward(core, gated.halves(self.detach(), dim)[1])
+    return kernels.gate(gated, core, input, dim), gated.activation.forward(core, gated.halves(input.detach(), dim)[1])
 
 
 def npu_geglu_grad(
     core: Core,
     grad_output: Tensor,
-    self: Tensor,
+    input: Tensor,
     gelu: Tensor,
     dim: int = -1,
     approximate: int = 1,
     activate_left: bool = False,
 ) -> Tensor:
-    return _geglu(approximate, activate_left).backward(core, grad_output, self, dim)
+    return _geglu(approximate, activate_left).backward(core, grad_output, input, dim)
 
 
 RECORDS = [

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +16,7 @@ from npu_kit.ascend.emu import kernels
 from npu_kit.ascend.emu.attention import Attention
 from npu_kit.ascend.emu.core import Core, expect
 from npu_kit.ascend.emu.random import GENERATOR
-from npu_kit.ascend.fused.record import Fused
+from npu_kit.ascend.fused.record import Fused, Results, undefined
 from npu_kit.ascend.limits import A2, Limits, Rules
 from npu_kit.reading.reading import Operand, Output, Reading, only_if
 
@@ -95,6 +96,16 @@ def _launch_varlen_attention(
     )[0]
 
 
+def _without_padding(totals: Sequence[int]) -> list[int]:
+    """Return running totals without the zeros at their end, which stand for no sequences."""
+    return np.trim_zeros(list(totals), "b")
+
+
+def _joined(pieces: Sequence[Tensor], length: int) -> Tensor:
+    """Join the sequences' results. Tokens that belong to no sequence get zeros."""
+    return torch.nn.functional.pad(y := torch.cat(list(pieces), 2), (0, 0, 0, length - y.shape[2]))
+
+
 def _key_heads(query: Tensor, key: Tensor, head_num: int) -> int:
     """Return the number of key heads. It is right only in the layouts that merge the heads into H."""
     return key.shape[-1] * head_num // query.shape[-1]
@@ -155,7 +166,8 @@ def _read_attention(
     only_if(pse is None and padding_mask is None and sink is None, "pse, padding_mask or sink")
     only_if(atten_mask is None or sparse_mode <= 4, f"sparse_mode {sparse_mode}")
     if layout == "TND":
-        only_if(list(actual_seq_qlen) == list(actual_seq_kvlen), "other lengths for the keys")
+        ends = _without_padding(actual_seq_qlen)
+        only_if(ends == _without_padding(actual_seq_kvlen), "other lengths for the keys")
         is_band = sparse_mode == 4 and next_tockens in (0, pre_tockens)
         only_if(atten_mask is None or sparse_mode in (2, 3) or is_band, "a mask of its own")
         is_causal = atten_mask is not None and (sparse_mode != 4 or not next_tockens)
@@ -164,9 +176,10 @@ def _read_attention(
             "window": pre_tockens + 1 if is_band and atten_mask is not None else None,
             "scale": scale,
         }
-        return Reading(
-            "varlen_attention", [query, key, value, torch.tensor([0, *actual_seq_qlen], device="cpu")], options
-        )
+        used = itemgetter(slice(ends[-1]))
+        packed = [*(Operand(x, used) for x in (query, key, value)), Operand(torch.tensor([0, *ends], device="cpu"))]
+        notes = undefined(len(query) - ends[-1], "after the last sequence")
+        return Reading("varlen_attention", packed, options, [Output(0, used)], notes=notes)
     of_queries, of_keys = (partial(_to_bnsd, layout, heads) for heads in (head_num, _key_heads(query, key, head_num)))
     queries, keys = (x.shape[layout.index("S")] for x in (query, key))
     visible = Operand(atten_mask, lambda mask: ~_hidden(mask, queries, keys, sparse_mode, pre_tockens, next_tockens))
@@ -176,14 +189,14 @@ def _read_attention(
 
 def _npu_dropout_gen_mask(
     core: Core,
-    self: Tensor,
+    input: Tensor,
     size: Sequence[int],
     p: float,
     seed: int,
     offset: int,
     *,
     parallel: bool = True,
-    sync: bool = False,
+    sync: bool | None = None,
 ) -> Tensor:
     """Return one bit for each element, lowest bit first. A set bit keeps the element."""
     kept = np.random.default_rng([seed, offset]).random(math.ceil(math.prod(size) / 128) * 128, np.float32) >= p
@@ -218,6 +231,7 @@ class _Request(SimpleNamespace):
         if self.input_layout == "TND":
             ends = self.actual_seq_qlen, self.actual_seq_kvlen
             expect(all(ends), "TND needs actual_seq_qlen and actual_seq_kvlen")
+            ends = map(_without_padding, ends)
         for at, (rows, keys) in enumerate(zip(*(itertools.pairwise([0, *end]) for end in ends), strict=True)):
             shape = (*q.shape[:2], rows[1] - rows[0], keys[1] - keys[0])
             shift = None if self.pse is None else self.pse.float() * self.scale
@@ -268,11 +282,9 @@ def npu_fusion_attention(
     sync: bool = False,
     softmax_layout: str = "",
     sink: Tensor | None = None,
-    dropout_mask: Tensor | None = None,
     seed: int = 0,
     offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
-    expect(dropout_mask is None, "the stand-in takes no dropout_mask")
     if keep_prob < 1 and not (seed or offset):
         seed, offset = GENERATOR.initial_seed() % 2**63, int(torch.randint(2**31, (), generator=GENERATOR))
     input_layout = input_layout.upper()
@@ -282,7 +294,7 @@ def npu_fusion_attention(
         kernels.attend(kernel, core, q[:, :, rows], k[:, :, keys], v[:, :, keys])
         for kernel, rows, keys in request.sequences(q, k)
     ]
-    y, *statistics = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
+    y, *statistics = (_joined(pieces, q.shape[2]) for pieces in zip(*parts, strict=True))
     top, total = (x.repeat(1, 1, 1, _STATISTIC_COPIES) for x in statistics)
     if input_layout == "TND":
         top, total = _from_bnsd(input_layout, top), _from_bnsd(input_layout, total)
@@ -322,7 +334,7 @@ def npu_fusion_attention_grad(
     sync: bool = False,
     softmax_layout: str = "",
     sink: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     """Return dq, dk, dv and two empty tensors, for dpse and dsink. The softmax is computed again."""
     input_layout = input_layout.upper()
     request = _Request(**locals(), scale=scale_value)
@@ -333,7 +345,8 @@ def npu_fusion_attention_grad(
         kernel.backward(core, grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], y[:, :, rows])
         for kernel, rows, keys in request.sequences(q, k)
     ]
-    dq, dk, dv = (_from_bnsd(input_layout, torch.cat(pieces, 2)) for pieces in zip(*parts, strict=True))
+    joined = map(_joined, zip(*parts, strict=True), (x.shape[2] for x in (q, k, v)))
+    dq, dk, dv = (_from_bnsd(input_layout, x) for x in joined)
     return dq, dk, dv, query.new_empty(0), query.new_empty(0)
 
 

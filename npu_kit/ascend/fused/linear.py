@@ -5,7 +5,7 @@ from torch import Tensor
 
 from npu_kit.ascend.emu import cube
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Fused, Two
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import NO_BFLOAT16, Limits
 from npu_kit.reading import torch_ops
 
@@ -21,7 +21,7 @@ def npu_linear(core: Core, input: Tensor, weight: Tensor, bias: Tensor | None = 
     return cube.linear(core, input, weight, bias)
 
 
-def npu_linear_backward(core: Core, grad: Tensor, input: Tensor, weight: Tensor) -> Two:
+def npu_linear_backward(core: Core, grad: Tensor, input: Tensor, weight: Tensor) -> Results:
     return cube.matmul(core, grad, weight), cube.matmul(core, grad.t(), input)
 
 

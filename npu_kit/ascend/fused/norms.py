@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_kit.ascend.chips import Chip
 from npu_kit.ascend.emu import kernels, rows
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Fused, Three, Two
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import A2, Limits, Rules, any_element
 from npu_kit.reading.reading import Output, Reading
 from npu_kit.reading.torch_ops import over_last_axes
@@ -38,12 +38,12 @@ def _normalised_rank(x: Tensor, gamma: Tensor) -> int:
     return gamma.dim()
 
 
-def npu_rms_norm(core: Core, self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Two:
-    return kernels.rms_norm(core, self, gamma, epsilon, _normalised_rank(self, gamma))
+def npu_rms_norm(core: Core, input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Results:
+    return kernels.rms_norm(core, input, gamma, epsilon, _normalised_rank(input, gamma))
 
 
-def npu_rms_norm_backward(core: Core, dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> Two:
-    return rows.norm_backward(core, dy, self, gamma.float(), None, None, rstd, gamma.dim())[:2]
+def npu_rms_norm_backward(core: Core, dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> Results:
+    return rows.norm_backward(core, dy, input, gamma.float(), None, None, rstd, gamma.dim())[:2]
 
 
 def _launch_add_rms_norm(
@@ -64,12 +64,12 @@ def _read_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1
 
 
 @torch.no_grad()  # it has no backward pass
-def _emulate_add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Two:
+def _emulate_add_rms_norm(core: Core, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Results:
     return rows.add_rms_norm(core, x, residual, weight, eps)[::2]
 
 
 @torch.no_grad()
-def npu_add_rms_norm(core: Core, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Three:
+def npu_add_rms_norm(core: Core, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Results:
     expect(x1.shape == x2.shape, "x1 and x2 must have one shape")
     return rows.add_rms_norm(core, x1, x2, gamma, epsilon, _normalised_rank(x1, gamma))
 

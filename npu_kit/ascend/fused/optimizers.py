@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Fused
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import Limits
 
 
@@ -52,10 +52,12 @@ def _emulate_adamw(
         old.copy_(new)
 
 
-def npu_apply_adam_w(*arguments: Any, out: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    *scalars, grad, _, amsgrad, maximize = arguments
-    expect(not amsgrad, "npu_apply_adam_w supports only amsgrad=False")
-    updated = torch.ops.npu._apply_adam_w(out, -grad if maximize else grad, scalars)
+def npu_apply_adam_w(
+    grad: Tensor, max_grad_norm: Any, amsgrad: Any, maximize: Any, out: Sequence[Tensor] = (), **scalars: float
+) -> Results:
+    """Update the three tensors of `out`. The seven scalars come in the schema's order."""
+    expect(out and not amsgrad, "npu_apply_adam_w needs out=, and supports only amsgrad=False")
+    updated = torch.ops.npu._apply_adam_w(out, -grad if maximize else grad, [*scalars.values()])
     return tuple(old.copy_(new) for old, new in zip(out, updated, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""torch_npu's quantisers and quantised products. The stand-in has only their commonest forms."""
+"""torch_npu's quantisers and quantised products."""
 
 from typing import Any
 
@@ -7,14 +7,18 @@ from torch import Tensor
 
 from npu_kit.ascend.emu import cube, rows
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Fused, Two, only_at_defaults
+from npu_kit.ascend.fused.dtype_codes import FLOAT8, named
+from npu_kit.ascend.fused.modes import products
+from npu_kit.ascend.fused.modes.quantisers import ROUNDED_MX, ROW_QUANT, row_quant
+from npu_kit.ascend.fused.record import Fused, Results, only_at_defaults, shapes_of, stand_in_by
 from npu_kit.ascend.limits import A2, HALVES, Limits, Rules
-from npu_kit.dtypes import keep_bits
-from npu_kit.ops import quantised_products, quantisers
-from npu_kit.ops.formats import spread
+from npu_kit.ops import quantisers
+from npu_kit.ops.formats import FORMATS, count_of, spread
 from npu_kit.reading.reading import Operand, Output, Reading, only_if
 
-_MX_ELEMENTS = {291: "e5m2", 292: "e4m3", 296: "e2m1"}  # by dst_type
+_ROW_ELEMENTS = {"int8": "int8", "quint4x2": "int4", **FLOAT8}  # by dst_type
+_MX_ELEMENTS = {"float4_e2m1fn_x2": "e2m1", **FLOAT8}
+_ROUNDINGS = {"rint": "even", "round": "away", "floor": "floor"}  # by round_mode
 
 
 def _launch_dynamic_quant(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -23,35 +27,40 @@ def _launch_dynamic_quant(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tuple(torch_npu.npu_dynamic_quant(x))
 
 
-def _read_dynamic_quant(input: Tensor, *, dst_type: Any = None, quant_mode: str = "pertoken", **others: Any) -> Reading:
-    only_if(dst_type in (None, torch.int8, 1) and quant_mode == "pertoken", "not int8 for each token")
-    only_at_defaults(others)
-    return Reading("dynamic_quant", [input], outputs=[Output(0), Output(1)])
+def _read_dynamic_quant(
+    input: Tensor, *, smooth_scales: Any = None, group_index: Any = None, dst_type: Any = None, **others: Any
+) -> Reading:
+    """Read a call. `group_index` holds the row at which each row of `smooth_scales` stops applying."""
+    only_at_defaults(others, quant_mode="pertoken")
+    only_if(element := _ROW_ELEMENTS.get(named(dst_type, torch.int8)), f"a result of {named(dst_type)}")
+    if element == "int8" and smooth_scales is None and group_index is None:
+        return Reading("dynamic_quant", [input], outputs=[Output(0), Output(1)])
+
+    def by_row(smooth: Tensor) -> Tensor:
+        if group_index is None:
+            return smooth.reshape(1, -1)
+        return smooth[torch.bucketize(torch.arange(input.shape[:-1].numel()), group_index.cpu(), right=True)]
+
+    inputs = [Operand(input, lambda x: x.flatten(0, -2)), Operand(smooth_scales, by_row)]
+    values = Output(0, lambda y: y.contiguous().view(torch.uint8) if y.dtype is torch.int32 else y)
+    return Reading(ROW_QUANT.name, inputs, {"element": element}, [values, Output(1)])
 
 
 @torch.no_grad()
-def npu_dynamic_quant(
-    core: Core,
-    input: Tensor,
-    *,
-    smooth_scales: Tensor | None = None,
-    group_index: Tensor | None = None,
-    dst_type: torch.dtype | None = None,
-    quant_mode: str = "pertoken",
-    dst_type_max: float = 0.0,
-) -> Two:
-    """Quantise each row. `group_index` holds the row at which each row of `smooth_scales` stops applying."""
+def npu_dynamic_quant(core: Core, input: Tensor, **given: Any) -> Results:
     expect(input.dim() >= 2, "npu_dynamic_quant takes rank 2 or more")
-    expect(quant_mode == "pertoken" and not dst_type_max, "the stand-in quantises only per token, to the full range")
-    expect(dst_type in (None, torch.int8, torch.quint4x2), "dst_type must be int8 or quint4x2")
-    if smooth_scales is not None and group_index is not None:
-        row = torch.arange(input.shape[:-1].numel())
-        smooth_scales = smooth_scales[torch.bucketize(row, group_index, right=True)].view(input.shape)
-    y, scale = rows.dynamic_quant(core, input, smooth_scales, 7 if dst_type == torch.quint4x2 else 127)
-    if dst_type == torch.quint4x2:
+    reading = _read_dynamic_quant(input, **given)
+    element, inputs = reading.options.get("element", "int8"), reading.arranged(input.dtype, autocast=False)
+    x, smooth = input.flatten(0, -2), (*inputs, None)[1]
+    if element in FLOAT8.values():
+        expect(core.chip.family == "950", "float8 needs a 950")
+        y, scale = row_quant(x, smooth, element)
+    else:
+        y, scale = rows.dynamic_quant(core, x, smooth, int(FORMATS[element].largest))
+    if element == "int4":
         expect(input.shape[-1] % 8 == 0, "quint4x2 needs a last axis that is a multiple of 8")
-        y = (y[..., ::2] & 15 | y[..., 1::2] << 4).view(torch.int32)
-    return y, scale
+        y = FORMATS[element].encode(y.float()).view(torch.int32)
+    return y.view(*input.shape[:-1], -1), scale.view(input.shape[:-1])
 
 
 def _group_quant_rules(x: Tensor, *, element: str, group_size: int, **_: Any) -> Rules:
@@ -84,23 +93,35 @@ def _launch_mx_quant(x: torch.Tensor, element: str, block_size: int) -> tuple[to
 
 
 def _read_mx_quant(
-    input: Tensor, *, dim: int = -1, dst_type: int = 296, block_size: int = 32, **others: Any
+    input: Tensor,
+    *,
+    dim: int = -1,
+    round_mode: str = "rint",
+    dst_type: Any = 296,
+    block_size: int = 32,
+    scale_alg: int | None = 0,
+    **others: Any,
 ) -> Reading:
-    only_at_defaults(others, round_mode="rint")
-    only_if(dim in (-1, input.dim() - 1) and dst_type in _MX_ELEMENTS, "an inner axis, or another format")
-    options = {"element": _MX_ELEMENTS[dst_type], "block_size": block_size}
-    scales = Output(1, lambda pairs: pairs.flatten(-2)[..., : -(-input.shape[-1] // block_size)])
-    return Reading("mx_quant", [input], options, [Output(0), scales])
+    only_at_defaults(others)
+    only_if(dim in (-1, input.dim() - 1), "an inner axis")
+    only_if(element := _MX_ELEMENTS.get(named(dst_type)), f"a result of {named(dst_type)}")
+    only_if(dst_type is not torch.float4_e2m1fn_x2, "torch's own float4")  # torch_npu then does not halve the last axis
+    only_if(round_mode in (_ROUNDINGS if element == "e2m1" else ["rint"]), f"round_mode {round_mode}")
+    only_if(not scale_alg or (scale_alg == 1 and element != "e2m1"), f"scale_alg {scale_alg}")
+    options = {"element": element, "block_size": block_size}
+    outputs = [Output(0), Output(1, lambda pairs: pairs.flatten(-2)[..., : count_of(input.shape[-1], block_size)])]
+    if round_mode == "rint" and not scale_alg:
+        return Reading("mx_quant", [input], options, outputs)
+    options |= {"rounding": _ROUNDINGS[round_mode], "scale_rounds_up": bool(scale_alg)}
+    return Reading(ROUNDED_MX.name, [input], options, outputs)
 
 
-def npu_dynamic_mx_quant(
-    core: Core, input: Tensor, *, axis: int = -1, round_mode: str = "rint", dst_type: int = 296, block_size: int = 32
-) -> Two:
-    expect(core.chip.family == "950", "npu_dynamic_mx_quant needs a 950")
-    expect(axis in (-1, input.dim() - 1) and round_mode == "rint", "the stand-in rounds by rint, along the last axis")
-    expect(dst_type in _MX_ELEMENTS, "the stand-in's dst_type is 291, 292 or 296")
-    y, scale = quantisers.mx_quant(input.detach(), _MX_ELEMENTS[dst_type], block_size)
-    return y, torch.nn.functional.pad(scale, (0, scale.shape[-1] % 2)).unflatten(-1, (-1, 2))
+@torch.no_grad()
+def npu_dynamic_mx_quant(core: Core, input: Tensor, *, axis: int = -1, **given: Any) -> Results:
+    reading, (*outer, width) = _read_mx_quant(input, dim=axis, **given), input.shape
+    kind, pairs = FORMATS[reading.options["element"]], count_of(width, 2 * reading.options["block_size"])
+    y = torch.zeros(*outer, width // kind.per_byte, dtype=kind.storage)
+    return stand_in_by(core, reading, [y, torch.zeros(*outer, pairs, 2, dtype=torch.uint8)])
 
 
 def _launch_dequant_swiglu_quant(
@@ -140,7 +161,7 @@ def npu_dequant_swiglu_quant(
     activation_scale: Tensor | None = None,
     activate_left: bool = False,
     quant_mode: int = 0,
-) -> Two:
+) -> Results:
     expect(quant_mode == 1, "the stand-in quantises dynamically, with quant_mode=1")
     columns = torch.ones(x.shape[1]) if weight_scale is None else weight_scale.flatten()
     tokens = torch.ones(len(x)) if activation_scale is None else activation_scale.flatten()
@@ -182,41 +203,54 @@ def _read_quant_matmul(
     pertoken_scale: Any = None,
     bias: Any = None,
     output_dtype: Any = None,
+    x1_dtype: Any = None,
+    x2_dtype: Any = None,
+    pertoken_scale_dtype: Any = None,
+    scale_dtype: Any = None,
+    group_sizes: Any = None,
     **others: Any,
 ) -> Reading:
+    """Read a call as the catalogue's quant_matmul if it is int8 with a scale for each token, and else as a mode."""
     only_at_defaults(others)
-    # The schema takes a dtype by its number, so float16 and bfloat16 may arrive as 5 and 15.
-    only_if(pertoken_scale is not None and output_dtype in (*HALVES, 5, 15), "a packed scale or output")
-    only_if(
-        x2.dim() == 2 and x1.dtype is torch.int8 and (bias is None or bias.is_floating_point()),
-        "int4, batches or an int32 bias",
-    )
-    scales = [Operand(x, lambda x: x.reshape(-1, 1)) for x in (pertoken_scale, scale)]
-    return Reading("quant_matmul", [Operand(x1, lambda x: x.flatten(0, -2)), Operand(x2, torch.t), *scales, bias])
+    only_if(x2.dim() == 2 and (bias is None or bias.shape[:-1].numel() == 1), "a weight or a bias for each sample")
+    kinds, count = (products.element_of(x1, x1_dtype), products.element_of(x2, x2_dtype)), x1.shape[:-1].numel()
+    operands, width, columns = products.operands(x1, kinds[0], x2, kinds[1], count)
+    result, is_mx = named(output_dtype, torch.int8), products.is_mx(scale, scale_dtype)
+    only_if(is_mx == products.is_mx(pertoken_scale, pertoken_scale_dtype), "MX scales on one side only")
+    only_if(kinds in products.PAIRS[is_mx], f"{kinds[0]} times {kinds[1]}")
+    sizes = zip(group_sizes or (0, 0, 0), (1, 1, products.MX_BLOCK) if is_mx else (0, 0, 0), strict=True)
+    only_if(all(given in (0, known) for given, known in sizes), "group_sizes")
+    has_float_bias = bias is not None and bias.is_floating_point()
+
+    def by_token(scales: Tensor) -> Tensor:
+        """Return a scale for each row. They may be given for one sample only."""
+        only_if(scales.numel() in (1, x1.shape[-2], count), "a pertoken_scale of another shape")
+        return scales.reshape(-1, 1).repeat(count // scales.numel(), 1)
+
+    is_dynamic = pertoken_scale is not None and scale.is_floating_point() and result in ("float16", "bfloat16")
+    if is_dynamic and kinds[0] == "int8" and (bias is None or has_float_bias):
+        scales = [Operand(pertoken_scale, by_token), Operand(scale, lambda x: x.reshape(-1, 1))]
+        return Reading("quant_matmul", [operands[0], Operand(x2, torch.t), *scales, Operand(bias, torch.flatten)])
+    if result == "int32":  # the scale takes no part
+        only_if(kinds[0] == "int8" and pertoken_scale is None and not has_float_bias, "scales with an int32 result")
+        scales = [Operand(None)] * 3
+    elif is_mx:
+        of_x = Operand(pertoken_scale, lambda x: products.powers(x, width).flatten(0, -2))
+        scales = [of_x, Operand(scale, lambda x: products.powers(x, width, by_column=True)[None]), Operand(None)]
+    else:  # torch_npu itself packs a float32 scale here
+        is_packed = not scale.is_floating_point() or (pertoken_scale is None and result != "bfloat16")
+        only_if(not (is_packed and has_float_bias), "a floating-point bias with a packed scale")
+        scales = [Operand(pertoken_scale, by_token), *products.by_channel(scale, (1, columns), is_packed=is_packed)]
+    rest = [Operand(None), Operand(bias, lambda x: x.reshape(1, -1)), Operand(None), products.result_of(result)]
+    options = {"nibbles": "e2m1" if is_mx else "int4", "group_size": products.MX_BLOCK * is_mx}
+    return Reading(products.SCALED_MATMUL.name, [*operands, *scales, *rest], options)
 
 
-def npu_quant_matmul(
-    core: Core,
-    x1: Tensor,
-    x2: Tensor,
-    scale: Tensor,
-    *,
-    offset: Tensor | None = None,
-    pertoken_scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    output_dtype: torch.dtype | None = None,
-) -> Tensor:
-    expect(offset is None, "the stand-in takes no offset")
-    expect(x1.dtype == x2.dtype == torch.int8 and x1.dim() == x2.dim() == 2, "the stand-in multiplies int8 matrices")
-    expect(output_dtype in (torch.float16, torch.bfloat16), "the stand-in's output_dtype is float16 or bfloat16")
-    expect(scale.is_floating_point() and scale.shape in ((1,), x2.shape[1:]), "scale must be (1) or (n), and no int64")
-    expect(pertoken_scale is None or pertoken_scale.shape == x1.shape[:1], "pertoken_scale must be (m)")
-    if pertoken_scale is None and output_dtype is torch.float16:  # the wrapper packs it into 19 bits
-        scale = keep_bits(scale.double(), 10, truncate=True)
-    tokens = torch.ones(1, 1) if pertoken_scale is None else pertoken_scale[:, None]
-    if bias is not None and not bias.is_floating_point():
-        bias = bias * scale.float() * tokens
-    return quantised_products.quant_matmul(x1, x2.T, tokens, scale.float()[:, None], bias).to(output_dtype)
+@torch.no_grad()
+def npu_quant_matmul(core: Core, x1: Tensor, x2: Tensor, scale: Tensor, **given: Any) -> Tensor:
+    reading = _read_quant_matmul(x1, x2, scale, **given)
+    y = torch.zeros(*x1.shape[:-1], shapes_of(reading)[0][1], dtype=getattr(torch, named(given["output_dtype"])))
+    return stand_in_by(core, reading, [y])[0]
 
 
 def _weight_quant_matmul_rules(x: Tensor, weight: Tensor, scale: Tensor, *_: Any, group_size: int, **__: Any) -> Rules:
@@ -277,13 +311,10 @@ def npu_weight_quant_batchmatmul(
     weight: Tensor,
     antiquant_scale: Tensor,
     antiquant_offset: Tensor | None = None,
-    quant_scale: Tensor | None = None,
-    quant_offset: Tensor | None = None,
     bias: Tensor | None = None,
     antiquant_group_size: int = 0,
     inner_precise: int = 0,
 ) -> Tensor:
-    expect(quant_scale is None and quant_offset is None, "the stand-in takes no quant_scale or quant_offset")
     expect(weight.dtype is torch.int8 and antiquant_scale.dtype == x.dtype, "weight must be int8, and the scale as x")
     wanted = torch.float32 if x.dtype is torch.bfloat16 else torch.float16
     expect(bias is None or bias.dtype is wanted, f"bias must be {wanted}")
@@ -296,9 +327,10 @@ RECORDS = [
     Fused(
         "npu_dynamic_quant",
         "dynamic_quant",
-        limits=Limits(HALVES, ranks=range(2, 17), families=A2),
+        limits=Limits(HALVES, ranks=range(2, 17), families=(*A2, "950")),
         launch=_launch_dynamic_quant,
         read=_read_dynamic_quant,
+        modes=(ROW_QUANT,),
         stand_in=npu_dynamic_quant,
     ),
     Fused(
@@ -313,6 +345,7 @@ RECORDS = [
         limits=Limits(ranks=range(1, 8), families=("950",), rules=_mx_quant_rules),
         launch=_launch_mx_quant,
         read=_read_mx_quant,
+        modes=(ROUNDED_MX,),
         stand_in=npu_dynamic_mx_quant,
     ),
     Fused(
@@ -326,9 +359,10 @@ RECORDS = [
     Fused(
         "npu_quant_matmul",
         "quant_matmul",
-        limits=Limits(HALVES, families=A2, rules=_quant_matmul_rules),
+        limits=Limits(HALVES, families=(*A2, "950"), rules=_quant_matmul_rules),
         launch=_launch_quant_matmul,
         read=_read_quant_matmul,
+        modes=(products.SCALED_MATMUL,),
         stand_in=npu_quant_matmul,
     ),
     Fused(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_kit.ascend.emu import cube
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Eight, Fused, Six
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import NO_BFLOAT16, Limits
 from npu_kit.reading.reading import Operand, Output, Reading, only_if
 
@@ -52,7 +52,7 @@ def npu_lstm_cell(
     c: Tensor,
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
-) -> Eight:
+) -> Results:
     y, cell, *gates = cube.lstm_steps(core, input[None], w_ih, w_hh, h, c, *cube.lstm_cell_biases(b_ih, b_hh))
     return y, y[0], cell[0], *map(Tensor.detach, gates)
 
@@ -107,7 +107,7 @@ def npu_lstm(
     batch_first: bool,
     flag_seq: bool,
     direction: bool,
-) -> Eight:
+) -> Results:
     expect(not flag_seq, "the stand-in's npu_lstm has no sequence mask")
     time, states = [0] if direction else [], (state.reshape(state.shape[-2:]) for state in (h, c))
     steps = cube.lstm_steps(core, input.flip(time), *weight.tensor_split([input.shape[2]]), *states, bias)
@@ -144,7 +144,7 @@ def npu_gru(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
-) -> Six:
+) -> Results:
     """Run one GRU layer. As on the device, seq_length and the arguments after it have no effect."""
     weights, h = (weight_input, weight_hidden), hx.reshape(hx.shape[-2:])
     y, *gates = cube.gru_steps(core, input, *weights, h, bias_input, bias_hidden, bias_input.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu_kit.ascend.emu import cube, elementwise, kernels
 from npu_kit.ascend.emu.core import Core, expect
-from npu_kit.ascend.fused.record import Fused, Three
+from npu_kit.ascend.fused.record import Fused, Results
 from npu_kit.ascend.limits import Limits, Rules, any_element
 from npu_kit.reading.reading import Reading, only_if
 
@@ -70,20 +70,20 @@ def _rotary_mode(x: Tensor, rotary_mode: str) -> str:
 
 
 def npu_rotary_mul(
-    core: Core, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
+    core: Core, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
     if rotate is None:
-        r1, r2 = r1.to(self.dtype), r2.to(self.dtype)
-        return kernels.rotary(True, core, self, r1, r2, _rotary_mode(self, rotary_mode))
+        r1, r2 = r1.to(input.dtype), r2.to(input.dtype)
+        return kernels.rotary(True, core, input, r1, r2, _rotary_mode(input, rotary_mode))
     with torch.no_grad():  # this form has no backward pass
-        turned = cube.matmul(core, self, rotate)
-        return core.vector(lambda x, turned, cos, sin: x * cos + turned * sin, self, turned, r1, r2)[0]
+        turned = cube.matmul(core, input, rotate)
+        return core.vector(lambda x, turned, cos, sin: x * cos + turned * sin, input, turned, r1, r2)[0]
 
 
 def npu_rotary_mul_backward(
-    core: Core, grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
-) -> Three:
-    return elementwise.rotary_backward(core, grad, self, r1, r2, _rotary_mode(self, rotary_mode))
+    core: Core, grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
+) -> Results:
+    return elementwise.rotary_backward(core, grad, input, r1, r2, _rotary_mode(input, rotary_mode))
 
 
 RECORDS = [

@@ -15,12 +15,14 @@ from torch._ops import OpOverload
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_map_only
 
+from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.fused import RECORDS
 from npu_kit.ascend.stand_in import state
 from npu_kit.ascend.stand_in.aten_kernels import KERNELS, WHOLE
 from npu_kit.ascend.stand_in.attention_v3 import V3_OPS
 from npu_kit.ascend.stand_in.dispatch import register_whole, run
 from npu_kit.ascend.stand_in.other_ops import OTHER_OPS
+from npu_kit.ascend.stand_in.schemas import call, define, into_out
 from npu_kit.ascend.stand_in.tensors import CPU_KERNEL, NPU, device_storage, host_alias, host_storage, is_npu
 
 _aten, _any, _npu = Library("aten", "IMPL"), Library("_", "IMPL"), Library("npu", "DEF")  # dropping one unregisters it
@@ -49,25 +51,32 @@ def create(module: ModuleType) -> dict[str, Any]:
     _register_autocast()
     _do_without_allocator()
     _torch.accelerator.synchronize = module.synchronize
-    ops = {name: record.stand_in for name, record in RECORDS.items() if record.stand_in} | OTHER_OPS
-    ops |= {function.__name__: function for record in RECORDS.values() for function in record.other_ops}
-    for name, function in ops.items():
-        register_whole(_npu, _define(name, partial(function, None)), function)  # the schema leaves out the Core
-    for name, function in V3_OPS.items():
-        _npu.impl(_define(name, function), function, "CompositeImplicitAutograd")
+    ops = _register_fused()
     torch.autograd.set_multithreading_enabled(False)
     atexit.register(time.sleep, 0.05)  # another thread's backward pass aborts the process if Python ends under it
     atexit.register(state.sum_up)
     state.greet()
-    return {name: getattr(torch.ops.npu, name) for name in ops | V3_OPS}
+    return {name: getattr(torch.ops.npu, name) for name in ops}
 
 
-def _define(name: str, function: Callable[..., Any]) -> OpOverload:
-    """Define `torch.ops.npu.<name>` with the signature of `function`, and return it."""
-    prototype: Any = lambda: None  # noqa: E731  # infer_schema takes only a plain function
-    prototype.__signature__ = inspect.signature(function)
-    _npu.define(name + torch.library.infer_schema(prototype, mutates_args=()))
-    return getattr(torch.ops.npu, name).default
+def _register_fused() -> list[str]:
+    """Register the ops under `torch.ops.npu`, and return their names."""
+    on_host = {name: record.stand_in for name, record in RECORDS.items() if record.stand_in} | OTHER_OPS
+    on_host |= {function.__name__: function for record in RECORDS.values() for function in record.other_ops}
+    on_device = V3_OPS | {function.__name__: function for record in RECORDS.values() for function in record.wrappers}
+    for name, function in (on_host | on_device).items():
+        for op in define(_npu, name, partial(function, None)):  # a schema leaves out the Core
+            if op._overloadname == "out" and "out" not in inspect.signature(function).parameters:
+                _npu.impl(op, partial(into_out, op), "CompositeImplicitAutograd")
+            elif name in on_device:
+                _npu.impl(op, partial(call, op, function), "CompositeImplicitAutograd")
+            else:
+                register_whole(_npu, op, partial(_with_core, op, function))
+    return [*on_host, *on_device]
+
+
+def _with_core(op: OpOverload, function: Callable[..., Any], core: Core, /, *args: Any, **kwargs: Any) -> Any:
+    return call(op, partial(function, core), *args, **kwargs)
 
 
 def _computing_ops() -> Iterator[OpOverload]:

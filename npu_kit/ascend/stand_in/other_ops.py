@@ -9,7 +9,7 @@ from torch import Tensor
 from npu_kit.ascend.emu import cube, rows
 from npu_kit.ascend.emu.core import Core, expect
 from npu_kit.ascend.emu.kernels import KERNELS
-from npu_kit.ascend.fused.record import Four
+from npu_kit.ascend.fused.record import Results
 
 
 @torch.no_grad()
@@ -31,8 +31,8 @@ def npu_scaled_masked_softmax(
     return core.store(KERNELS["softmax"](core, (core.load(x) * scale).masked_fill(mask.bool(), -10000), -1), x.dtype)
 
 
-def npu_softmax_cross_entropy_with_logits(core: Core, self: Tensor, labels: Tensor) -> Tensor:
-    return core.store(-(KERNELS["log_softmax"](core, core.load(self), -1) * labels).sum(-1), self.dtype)
+def npu_softmax_cross_entropy_with_logits(core: Core, input: Tensor, labels: Tensor) -> Tensor:
+    return core.store(-(KERNELS["log_softmax"](core, core.load(input), -1) * labels).sum(-1), input.dtype)
 
 
 def npu_cross_entropy_loss(
@@ -45,7 +45,7 @@ def npu_cross_entropy_loss(
     label_smoothing: float = 0.0,
     lse_square_scale_for_zloss: float = 0.0,
     return_zloss: bool = False,
-) -> Four:
+) -> Results:
     """Return the loss, log_prob and two empty tensors. A reduced loss has shape (1,). Only the loss has a gradient."""
     expect(input.dim() == 2 and target.shape == input.shape[:1], "npu_cross_entropy_loss takes (N, C) and (N,)")
     expect(target.dtype is torch.int64, "target must be int64")
@@ -59,8 +59,8 @@ def npu_cross_entropy_loss(
     return core.store(loss, input.dtype).reshape(-1), log_prob, input.new_empty(0), input.new_empty(0)
 
 
-def npu_bmmV2(core: Core, self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
-    y = cube.matmul(core, self, mat2)
+def npu_bmmV2(core: Core, input: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor:
+    y = cube.matmul(core, input, mat2)
     return y.reshape(tuple(output_sizes)) if output_sizes else y
 
 

@@ -17,7 +17,6 @@ from npu_kit.budget.interpreter import is_random
 from npu_kit.capture.live.registrations import reference_of
 from npu_kit.capture.readers.names import read, tensors_in
 from npu_kit.errors import NoBudgetRule
-from npu_kit.ops import CATALOGUE
 from npu_kit.ops.own.primitive import Arguments, Schema
 
 
@@ -86,7 +85,7 @@ def recompute(schema: Schema, arguments: Arguments, convert: Callable[[Any], Any
     if reference := reference_of(schema.overload):
         return schema.results(given, reference.function(*args, **kwargs))
     if schema.name in FUSED_READERS and tensors_in(given)[0].is_cpu:
-        return _by_the_catalogue(schema, arguments, convert, real)
+        return _by_its_reference(schema, arguments, convert, real)
     try:
         return schema.results(given, schema.run(given))
     except RuntimeError:  # the kernel lacks the dtype
@@ -97,22 +96,10 @@ def _own(x: Any) -> Any:
     return x.clone() if isinstance(x, Tensor) else x
 
 
-def _by_the_catalogue(
+def _by_its_reference(
     schema: Schema, arguments: Arguments, convert: Callable[[Any], Any], real: list[Any]
 ) -> list[Any]:
-    """Compute a fused op of torch_npu by the catalogue's formula, since the CPU has no kernel for it.
-
-    A tensor of indices, rearranged as an output is, shows where each computed element belongs in the real result.
-    """
-    reading, results = read(schema.name, *schema.split(arguments)), [None] * len(real)
-    inputs = [x.tensor if x.tensor is None else x.arrange(convert(x.tensor)) for x in reading.operands]
-    op = CATALOGUE[reading.op]
-    settings = op.settings(reading.options)
-    returned = op.formula(*inputs, **{name: settings[name] for name in op.options})
-    for output, y in zip(reading.outputs, tensors_in([returned]), strict=True):
-        own = real[output.index]
-        places = output.arrange(torch.arange(own.numel()).view(own.shape)).flatten()
-        results[output.index] = (
-            convert(own).flatten().index_copy(0, places, y.flatten().to(convert(own).dtype)).view(own.shape)
-        )
-    return results
+    """Compute a fused op of torch_npu by its reference, since the CPU has no kernel for it. MX scales stay bytes."""
+    reading = read(schema.name, *schema.split(arguments))
+    found = reading.computed(real, lambda x: x.cpu() if x.dtype is torch.float8_e8m0fnu else convert(x))
+    return [found.get(index) for index in range(len(real))]

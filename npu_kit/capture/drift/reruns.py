@@ -65,7 +65,10 @@ class _FusedCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) in _FUSED and tensors_in((args, kwargs or {}))[0].device.type == "npu":
             library = torch.ops.npu if name in FUSED_READERS else torch.ops.aten
-            return self._handle(getattr(library, name).default, args, kwargs or {}, sys._getframe())
+            is_fused_overload = library is torch.ops.npu and isinstance(func, torch._ops.OpOverload)  # such as `.out`
+            return self._handle(
+                func if is_fused_overload else getattr(library, name).default, args, kwargs or {}, sys._getframe()
+            )
         return func(*args, **(kwargs or {}))
 
 

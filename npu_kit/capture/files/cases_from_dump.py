@@ -47,6 +47,7 @@ def case_like(reading: Reading, result: torch.dtype, dump: Dump, backward: Any, 
 
     Raise `NotCovered` if no case has these shapes.
     """
+    only_if(reading.op in CATALOGUE, "this mode needs the saved tensors")
     op, inputs = CATALOGUE[reading.op], reading.arranged(result, reading.looks_autocast(result))
     first = inputs[0]
     assert first is not None

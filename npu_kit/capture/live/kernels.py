@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
@@ -44,7 +43,7 @@ def role_of(function: Any) -> Role:
     name = function.overloadpacket.__name__
     if function.is_view or torch.Tag.inplace_view in function.tags or function.namespace in _NO_NUMBERS:
         return Role.LOOKS
-    if "empty" in name:
+    if "empty" in name or name.endswith("_get_max_workspace"):
         return Role.ALLOCATES
     if function.namespace != "aten":
         return Role.LOOKS if name == "get_npu_format" else Role.COMPUTES
@@ -107,20 +106,20 @@ class Copied:
         schema, copies = self.schema, self.copies
         if reference := reference_of(schema.overload):
             return record(reference.read(*schema.split(copies)), results, autocast=None, strided=False)
-        for reading in self.as_catalogue_op(results):
-            with suppress(NotCovered):
-                recorded = record(reading, results, autocast=None, strided=False)
-                recorded.variant = "torch" if schema.overload.namespace == "aten" else schema.name
-                return recorded
-        only_if(schema.overload.namespace == "aten", "no reference for these arguments")
-        return self.as_primitive(results)
+        try:
+            recorded = record(self.as_catalogue_op(results), results, autocast=None, strided=False)
+        except NotCovered:
+            if schema.overload.namespace != "aten":
+                raise
+            return self.as_primitive(results)
+        recorded.variant = "torch" if schema.overload.namespace == "aten" else schema.name
+        return recorded
 
-    def as_catalogue_op(self, results: list[Any]) -> Iterator[Reading]:
-        with suppress(NotCovered):
-            only_if(not self.schema.name.startswith("_") and plain_name(self.schema.name) in READERS, "no such op")
-            reading = read(plain_name(self.schema.name), *self.schema.split(self.copies))
-            only_if(not self.schema.outs or results[0].dtype == reading.first.dtype, "out has another dtype")
-            yield reading
+    def as_catalogue_op(self, results: list[Any]) -> Reading:
+        only_if(not self.schema.name.startswith("_"), "no reference")
+        reading = read(plain_name(self.schema.name), *self.schema.split(self.copies))
+        only_if(not self.schema.outs or results[0].dtype == reading.first.dtype, "out has another dtype")
+        return reading
 
     def as_primitive(self, results: list[Any]) -> Recorded:
         overload, arguments = self.schema.overload, self.copies

@@ -89,7 +89,8 @@ class WholeCalls:
         return self._run(group, whole, claims_backward=has_graph and group.has_backward)
 
     def _count(self, whole: Whole, tensors: list[Tensor], frame: FrameType) -> Group | None:
-        only_if(any(x.is_floating_point() and x.numel() for x in tensors), "no values")
+        is_fused = whole.name in FUSED_READERS  # a quantised product may take integers alone
+        only_if(any((is_fused or x.is_floating_point()) and x.numel() for x in tensors), "no values")
         only_if(not torch._C._are_functorch_transforms_active(), "transformed")
         only_if(
             not any(x.is_meta or torch._is_functional_tensor(x) or hasattr(x, "fake_mode") for x in tensors), "fake"
@@ -127,7 +128,7 @@ class WholeCalls:
         """Read the call on copies of its tensors. Return the reading and the copies."""
         if not whole.reference:
             first, out = read(whole.name, *whole.given).first, whole.kwargs.get("out")
-            only_if(out is None or out.dtype == first.dtype, "out has another dtype")
+            only_if(not isinstance(out, Tensor) or out.dtype == first.dtype, "out has another dtype")
         copies: dict[int, Tensor] = {}  # a tensor that is passed twice stays one
         args, kwargs = tree_map_only(Tensor, lambda x: copies.setdefault(id(x), cpu_copy(x)), whole.given)
         if whole.reference:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.ascend.fused.modes.attention import PackedAttention
 from npu_kit.capture.recorded import Recorded
 from npu_kit.errors import BadInput
 from npu_kit.reading.reading import NotCovered, Operand, Reading, only_if
@@ -27,6 +28,7 @@ def record(reading: Reading, returned: Sequence[Any], *, autocast: Any, strided:
         return replace(recorded, require=reading.keywords.get("require"), keywords=reading.keywords)
     outputs = [output.arrange(returned[output.index]) for output in reading.outputs]
     recorded = Recorded(reading.op, reading.options, reading.arranged(outputs[0].dtype, bool(autocast)), outputs)
+    recorded.notes += reading.notes
     if reading.splits_if_strided and strided and outputs[0].element_size() < 4:
         recorded.is_split = True
     if reading.op == "attention":
@@ -35,10 +37,13 @@ def record(reading: Reading, returned: Sequence[Any], *, autocast: Any, strided:
         shapes = recorded.call.output_shapes
     except BadInput as error:
         raise NotCovered(str(error).removeprefix(f"{reading.op}: ").rstrip(".")) from None
+    only_if(any(map(math.prod, shapes)), "empty")
     recorded.outputs = [
         y.reshape(shape) if y.numel() == torch.Size(shape).numel() else y
         for y, shape in zip(recorded.outputs, shapes, strict=True)
     ]
+    if isinstance(op := recorded.call.op, PackedAttention) and recorded.outputs[0].shape == shapes[0]:
+        _settle_hidden_rows(recorded, *op.hidden_rows(recorded.inputs))
     return recorded
 
 
@@ -109,15 +114,19 @@ def _boolean_mask(inputs: Sequence[Any], scale: float | None) -> tuple[Tensor | 
 
 
 def _convert_mask(reading: Reading, recorded: Recorded) -> None:
-    """Give an attention call the catalogue's boolean mask.
-
-    A row that a finite value hides whole may be zero or any mean of the values. If it is no larger than those, it is
-    given the op's result, which is zero.
-    """
+    """Give an attention call the catalogue's boolean mask."""
     visible, filled = _boolean_mask(recorded.inputs, reading.options["scale"])
     recorded.inputs[3] = visible
     if visible is not None and (rows := (filled | reading.mask_is_finite) & ~visible.any(-1, keepdim=True)).any():
-        recorded.unjudged = rows
-        y, largest = recorded.outputs[0], recorded.inputs[2].float().abs().amax((-3, -2), keepdim=True)
+        _settle_hidden_rows(recorded, rows, recorded.inputs[2].float().abs().amax((-3, -2), keepdim=True))
+
+
+def _settle_hidden_rows(recorded: Recorded, rows: Tensor, largest: Tensor) -> None:
+    """Give rows that a finite value hides whole the op's result, which is zero, if they are no larger than the values.
+
+    Such a row may be zero or any mean of the values.
+    """
+    if rows.any():
+        recorded.unjudged, y = rows, recorded.outputs[0]
         recorded.outputs[0] = y.masked_fill(rows & (y.float().abs() <= 1.02 * largest), 0)
         recorded.notes.append("Rows that the mask hides whole, with a finite value, need only be no larger than v.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from npu_kit.ascend.fused import RECORDS as _RECORDS
+from npu_kit.ascend.fused.dtype_codes import CODES as _CODES
 from npu_kit.ascend.stand_in import device
 
 from . import _C, npu, utils
@@ -14,7 +14,7 @@ from ._format import Format, empty_with_format, get_npu_format, get_storage_size
 __version__ = f"{torch.__version__.partition('+')[0]}+emulated"
 EMULATED = True
 _OPS = device.create(npu)
-globals().update(_OPS | {wrapper.__name__: wrapper for record in _RECORDS.values() for wrapper in record.wrappers})
+globals().update(_OPS | _CODES)
 
 
 def npu_dtype_cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

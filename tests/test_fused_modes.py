@@ -26,7 +26,7 @@ from npu_kit.reading.reading import NotCovered
 pytestmark = needs_the_stand_in
 
 
-def watched(call, **keywords):
+def watched(call, around=lambda launch: launch(), **keywords):
     """Return what watch finds of a kernel that gives the call's results."""
 
     def kernel(*args, out=None, **kwargs):
@@ -37,7 +37,7 @@ def watched(call, **keywords):
         library.impl(call.op, kernel, "CPU")
         launch = run(call)
         with nk.watch(quiet=True, **keywords) as found:
-            launch()
+            around(launch)
     return found
 
 
@@ -168,6 +168,22 @@ def test_on_a_310p_the_counts_are_running_totals_whatever_is_asked(monkeypatch):
     monkeypatch.setattr(torch, "npu", card, raising=False)
     for name in ("routing of all rows", "routing without counts"):
         assert [watched(built(name, fault=fault)).verdict for fault in ("counts", None)] == ["pass", "fail"]
+
+
+def test_a_call_that_only_updates_a_captured_graph_is_not_judged_by_its_stale_results(monkeypatch):
+    card = SimpleNamespace(
+        graph_task_update_begin=lambda stream, handle: None, graph_task_update_end=lambda stream: None
+    )
+    monkeypatch.setattr(torch, "npu", card, raising=False)
+
+    def update_then_run(launch):
+        torch.npu.graph_task_update_begin(None, None)
+        launch()
+        torch.npu.graph_task_update_end(None)
+        launch()
+
+    found = watched(built("TND", fault="tail"), update_then_run)
+    assert [f.calls for f in found.failures] == [1] and "captured in a graph" in str(found.not_covered), found
 
 
 def test_a_mode_is_judged_in_a_dump_but_makes_no_case(tmp_path, cli):

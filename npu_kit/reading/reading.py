@@ -1,5 +1,6 @@
 """How a call that a program wrote in torch's or torch_npu's spelling reads as a call of a catalogue op."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from npu_kit.ops.op import Plain
 Arrange = Callable[[Tensor], Tensor]
 _RECURRENT = ("lstm_cell", "gru", "lstm")
 _LOWERED = ("linear", "matmul", "conv2d", "attention", *_RECURRENT)  # autocast casts all their inputs
+UPDATING_GRAPHS: set[int] = set()  # threads whose calls only give a captured graph new arguments, and do not run
 
 
 class NotCovered(Exception):
@@ -27,6 +29,7 @@ def only_if(condition: object, otherwise: str) -> None:
 
 def ensure_readable(tensors: list[Tensor]) -> None:
     only_if(not torch.jit.is_tracing(), "traced")
+    only_if(threading.get_ident() not in UPDATING_GRAPHS, "captured in a graph")
     only_if(all(x.layout is torch.strided and not x.is_nested for x in tensors), "sparse or nested")
     only_if(not any(x.is_complex() or x.is_quantized for x in tensors), "complex or quantised")
     if tensors and not tensors[0].is_cpu:

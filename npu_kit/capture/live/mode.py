@@ -25,6 +25,7 @@ from npu_kit.capture.live.registrations import INTERCEPTORS, Registration, refer
 from npu_kit.capture.live.watcher import Watcher
 from npu_kit.capture.live.whole import Whole, WholeCalls
 from npu_kit.capture.readers.names import READERS, computes, name_of, tensors_in
+from npu_kit.reading.reading import UPDATING_GRAPHS
 
 # torch switches a mode off inside the function that it handles, but these call others that we want to see:
 # attention's projections, and in a backward pass the layers that checkpointing runs again.
@@ -212,6 +213,19 @@ def _noticing_backends(watcher: Watcher) -> AbstractContextManager[Any]:
     return patch.object(python, "_callback_from_stance", noticed)
 
 
+def _noticing_graph_updates() -> Iterator[AbstractContextManager[Any]]:
+    """Note the threads that are between torch_npu's `graph_task_update_begin` and its end."""
+
+    def noticed(note: Callable[[int], None], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        note(threading.get_ident())
+        return function(*args, **kwargs)
+
+    npu = getattr(torch, "npu", None)
+    for end, note in {"begin": UPDATING_GRAPHS.add, "end": UPDATING_GRAPHS.discard}.items():
+        if function := getattr(npu, name := f"graph_task_update_{end}", None):
+            yield patch.object(npu, name, partial(noticed, note, function))
+
+
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
     """Show the watcher every call that this thread makes in the block, and those of the threads that it starts."""
@@ -233,6 +247,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.callback(watcher.close)
+        stack.callback(UPDATING_GRAPHS.clear)
         stack.callback(wholes.close)
         stack.callback(setattr, watcher, "process", None)
         INTERCEPTORS.append(functions.intercept)
@@ -246,6 +261,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
             patch.object(CompiledFxGraph, "__call__", run_compiled),
             _noticing_triton(dispatched),
             _noticing_backends(watcher),
+            *_noticing_graph_updates(),
             functions,
             AtenCalls(handle),
         ):

@@ -6,6 +6,7 @@ import io
 import math
 import pickle
 import unittest
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -364,6 +365,12 @@ def test_watch_and_drift_follow_a_servers_call(name):
     assert all(y is own for y, own in zip(results, launch.keywords.get("out", ()), strict=False))
     drifted = nk.drift(metric := lambda: launch()[0].float().square().mean())
     assert "could not be followed" not in str(drifted.notes) and abs(drifted.total) < 0.01 * metric(), drifted
+
+
+def test_the_manuals_server_prints_what_the_manual_says(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "inference.md").read_text()
+    exec(page.partition("stand-in. -->\n```python\n")[2].partition("```")[0], {})
+    assert f"```text\n{capsys.readouterr().out}```" in page
 
 
 def test_attention_gives_gradients_for_tokens_after_the_last_sequence():

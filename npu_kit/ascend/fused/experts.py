@@ -13,7 +13,7 @@ from npu_kit.ascend.emu import cube
 from npu_kit.ascend.emu.core import Core, expect
 from npu_kit.ascend.fused.dtype_codes import named
 from npu_kit.ascend.fused.modes import products
-from npu_kit.ascend.fused.modes.quantisers import ROUTED, ROUTED_AND_QUANTISED
+from npu_kit.ascend.fused.modes.quantisers import ROUTED, ROUTED_AND_QUANTISED, count_within
 from npu_kit.ascend.fused.record import Fused, Results, only_at_defaults, shapes_of, stand_in_by, undefined
 from npu_kit.ascend.limits import A2, Limits, Rules
 from npu_kit.dtypes import DTYPES
@@ -128,9 +128,7 @@ def _read_permute(
         each = Output(2, lambda x: x.long() if counts == "counts" else x.long().diff(prepend=x.new_zeros(1)))
         return Reading("moe_permute", [input, expert_idx], {"num_experts": expert_num}, [Output(0), Output(1), each])
 
-    kept = (
-        expert_idx.numel() if expert_idx.is_meta else int(((first <= (idx := expert_idx.cpu())) & (idx < last)).sum())
-    )
+    kept = expert_idx.numel() if expert_idx.is_meta else count_within(expert_idx.cpu(), first, last)
     blocks = count_of(input.shape[1], products.MX_BLOCK)
 
     def of_rows(scales: Tensor) -> Tensor:
@@ -144,19 +142,11 @@ def _read_permute(
         Output(2, lambda x: x[: 0 if counts == "absent" else None].long()),
         Output(3, of_rows),
     ]
-    options = {
-        "first": first,
-        "last": last,
-        "places": ("inverse", "order")[row_idx_type],
-        "counts": counts,
-        "element": element,
-    }
+    places = "order" if row_idx_type else "inverse"
+    options = {"first": first, "last": last, "places": places, "counts": counts, "element": element}
     inputs = [Operand(input, _as_bytes), Operand(expert_idx), Operand(scale, _as_bytes)]
-    mode, notes = (
-        ROUTED if element == "same" else ROUTED_AND_QUANTISED,
-        undefined(expert_idx.numel() - kept, "of other experts"),
-    )
-    return Reading(mode.name, inputs, options, outputs, notes=notes)
+    mode = ROUTED if element == "same" else ROUTED_AND_QUANTISED
+    return Reading(mode.name, inputs, options, outputs, notes=undefined(expert_idx.numel() - kept, "of other experts"))
 
 
 @torch.no_grad()
@@ -246,7 +236,10 @@ def _read_grouped_matmul(
         size = width // (of_weight.shape[1] if of_weight.dim() == 3 else 1)
         scales[1::2] = (Operand(t, lambda t: t.reshape(len(t), -1, columns).mT) for t in (of_weight, offset))
     elif is_mx:
-        only_if(kinds in products.PAIRS[True] and products.is_mx(of_weight, scale_dtype or 293), "such MX operands")
+        only_if(
+            kinds in products.PAIRS[True] and products.is_mx(of_weight, scale_dtype or torch.float8_e8m0fnu),
+            "such MX operands",
+        )
         size, powers = products.MX_BLOCK, partial(products.powers, width=width)
         scales[:2] = Operand(of_x, lambda t: powers(t)[:total]), Operand(of_weight, partial(powers, by_column=True))
     else:

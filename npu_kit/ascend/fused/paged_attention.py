@@ -11,11 +11,11 @@ from npu_kit.ascend.emu.core import Core
 from npu_kit.ascend.fused.modes.attention import PACKED_ATTENTION, WITH_LSE
 from npu_kit.ascend.fused.record import Fused, Results, only_at_defaults, stand_in_by, undefined
 from npu_kit.ascend.limits import A2, HALVES, Limits, Rules
-from npu_kit.reading.reading import Operand, Output, Reading, only_if
+from npu_kit.reading.reading import Arrange, Operand, Output, Reading, only_if
 
 _ALL = 2**31 - 1  # tokens
 # After an underscore comes the output's layout.
-_LAYOUTS = """BSH BSND BNSD TND NTD BNSD_BSND BSH_BNSD BSND_BNSD BSH_NBSD BSND_NBSD BNSD_NBSD TND_NTD NTD_TND"""
+_LAYOUTS = "BSH BSND BNSD TND NTD BNSD_BSND BSH_BNSD BSND_BNSD BSH_NBSD BSND_NBSD BNSD_NBSD TND_NTD NTD_TND"
 _CACHES = {3: "BSH", 4: "BNSD", 5: "BNDSd"}  # by rank. B counts the blocks, and the last is cut along its width
 Places = tuple[Tensor, Tensor]  # for each token: its sample or block, and its place in that
 
@@ -81,11 +81,31 @@ def _tokens(layout: str, heads: int, places: Places, x: Tensor) -> Tensor:
     return x.movedim((layout.index("B"), layout.index("S")), (0, 1))[places].flatten(1).unflatten(1, (heads, -1))
 
 
+def _block_size(cache: Tensor) -> int:
+    return cache.shape[_CACHES.get(cache.dim(), "").index("S")]
+
+
+def _by_block(heads: int, cache: Tensor) -> Tensor:
+    return cache.transpose(1, 2) if cache.dim() == 4 else cache.unflatten(2, (heads, -1))
+
+
 def _from_cache(table: Tensor, heads: int, places: Places, cache: Tensor) -> Tensor:
-    size = cache.shape[_CACHES[cache.dim()].index("S")]
+    size = _block_size(cache)
     blocks = table.cpu()[places[0], places[1] // size].long()
     only_if(((blocks >= 0) & (blocks < len(cache))).all(), "a block outside the cache")
     return _tokens(_CACHES[cache.dim()], heads, (blocks, places[1] % size), cache)
+
+
+def _keys(key: Tensor, layout: str, heads: int, table: Tensor | None, given: Any, count: int) -> tuple[Tensor, Arrange]:
+    """Return the number of keys in each of `count` sequences, and the function that gathers them from a tensor."""
+    if table is not None:
+        only_if(given is not None, "a cache without lengths")
+        keys = _lengths(given, count, table.shape[1] * _block_size(key))
+        return keys, partial(_from_cache, table, heads, _places(keys))
+    room = key.shape[layout.replace("T", "S").index("S")]
+    keys = _from_totals(given, room) if "T" in layout else _lengths(given, count, room)
+    only_if(len(keys) == count, "lengths that do not fit")
+    return keys, partial(_tokens, layout, heads, _places(keys))
 
 
 def _spans(queries: Tensor, keys: Tensor, sparse_mode: int, before: int, after: int) -> Tensor:
@@ -150,11 +170,8 @@ def _read_attention(
     only_at_defaults(others)
     only_if(input_layout in _LAYOUTS.split(), f"the layout {input_layout}")
     only_if(inner_precise % 2 == 0 or query.dtype is torch.bfloat16, "float16's less exact inner_precise")
-    layout, of_output, heads = (
-        input_layout.partition("_")[0],
-        input_layout.rpartition("_")[2],
-        num_key_value_heads or num_heads,
-    )
+    only_if(block_table is None or block_size in (0, _block_size(key)), "a cache that does not fit block_size")
+    layout, of_output = input_layout.partition("_")[0], input_layout.rpartition("_")[2]
     sizes, is_packed = dict(zip(layout, query.shape, strict=True)), "T" in layout
     is_decode, is_masked = sizes.get("S") == 1, atten_mask is not None
     is_plain_decode = is_decode and query_rope is None  # it ignores sparse_mode, and the queries' lengths
@@ -162,38 +179,16 @@ def _read_attention(
         queries = _from_totals(actual_seq_lengths, sizes["T"])
     else:
         queries = _lengths(None if is_plain_decode else actual_seq_lengths, sizes["B"], sizes["S"])
-    places = _places(queries)
-    if block_table is not None:
-        size = key.shape[_CACHES.get(key.dim(), "").index("S")]
-        only_if(block_size in (0, size) and actual_seq_lengths_kv is not None, "a cache that does not fit block_size")
-        keys = _lengths(actual_seq_lengths_kv, len(queries), block_table.shape[1] * size)
-        of_keys = partial(_from_cache, block_table, heads, _places(keys))
-    else:
-        room = key.shape[layout.index("T" if is_packed else "S")]
-        keys = (
-            _from_totals(actual_seq_lengths_kv, room)
-            if is_packed
-            else _lengths(actual_seq_lengths_kv, len(queries), room)
-        )
-        only_if(len(keys) == len(queries), "lengths that do not fit")
-        of_keys = partial(_tokens, layout, heads, _places(keys))
-    q, outputs = (
-        Operand(query, partial(_tokens, layout, num_heads, places)),
-        [Output(0, partial(_tokens, of_output, num_heads, places))],
-    )
+    places, heads = _places(queries), num_key_value_heads or num_heads
+    keys, of_keys = _keys(key, layout, heads, block_table, actual_seq_lengths_kv, len(queries))
+    q = Operand(query, partial(_tokens, layout, num_heads, places))
+    outputs = [Output(0, partial(_tokens, of_output, num_heads, places))]
     is_usual = key.dim() < 5 and key.is_floating_point() and key.shape == value.shape and not softmax_lse_flag
     is_scaled = any(x is not None for x in (antiquant_scale, key_antiquant_scale, value_antiquant_scale))
     if is_plain_decode and is_usual and block_table is not None and not (is_masked or is_scaled):
-        caches = [
-            Operand(x, lambda x: x.transpose(1, 2) if x.dim() == 4 else x.unflatten(2, (heads, -1)))
-            for x in (key, value)
-        ]
-        return Reading(
-            "paged_attention",
-            [q, *caches, Operand(block_table, lambda x: x[: len(keys)]), keys],
-            {"scale": scale},
-            outputs,
-        )
+        caches = [Operand(cache, partial(_by_block, heads)) for cache in (key, value)]
+        table = Operand(block_table, lambda x: x[: len(keys)])
+        return Reading("paged_attention", [q, *caches, table, keys], {"scale": scale}, outputs)
 
     if sparse_mode in (2, 3, 4) and (is_masked or not is_plain_decode):
         only_if(

@@ -43,10 +43,8 @@ def packed_attention(
     for (start, _), run in itertools.groupby(spans[:, :2].tolist()):
         rows = slice(rows.stop, rows.stop + len(list(run)))
         first, last = int(spans[rows, 2].min()), int(spans[rows, 3].max())
-        own, visible = (
-            slice(start + first, start + last),
-            _visible(spans[rows], hidden if hidden is None else hidden[rows], first, last),
-        )
+        own = slice(start + first, start + last)
+        visible = _visible(spans[rows], hidden if hidden is None else hidden[rows], first, last)
         parts.append(
             _attend(
                 _read(q, rows, q_rope),

@@ -75,6 +75,10 @@ def routed_rows(
     return rows, (order if places == "order" else inverse).int(), totals, scales
 
 
+def count_within(experts: Tensor, first: int, last: int) -> int:
+    return int(((first <= experts) & (experts < last)).sum())
+
+
 class Routing(Mode):
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
         (x, experts, scale), element, count = inputs, options["element"], options["last"] - options["first"]
@@ -83,7 +87,7 @@ class Routing(Mode):
         self.expect(
             count > 0 and (element == "same" or x.dtype in DTYPES.values()), "no experts, or nothing to quantise"
         )
-        rows, width = int(((options["first"] <= experts) & (experts < options["last"])).sum()), x.shape[1]
+        rows, width = count_within(experts, options["first"], options["last"]), x.shape[1]
         if element == "same":
             self.expect(scale is None or len(scale) == len(x), "scale must have a row for each token")
             scales = (0,) if scale is None else (rows, *scale.shape[1:])

@@ -1,6 +1,7 @@
 """The errors that npu_kit raises on purpose."""
 
 import os
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,19 @@ class InternalError(RuntimeError):
     """npu_kit's own code failed. This says nothing about the kernel."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed. On the CPU, and in torch_npu, that may be a plain RuntimeError."""
+    says_so = re.search(r"DefaultCPUAllocator: |std::bad_alloc|^\w+ out of memory", str(error))
+    return type(error).__name__.endswith("MemoryError") or (isinstance(error, RuntimeError) and bool(says_so))
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    if isinstance(error, NoRoom):
+        raise error
+    if is_out_of_memory(error):
+        raise NoRoom(f"The case does not fit in memory: {error}") from error
+
+
 @contextmanager
 def own_code() -> Iterator[None]:
     """Raise `InternalError` for an unforeseen exception in this block, so that nobody takes it for the kernel's."""
@@ -56,8 +70,7 @@ def own_code() -> Iterator[None]:
     except (BadInput, Unsupported, DeviceLost, InternalError):
         raise
     except Exception as error:
-        if type(error).__name__.endswith("MemoryError"):  # torch's own class, too
-            raise NoRoom(f"The case does not fit in memory: {error}") from error
+        raise_if_out_of_memory(error)
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise InternalError(
             f"npu_kit itself failed, and this says nothing about the kernel. {type(error).__name__} in "

@@ -79,6 +79,7 @@ class Arithmetic:
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     reader: Reader | None = None  # stands between each step and its operands
+    values_only: bool = False  # no variance is wanted, so the rules may skip it
     # The rest change true values, to replay a suspected fault.
     on_operand: Callable[[Tensor], Tensor] | None = None
     on_step: Callable[[Tensor], Tensor] | None = None
@@ -152,7 +153,7 @@ class Estimate:
 
     def noise(self, arithmetic: Arithmetic) -> Variance:
         """Return the variance that the next step sees, with the last rounding. It is NaN near an overflow."""
-        if self.rounding is Rounding.NONE:
+        if self.rounding is Rounding.NONE or arithmetic.values_only:
             return self.variance
         arithmetic.escapes.formats.add(dtype := self.rounds_to(arithmetic))
         if dtype not in self._noise:

@@ -148,6 +148,7 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
             return type(y)(map(wrapped, y))
         if not isinstance(y, Estimate):
             return y
+        y.variance = None if rounds.values_only else y.variance
         may_get_doubt = name == "ge" and rounds.masks_by_product  # clamp's backward pass writes its other bound into it
         is_sure = y.variance is None or not (may_get_doubt or y.variance.any())
         if not y.value.is_floating_point() and not y.unrounded and is_sure:
@@ -178,7 +179,7 @@ def _dtype_of(keywords: dict[str, Any], operands: list[BudgetTensor]) -> torch.d
 
 def _sources(x: BudgetTensor) -> Sources:
     """Return how many independent errors `x` has at most. Elements computed from fewer values share theirs."""
-    count = math.inf if _is_exact(x.estimate) else x.numel()
+    count = math.inf if _is_exact(x.estimate) else x.numel() / x.memory.sources.share
     return x.memory.sources.least(Sources(count, count if x.element_size() == 2 else math.inf))
 
 

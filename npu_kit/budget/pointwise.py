@@ -51,7 +51,7 @@ def _add(arithmetic: Arithmetic, a: Any, b: Any, alpha: float, sign: int) -> Est
     if a.adding and b.adding:  # one accumulator may run on from the first sum through the terms of the second
         result.widen((a.square + b.square + result.square).mul_(min(a.adding, b.adding)))
     result.adding = max(a.adding, b.adding)
-    return result if a.finite and b.finite else _excuse_invalid(result, a, b)
+    return result if arithmetic.values_only or (a.finite and b.finite) else _excuse_invalid(result, a, b)
 
 
 @rule("add")
@@ -89,6 +89,8 @@ def mul(arithmetic: Arithmetic, a: Any, b: Any) -> Estimate:
         None if of_b is None else of_b * a.square,
     )
     result = _step(arithmetic, a.value * b.value, scaled(variance, 2) if a is b else variance)
+    if arithmetic.values_only:
+        return result
     if arithmetic.step is torch.float16:
         result.factors = ((a.factors or (a.square,)) + (b.factors or (b.square,)))[-6:]
         if len(result.factors) > 2:  # in another order the small factors underflow, and the large ones scale that up
@@ -108,6 +110,8 @@ def div(arithmetic: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None
         return RULES[rounding_mode](arithmetic, div(arithmetic, a, b))
     a, b = as_estimate(a), as_estimate(b)
     result = _step(arithmetic, a.value / b.value, None)
+    if arithmetic.values_only:
+        return result
     of_b = b.noise(arithmetic)
     divisor = b.square if b.finite else b.value.square().nan_to_num(1.0, math.inf)
     passed_on = total(a.noise(arithmetic), scaled(of_b, result.square))
@@ -132,11 +136,13 @@ class Library:
 
     def __call__(self, arithmetic: Arithmetic, x: Estimate) -> Estimate:
         result = _step(arithmetic, self.function(x.value), None)
+        result.slope = partial(self.slope, x.value) if self.slope else None
+        if arithmetic.values_only:
+            return result
         own = result.square * (self.ulps * EPS32) ** 2
         if self.exponent:
             exponent = self.exponent(x.tame)
             own.addcmul_(own * exponent, exponent, value=0.25)
-        result.slope = partial(self.slope, x.value) if self.slope else None
         return result.widen(total(own.add_(self.floor**2), self._passed_on(x, result, x.noise(arithmetic))))
 
     def _passed_on(self, x: Estimate, y: Estimate, noise: Variance) -> Variance:

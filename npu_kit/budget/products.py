@@ -116,6 +116,9 @@ def _product(
     """Follow sums of `count` products, for any `f` that is linear in both operands. `start` is a bias."""
     (a, of_a), (b, of_b) = _operand(arithmetic, left), _operand(arithmetic, right)
     matrices = f is torch.matmul
+    if arithmetic.values_only:
+        result = Estimate(f(a.value, b.value), None, Rounding.STEP)
+        return result if start is None else add(arithmetic, result, start)
     if matrices and count >= 32 and a.finite and b.finite:
         result, peak_square = _in_stretches(a.value, b.value)
     else:

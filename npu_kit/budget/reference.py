@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,8 @@ from npu_kit.budget.deciding import Chooser
 from npu_kit.budget.estimate import TINY32, Arithmetic, Escapes, Estimate, Rounding, as_estimate
 from npu_kit.budget.following import Following
 from npu_kit.budget.shaking import Shaker, Tape, When, shaken
-from npu_kit.budget.tensor import BudgetTensor
-from npu_kit.errors import BadInput, NoBudgetRule
+from npu_kit.budget.tensor import BudgetTensor, Sources
+from npu_kit.errors import BadInput, NoBudgetRule, raise_if_out_of_memory
 
 PIECE = 2**19  # elements: enough to hide Python's overhead, few enough to stay in the cache
 _LONGEST_TIE = 8  # equal values, of which each is tried at every rank: a run for each
@@ -76,7 +76,9 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
     whole.longest_product = max(whole.longest_product, escapes.longest_product)
     whole.has_sums |= escapes.has_sums
     if problem.shaken:
-        estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken)
+        is_piece = any(x is not None and x.shape != own.shape for x, own in zip(problem.inputs, inputs, strict=True))  # type: ignore[union-attr]
+        with suppress(*[NoBudgetRule] * is_piece):  # another piece may have more use for the runs
+            estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken)
     for estimate in filter(None, estimates):
         estimate.has_choices = escapes.has_choices or escapes.has_ties
         estimate.has_writes = escapes.has_writes and not (estimate.has_choices or estimate.choice)
@@ -107,6 +109,9 @@ def _run(
 
 def _evaluated(problem: Problem, arithmetic: Arithmetic, inputs: Tensors, grads: Tensors | None) -> list[Any]:
     leaves, seeds = ([_lift(x, arithmetic) for x in tensors] for tensors in (inputs, grads or ()))
+    for x, whole in zip([*leaves, *seeds], [*problem.inputs, *(problem.grad_outputs or ())], strict=False):
+        if isinstance(x, BudgetTensor) and x.numel():
+            x.memory.sources = Sources(share=x.numel() / whole.numel())  # type: ignore[union-attr]
     live = (x for at, x in enumerate(leaves) if grads and isinstance(x, BudgetTensor) and at not in problem.frozen)
     wanted = [x.requires_grad_() for x in live]
     with _following(arithmetic), torch.set_grad_enabled(bool(wanted)):
@@ -145,6 +150,7 @@ def _refusing_what_raises() -> Iterator[None]:
     except BadInput:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         remedy = f"It runs on plain tensors, but raised {error!r} on the budget's. This is a limit of npu_kit."
         raise NoBudgetRule("the reference", remedy) from error
 

@@ -67,7 +67,7 @@ def sum_along(
     if not axes:
         return x
     result, arithmetic.escapes.has_sums = Estimate(x.value.sum(axes, keepdim), None, Rounding.STEP), True
-    if not x.value.numel():
+    if arithmetic.values_only or not x.value.numel():
         return result
     rows, shape = x.tame.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)), result.value.shape
     noise, squares = x.noise(arithmetic), x.square.sum(axes, keepdim)

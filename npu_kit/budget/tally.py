@@ -11,7 +11,9 @@ from torch import Tensor
 from npu_kit.budget.estimate import Z_LIMIT, rms_limit
 from npu_kit.budget.reference import Box
 from npu_kit.budget.score import ULP_FLOOR, Scores, Slack
+from npu_kit.budget.screening import Cleared
 from npu_kit.budget.sensitivity import BLIND, Sample, sensitivity
+from npu_kit.dtypes import DTYPES
 
 BLOCKS = 4096  # a larger tensor is kept as the worst and one typical element of about this many blocks
 _DEEP_REACH = 3  # in σ: errors this large in a third of the elements fail the rms
@@ -60,6 +62,7 @@ class Figures:
     shape: tuple[int, ...]
     count: int = 0
     judged: int = 0  # elements whose budget is smaller than the values
+    screened: int = 0  # passed without their σ. The figures below, but for `max_ulp`, come from the other elements
     failed: int = 0
     excused: int = 0  # differ, and have no budget: the formula overflows, is undefined, or makes a choice
     unvouched: int = 0  # have no useful budget, and none of the values that they could rightly have
@@ -101,6 +104,16 @@ class Figures:
     @property
     def is_scaled(self) -> bool:
         return abs(self.scale) > self.scale_limit
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether these elements pass so clearly that correctly rounded others could not change the verdict."""
+        if not (
+            self.passed and self.max_abs > 0 and self.sensitivity and getattr(torch, self.dtype) in DTYPES.values()
+        ):
+            return False
+        is_sharp = self.sensitivity <= max(2 * torch.finfo(getattr(torch, self.dtype)).eps, 4e-6)
+        return is_sharp and self.rms_z <= 1 and self.judged >= 0.9 * self.count and not self.unvouched
 
     @property
     def needs_no_budget(self) -> bool:
@@ -153,6 +166,10 @@ class Tally:
             want = scores.want.view(*shape, 1).abs().nansum([*coupled, -1]) if coupled else scores.want
             some = want.reshape(-1)[:: max(1, want.numel() // BLOCKS) | 1]
             self._rows = np.union1d(self._rows, some.abs().nan_to_num(0.0).float().numpy())
+
+    def add_cleared(self, cleared: Cleared) -> None:
+        self.figures.screened += cleared.elements
+        self.figures.max_ulp = max(self.figures.max_ulp, cleared.max_ulp)
 
     def _excuse_flushed(self, scores: Scores, shape: Sequence[int]) -> None:
         """Accept zeros for subnormals, if the kernel returned no subnormal at all. A stray zero still fails."""
@@ -247,6 +264,9 @@ class Tally:
         figures.mean_ulp = self._ulps / max(figures.count, 1)
         if self._error_squares:
             figures.correct_bits = max(0.0, math.log2(self._value_squares / self._error_squares + 1e-300) / 2)
+        if figures.screened:
+            figures.judged += figures.screened * figures.judged // max(figures.count, 1)
+            figures.count, figures.finite = figures.count + figures.screened, figures.finite + figures.screened
         return points
 
     def _find_scale(self, points: Points) -> None:

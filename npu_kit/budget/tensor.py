@@ -35,6 +35,7 @@ class Sources(NamedTuple):
 
     of_all: float = math.inf
     of_16_bits: float = math.inf  # beside a 16-bit rounding, float32's do not count
+    share: float = 1  # of such a tensor in the whole call, if this one belongs to a piece
 
     def least(self, other: Sources) -> Sources:
         return Sources(*map(min, self, other))

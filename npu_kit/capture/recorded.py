@@ -81,6 +81,7 @@ class Recorded:
         has_variants = self.environment["device"].startswith(("npu", "emu")) or self.variant != "torch"
         case = self._case(call, variant=self.variant if has_variants else None, hf32=self.hf32 or None)
         in_full = call.op.has_grades and (seed is None or call.inputs[0].numel() <= _IN_FULL)
+        seed = None if self.has_own_kernel else seed  # it is the kernel under test, so no row is left out
         policy = Policy.of(
             case, self.environment, sample_seed=seed, grades=in_full, rules=in_full, may_be_zero=True, **changes
         )

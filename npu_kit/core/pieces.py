@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from npu_kit.dtypes import DTYPES
 from npu_kit.errors import NoBudgetRule
 
 _KEPT_TERMS = 2**23  # of a sum over pieces. With more, its drift is not measured but taken at its worst
+_LEAST_SAMPLES, _SAMPLE_GAP = 4, 32  # beside a screen, so many pieces are sampled, and at most so far apart
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Plan:
     work: float  # elements in the largest intermediate of one piece
     steps: dict[Cut, int] = field(default_factory=dict)  # how many slices of an axis make a piece
     summed: dict[int, int] = field(default_factory=dict)  # a result's position -> how many slices add to it
+
+    @property
+    def count(self) -> int:
+        return math.prod(math.ceil(cut.slices / step) for cut, step in self.steps.items())
+
+    def pieces(self) -> Iterator[dict[Cut, slice]]:
+        sides = ([slice(at, min(at + n, c.slices)) for at in range(0, c.slices, n)] for c, n in self.steps.items())
+        return (dict(zip(self.steps, each, strict=True)) for each in itertools.product(*sides))
 
 
 def plan(problem: Problem, piece: int = PIECE) -> Plan:
@@ -64,12 +73,23 @@ def plan(problem: Problem, piece: int = PIECE) -> Plan:
 
 
 def parts(
-    problem: Problem, cut: Plan, then: Callable[[Part], Any] = lambda part: part, threads: int = 1
+    problem: Problem,
+    cut: Plan,
+    then: Callable[[Part], Any] = lambda part: part,
+    threads: int = 1,
+    screen: Callable[[Part], Any] | None = None,
 ) -> Generator[Any, None, None]:
-    """Yield `then` of the truth about every element of every result, each exactly once."""
-    shapes = shapes_of(problem.output_shapes, problem.inputs)
+    """Yield `then` of the truth about every element of every result, each exactly once.
 
-    def piece(rows: Rows) -> tuple[list[Any], list[Part]]:
+    With a `screen`, most pieces first get only their true values. If it clears all of a piece's parts, what it
+    returned is yielded for them. A sample of the rows, the first among them, always gets its budget.
+    """
+    shapes = shapes_of(problem.output_shapes, problem.inputs)
+    only_values = replace(
+        problem, **{name: replace(getattr(problem, name), values_only=True) for name in ("forward", "backward")}
+    )
+
+    def parts_of(problem: Problem, rows: Rows) -> list[Part]:
         inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
         grads = problem.grad_outputs and take_from(problem.grad_outputs, rows)
         returned = take_from(problem.returned, rows)
@@ -81,21 +101,44 @@ def parts(
             return estimate if estimate and estimate.value.shape == shape else None
 
         truths = enumerate(evaluate(problem, inputs, grads, returned))
-        found = [Part(at, box_of(shapes[at], at, rows), y, partial(other, at, y.value.shape)) for at, y in truths if y]
+        return [Part(at, box_of(shapes[at], at, rows), y, partial(other, at, y.value.shape)) for at, y in truths if y]
+
+    def piece(job: tuple[Rows, bool]) -> tuple[list[Any], list[Part]]:
+        rows, is_sampled = job
+        if screen and not is_sampled and all(cleared := list(map(screen, parts_of(only_values, rows)))):
+            return cleared, []
+        found = parts_of(problem, rows)
         return [then(p) for p in found if p.position not in cut.summed], [p for p in found if p.position in cut.summed]
 
-    ranges = ([slice(start, start + step) for start in range(0, c.slices, step)] for c, step in cut.steps.items())
-    pieces = (dict(zip(cut.steps, sides, strict=True)) for sides in itertools.product(*ranges))
+    jobs = _with_sample(cut) if screen else ((rows, False) for rows in cut.pieces())
+    yield from piece(next(jobs))[0] if screen else ()  # it may show that the screen is of no use
     sums: dict[int, _SumOfPieces] = {}
-    many_results = 4 * max(map(math.prod, problem.output_shapes)) > problem.work
-    for finished, shares in map_ahead(piece, pieces, threads, busy=many_results):
+    many_results = 4 * max(map(math.prod, problem.output_shapes)) > problem.work and not screen
+    for finished, shares in map_ahead(piece, jobs, threads, busy=many_results):
         yield from finished
-        for share in shares:
+        while shares:  # a share may be as large as a model's weight, so it is let go at once
+            share = shares.pop(0)
             if share.position not in sums:
                 sums[share.position] = _SumOfPieces(shapes[share.position], cut.summed[share.position])
             sums[share.position].add(share.box, share.estimate)
+            del share
     for position, summed in sums.items():
         yield from map(then, summed.parts(position, problem.backward))
+
+
+def _with_sample(cut: Plan) -> Iterator[tuple[Rows, bool]]:
+    """Yield the pieces, and whether each belongs to the sample. That is the first rows of a few, evenly spread."""
+    gap = min(_SAMPLE_GAP, (cut.count - 1) / (_LEAST_SAMPLES - 1))
+    sampled = {round(gap * number) for number in range(int((cut.count - 1) / gap + 1.5))}
+    for number, rows in enumerate(cut.pieces()):
+        if number in sampled:
+            axis = max(rows, key=lambda each: rows[each].stop - rows[each].start)
+            start, stop = rows[axis].start, rows[axis].stop
+            middle = start + math.ceil((stop - start) / 8)
+            yield rows | {axis: slice(start, middle)}, True
+            rows = rows | {axis: slice(middle, stop)}
+        if all(side.start < side.stop for side in rows.values()):
+            yield rows, False
 
 
 def _other_way(problem: Problem, inputs: Tensors, grads: Tensors | None, returned: Tensors, way: int) -> list[Any]:
@@ -121,7 +164,7 @@ class _SumOfPieces:
     """A result to which every piece adds, such as the gradient of an input that all of them read."""
 
     def __init__(self, shape: Sequence[int], count: int) -> None:
-        self.count, self.pieces = count, 0
+        self.count, self.pieces, self.sources = count, 0, math.inf
         self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
         self.bias: Tensor | None = None  # of a matrix unit, with the sign of each piece's share
         self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
@@ -131,7 +174,7 @@ class _SumOfPieces:
             self._terms.append(share.terms.reshape(*self.value.shape, -1))
         else:
             self._terms = None
-        self.pieces += 1
+        self.pieces, self.sources = self.pieces + 1, min(self.sources, share.sources)
         self.value[box] += share.value
         self.squares[box] += share.square
         self.sizes[box] += share.tame.abs()
@@ -149,13 +192,11 @@ class _SumOfPieces:
             step = max(1, self.value.shape[long] * PIECE // max(self.value.numel(), 1))
             boxes = [(*whole[:long], slice(i, i + step), *whole[long + 1 :]) for i in range(0, whole[long].stop, step)]
         for box in boxes:
-            result = Estimate(self.value[box], None, Rounding.STEP)
+            result = Estimate(self.value[box], None, Rounding.STEP, sources=self.sources)
             of_pieces = with_shared(
                 self.variance[box], self.squares[box], result.square, self.count, each=self.count / max(self.pieces, 1)
             )
-            if (
-                self.bias is not None
-            ):  # in one accumulator, each piece's terms meet a sum that is so many times as large
+            if self.bias is not None:  # in one accumulator, each term meets a sum that is so many times as large
                 of_pieces = of_pieces + (self.bias[box] * self.pieces).square()
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
             if self._terms:

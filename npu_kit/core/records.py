@@ -15,7 +15,7 @@ from torch import Tensor
 
 from npu_kit.core.runner import run
 from npu_kit.dtypes import DTYPES, dtype_name, to_tensor
-from npu_kit.errors import BadInput, DeviceLost, InternalError, NoBudgetRule, NoRoom
+from npu_kit.errors import BadInput, DeviceLost, InternalError, NoBudgetRule, NoRoom, is_out_of_memory
 from npu_kit.ops.op import Formula, Reference, Shape
 
 UPSTREAM = "grad"  # in `reuses`, it stands for the gradients that arrive at the outputs
@@ -129,7 +129,7 @@ class Incident:
         if type(error) in ours or isinstance(error, NotImplementedError):
             return cls(ours.get(type(error), Kind.REFUSED), str(error) or "The kernel raised NotImplementedError.")
         kind = Kind.REFUSED if _REFUSAL.match(str(error)) else Kind.RAISED
-        kind = Kind.NO_ROOM if isinstance(error, torch.OutOfMemoryError | MemoryError) else kind
+        kind = Kind.NO_ROOM if is_out_of_memory(error) else kind
         return cls(kind, f"The kernel raised {type(error).__name__}: {error}", type(error))
 
     @classmethod

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from npu_kit.cases.parsing import PLAIN_FORMATS
 from npu_kit.core.records import Call
 from npu_kit.devices.torch_kernels import TORCH_KERNELS
 from npu_kit.errors import Unsupported
+from npu_kit.memory import free_memory
 
 Kernel = Callable[..., Any]
 _UNITS = {  # by the names of catalogue ops and of ATen's
@@ -110,7 +110,7 @@ class Backend:
     def free_memory(self) -> int:
         module = getattr(torch, self.device.type)
         has_own = self.device.type != "cpu" and hasattr(module, "mem_get_info")
-        return module.mem_get_info(self.device)[0] if has_own else psutil.virtual_memory().available
+        return module.mem_get_info(self.device)[0] if has_own else free_memory()[0]
 
     def ensure_running(self, error: BaseException | None = None) -> None:
         """Raise `DeviceLost` if kernels no longer run. Most devices say so themselves, at every launch."""

@@ -15,8 +15,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from npu_kit.backends import ACCELERATORS, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.bundled import PACKAGE
@@ -27,6 +25,7 @@ from npu_kit.grids.sources import UserCode, own_code
 from npu_kit.grids.state import restoring_switches
 from npu_kit.grids.workers import Done, JobSettings, error_record
 from npu_kit.judging.known import USER_VARIABLE, known_issue_files
+from npu_kit.memory import free_memory
 
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
 _VISIBLE = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
@@ -68,7 +67,7 @@ class DeviceActor:
         """Return the node's address and free memory, and the digest of the npu_kit that is installed there."""
         import ray
 
-        return (ray.util.get_node_ip_address(), psutil.virtual_memory().available), own_code()
+        return (ray.util.get_node_ip_address(), free_memory()[0]), own_code()
 
     def environment(self) -> dict[str, Any]:
         return find_backend(self._device).environment()

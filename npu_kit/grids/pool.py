@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import psutil
-
 from npu_kit.backends import available_devices, find_backend
 from npu_kit.errors import BadInput
 from npu_kit.grids.child import WorkerLost
 from npu_kit.grids.jobs import Job
 from npu_kit.grids.workers import Done, JobSettings, PlainWorker, Worker
+from npu_kit.memory import free_memory
 
 _WORKER_BYTES = 2**29  # an idle worker, with torch and matplotlib
 _DEFAULT_WORKERS = 4  # at most: a container sees all of its host's cores
@@ -43,7 +42,7 @@ class LocalSlot:
         self._workers: list[Worker] = (
             [PlainWorker(device, settings)] if settings.failures_only or not settings.templates else []
         )
-        self._settings, self._free = settings, psutil.virtual_memory().available
+        self._settings, self._free = settings, free_memory()[0]
         if settings.templates:
             from npu_kit.grids.notebooks import NotebookWorker  # a run without notebooks needs no Jupyter
 

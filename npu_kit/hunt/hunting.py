@@ -13,7 +13,7 @@ from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import lower_keys
 from npu_kit.core.records import Call
 from npu_kit.devices.launch import Launch
-from npu_kit.errors import BadInput, Unsupported, unknown
+from npu_kit.errors import BadInput, NoRoom, Unsupported, unknown
 from npu_kit.hunt.arguments import changed
 from npu_kit.hunt.cases import SWEEP, Hunt
 from npu_kit.hunt.diagnosis import Failure, as_it_is, diagnose
@@ -178,7 +178,11 @@ def audit(
     if isinstance(op, str | Op):
         case = Case.parse(op, **keywords)
     else:
-        case = case_of(Example.of(op, keywords.get("kernel"), args or (), kwargs), keywords.get("kernel"), keywords)
+        try:
+            example = Example.of(op, keywords.get("kernel"), args or (), kwargs)
+        except NoRoom as error:
+            raise BadInput(f"The example is too large for an audit. {error}") from None
+        case = case_of(example, keywords.get("kernel"), keywords)
     if str(tier).lower() not in TIERS:
         raise unknown("tier", tier, TIERS)
     if not isinstance(also or {}, Mapping):

@@ -17,6 +17,7 @@ from npu_kit.budget.normwise import Normwise
 from npu_kit.budget.reference import PIECE, Axis, Box, Problem
 from npu_kit.budget.row_scales import NARROWEST_ROW, wrong_scales
 from npu_kit.budget.score import NO_SLACK, Scores, Slack, score
+from npu_kit.budget.screening import Cleared, clear
 from npu_kit.budget.sensitivity import BLIND
 from npu_kit.budget.shaking import When
 from npu_kit.budget.tally import Figures, Points, Tally
@@ -31,6 +32,7 @@ from npu_kit.ops.op import Float64Steps, Formula, Grade, Inputs
 # The budget knows only float32's errors, so they are scaled for float64. That leaves 512 times float64's own, since the
 # true value is computed in float64 too.
 _TO_FLOAT64 = 2.0**-20
+_SCREENED_PIECES = 3  # a smaller call would gain nothing
 
 Observer = Callable[[str, Tensor, Scores], None]  # sees each piece: the tensor's name, what came back, its scores
 
@@ -180,8 +182,30 @@ def assess(
     return _assessed(call, observed, replace(settings, shaken=None), observer, stop_early)
 
 
+@torch.inference_mode(False)
+def screened(call: Call, observed: Observed, settings: BudgetSettings, observer: Observer | None) -> Assessment | None:
+    """Pass a large call whose results are rounded correctly, with σ for only a few of them. The observer sees those.
+
+    Return None unless that is a clear pass. So the screen changes no verdict, and no figure of a failure.
+    """
+    if call.op.work(call.inputs, call.options) > _SCREENED_PIECES * PIECE and not settings.float64:
+        with suppress(_NeedsBudget):
+            found = _assessed(call, observed, settings, observer, stop_early=True, screens=True)
+            return found if all(figures.is_clear for figures in found.figures.values()) else None
+    return None
+
+
+class _NeedsBudget(Exception):
+    """The screen is of no use for this call."""
+
+
 def _assessed(
-    call: Call, observed: Observed, settings: BudgetSettings, observer: Observer | None, stop_early: bool
+    call: Call,
+    observed: Observed,
+    settings: BudgetSettings,
+    observer: Observer | None,
+    stop_early: bool,
+    screens: bool = False,
 ) -> Assessment:
     problem = problem_of(call, settings, backward=observed.grads is not None)
     frozen = [at for at, grad in enumerate(observed.grads or ()) if grad is None]
@@ -189,6 +213,8 @@ def _assessed(
     results = observed.results
     tallies = _tallies(call, problem, settings, results)
     cut, has_known_rows = plan(problem), call.op.has_known_rows and not settings.shaken
+    if screens and (cut.count < _SCREENED_PIECES or cut.summed.keys() & tallies.keys()):
+        raise _NeedsBudget
     normwise = _normwise(call, problem) if settings.normwise else None
 
     def scored(part: Part) -> tuple[Tally, Box, Tensor, Scores] | None:
@@ -214,11 +240,23 @@ def _assessed(
             scores.scaled_rows = len(wrong_scales(scores, got.shape[-1], narrow, part.other))
         return tally, part.box, got, scores
 
-    cores, small = torch.get_num_threads(), cut.work <= 2 * PIECE
-    threads = cores if small and problem.work > 4 * PIECE else 1
-    pieces = parts(problem, cut, scored, threads)
+    def screen(part: Part) -> Cleared | None:
+        got = results[part.position][part.box] if part.position in tallies else torch.empty(0)
+        return clear(part.position, got, part.estimate) if got.numel() else Cleared(part.position, 0, 0)
+
+    cores, is_large = torch.get_num_threads(), problem.work > 4 * PIECE
+    # A user's formula may not be safe to run in several threads.
+    small = cut.work <= 2 * PIECE and not (is_large and problem.forward.sees_dtypes)
+    threads = cores if small and is_large else 1
+    pieces = parts(problem, cut, scored, threads, screen if screens else None)
     with torch_threads(1 if small else cores), torch.autocast("cpu", enabled=False), closing(pieces):
-        for tally, box, got, scores in filter(None, pieces):
+        for found in filter(None, pieces):
+            if isinstance(found, Cleared):
+                tallies[found.position].add_cleared(found) if found.elements else None
+                continue
+            tally, box, got, scores = found
+            if screens and not tally.figures.count and not clear(0, got, Estimate(scores.want.view(got.shape))):
+                raise _NeedsBudget
             if observer:
                 observer(tally.figures.name, got, scores)
             tally.add(box, got.shape, scores)
@@ -235,7 +273,7 @@ def _assessed(
             tally.most_rows = of_first_input.independent_rows if of_first_input else 1
         assessment.figures[tally.figures.name] = tally.figures
         assessment.points[tally.figures.name] = points = tally.finish(among * tally.figures.is_gradient)
-        if not stop_early:
+        if screens or not stop_early:
             points.inputs = _inputs_at(call, tally.figures, points.index)
     return assessment
 

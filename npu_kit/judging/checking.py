@@ -14,7 +14,7 @@ from npu_kit.cases.references import given_to_reference
 from npu_kit.core.records import UNKNOWN_DEVICE, Call, Incident, Kind, Observed, on_cpu
 from npu_kit.devices.launch import Launch
 from npu_kit.dtypes import same_bits
-from npu_kit.errors import BadInput, InternalError, NoBudgetRule, Unsupported, own_code
+from npu_kit.errors import BadInput, InternalError, NoBudgetRule, NoRoom, Unsupported, own_code
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.judge import Origin, judge_call, unjudged
 from npu_kit.judging.known import REDUCED_OPERANDS
@@ -182,7 +182,7 @@ def judge(
     else:
         try:
             case, call, outputs, grads = given_to_reference(op, inputs, options, outputs, upstream, grads, keywords)
-        except NoBudgetRule as error:
+        except (NoBudgetRule, NoRoom) as error:
             return unjudged({"op": name_of(op), "dtype": "unknown", "shape": []}, environment, Incident.of_error(error))
     call.op.expect(len(grads) <= len(call.inputs), f"{len(grads)} grad_inputs are more than its inputs")
     has_grads, notes = any(grad is not None for grad in grads), list(idle_beside_tensors(case, is_run=False))

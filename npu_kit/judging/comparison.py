@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.core.records import Call, Observed
 from npu_kit.core.sampling import samples_of
-from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
+from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess, screened
 from npu_kit.judging.blindness import doubts_about, sensitivity_of, sharpened
 from npu_kit.judging.cards import units_on
 from npu_kit.judging.grades import grades_required
@@ -62,8 +62,11 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         call.op.float64_steps() if has_float64 else None,
         (units := units_on(observed.environment)) or MatrixUnits(),
     )
-    rules = OtherRules(*policy.precs, op=call.op.name)
-    evidence = Evidence(call, observed, settings, assess(call, observed, settings, rules if policy.rules else None))
+    for way in (screened, assess):
+        rules = OtherRules(*policy.precs, op=call.op.name)
+        if assessment := way(call, observed, settings, rules if policy.rules else None):
+            evidence = Evidence(call, observed, settings, assessment)
+            break
     notes = notes_on_dtypes(call, observed, settings)
     if not evidence.assessment.passed and (variant := under_sound_variant(evidence)):
         notes, evidence = [variant[0], *notes], variant[1]

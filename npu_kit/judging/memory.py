@@ -2,14 +2,12 @@
 
 import math
 
-import psutil
-
 from npu_kit.cases.case import Case
 from npu_kit.core.pieces import plan
 from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend
-from npu_kit.errors import NoRoom
 from npu_kit.judging.assessment import BudgetSettings, problem_of
+from npu_kit.memory import ensure_room
 
 _LIVE_TENSORS = {False: 16, True: 40}  # float64 tensors of a piece's size alive at once, without and with backward
 _SURELY_FITS = 2**20  # elements
@@ -50,20 +48,12 @@ def memory_needed(case: Case) -> int:
 def ensure_case_fits(case: Case, backend: Backend) -> None:
     """Raise `NoRoom` unless the case can be drawn, run and judged."""
     if (needed := memory_needed(case)) >= 8 * _SURELY_FITS:
-        _ensure("this machine", needed, psutil.virtual_memory().available)
+        ensure_room(needed)
         call = Call(case.operator, case.placeholders, case.options)
-        _ensure(backend.name, _for_tensors(case, call), backend.free_memory())
+        ensure_room(_for_tensors(case, call), (backend.free_memory(), backend.name))
 
 
 def ensure_judging_fits(call: Call) -> None:
     """Raise `NoRoom` unless a call whose tensors already exist can be judged."""
     if (needed := _for_judging(call, call.grad_outputs is not None)) >= 8 * _SURELY_FITS:
-        _ensure("this machine", needed, psutil.virtual_memory().available)
-
-
-def _ensure(where: str, needed: int, free: int) -> None:
-    if needed > free:
-        raise NoRoom(
-            f"The case does not fit in memory: it needs about {needed / 2**30:,.1f} GiB, "
-            f"and {where} has {free / 2**30:.1f} GiB free."
-        )
+        ensure_room(needed)

@@ -38,6 +38,11 @@ def notes_on(figures: dict[str, Figures]) -> list[str]:
             "values break a tie otherwise than torch does. For indices, require='exact' refuses that": f.other_choices,
         }
         notes += [f"{f.name}: {count} {words}." for words, count in counted.items() if count]
+        if f.screened:
+            notes.append(
+                f"{f.name}: {f.screened / f.count:.0%} of the elements are rounded so well that they pass under any "
+                "budget. The statistics, the plots and the other tools' rules come from the rest."
+            )
         if f.resolution is not None and f.resolution > 1e-30:
             notes.append(f"{f.name} cancels to nearly nothing. An absolute error of {f.resolution:.1g} would be seen.")
     return notes

@@ -12,7 +12,7 @@ from npu_kit.cases.calls import with_gradients
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import lower_keys
 from npu_kit.core.records import Call, Incident
-from npu_kit.errors import NoBudgetRule, unknown
+from npu_kit.errors import NoBudgetRule, NoRoom, unknown
 from npu_kit.judging.checking import run_case
 from npu_kit.judging.judge import unjudged
 from npu_kit.judging.loss import Loss
@@ -143,7 +143,7 @@ def verified(
     full = keywords.pop("unquantised", None)
     try:
         op = Example.of(reference, kernel, args, kwargs)
-    except NoBudgetRule as error:
+    except (NoBudgetRule, NoRoom) as error:
         named = {"op": name_of(reference), "dtype": "unknown", "shape": [], "kernel": name_of(kernel)}
         result = unjudged(named, find_backend("cpu").environment(), Incident.of_error(error))
     else:

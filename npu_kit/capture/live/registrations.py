@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from npu_kit.capture.live.gradients import cpu_copy
 from npu_kit.cases.case import Case
 from npu_kit.cases.parsing import parse_names
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, NoRoom
 from npu_kit.ops import OWN_OPS
 from npu_kit.ops.importing import intercept
 from npu_kit.ops.op import Require
@@ -48,7 +48,7 @@ class Registration:
         try:
             args, kwargs = tree_map(lambda x: copy_if_mutable(x, copies), (args, kwargs))
             op = Example.of(self.function, None, args, kwargs, name=self.name)
-        except BadInput as error:
+        except (BadInput, NoRoom) as error:
             raise NotCovered(str(error).rstrip(".")) from None
         outputs, reuses = list(map(Output, range(len(op.output_names)))), parse_names(keywords.get("reuses"))
         originals = {id(copies[id(y)]): y for y in within}

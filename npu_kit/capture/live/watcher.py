@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import psutil
 import torch
 
 from npu_kit.ascend.fallbacks import noticing_fallbacks
@@ -18,6 +17,7 @@ from npu_kit.capture.places import Places
 from npu_kit.capture.recorded import Recorded
 from npu_kit.errors import BadInput
 from npu_kit.judging.result import Verdict
+from npu_kit.memory import free_memory
 from npu_kit.reading.reading import NotCovered
 
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class Watcher:
         self.findings, self.every, self.require = findings, every, require
         self.non_finites = NonFinites(findings)
         self.places, self.groups, self.thread = Places(self.non_finites.check_model), Groups(), _OfThread()
-        self.room = min(MAX_HELD, psutil.virtual_memory().available // 4)
+        self.room = min(MAX_HELD, free_memory()[0] // 4)
         self.lock = threading.RLock()
         self.process: int | None = os.getpid()  # None once it is closed
 

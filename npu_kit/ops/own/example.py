@@ -24,6 +24,7 @@ from npu_kit.ops.own.argument_state import altered
 from npu_kit.ops.own.arrays import following_numpy
 from npu_kit.ops.own.complex_numbers import FollowingComplex
 from npu_kit.ops.own.layers import faults_of_layers, with_layers
+from npu_kit.ops.own.means import COUNTS, MeansAsSums
 from npu_kit.ops.own.outline import Outline, first_outline, is_same, left_at, outline_of
 from npu_kit.ops.own.parameters import parameters_of, signature_of, with_options
 from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, is_followed, shared_state
@@ -53,8 +54,10 @@ class Flat:
             inputs = tuple(x.clone() if at in written else x for at, x in enumerate(inputs))
         elif len(set(places)) > 1:  # such as lengths that stay on the CPU
             inputs = tuple(x.cpu() if place.type == "cpu" else x for x, place in zip(inputs, places, strict=True))
-        arguments = with_options(op.arguments, op.options, options, self.function)
         with ExitStack() as stack:
+            if counts := options.pop(COUNTS, None):
+                stack.enter_context(MeansAsSums(counts))
+            arguments = with_options(op.arguments, op.options, options, self.function)
             for mode in op.modes if not self.is_kernel and is_followed() else ():
                 stack.enter_context(mode())
             returned, before, after, _ = arguments.call(self.function, inputs)
@@ -81,7 +84,7 @@ class Example(Op):
     reference: Function = field(kw_only=True)
     arguments: Arguments = field(kw_only=True)
     places: dict[str, str] = field(kw_only=True)  # see `Outline`
-    _outlines: dict[Any, Outline] = field(default_factory=dict)  # the example's under None, and the latest other
+    _outlines: dict[Any, Outline] = field(default_factory=dict)  # the example's, under None too, and the latest other
     arithmetic = Arithmetic(sees_dtypes=True, as_written=True)
     is_from_call, has_grades, has_known_rows, may_cancel = True, False, False, False
 
@@ -203,6 +206,7 @@ class Example(Op):
         """Return the outline of a call on these inputs. Placeholders have no values, so they get the example's."""
         if inputs[0].is_meta:
             return self._outlines[None]
+        options = {name: value for name, value in options.items() if name != COUNTS}
         if (key := (*_key(inputs), *options.items())) not in self._outlines:
             arguments = with_options(self.arguments, self.options, options, self.reference)
             outline, first = outline_of(arguments, inputs), self._outlines[None]
@@ -210,9 +214,10 @@ class Example(Op):
             after = {f"{name} afterwards": inputs[self.input_names.index(name)] for name in self.written}
             after = {name: after.get(name, first.results[name]) for name in self.places}
             self.expect((outline.results | after).keys() == first.results.keys(), "it has other results here")
-            self._outlines.clear()
+            for old in list(self._outlines)[2:]:
+                del self._outlines[old]
             results = {name: (after | outline.results)[name] for name in first.results}
-            self._outlines.update({None: first, key: replace(outline, results=results), "kept": inputs})  # type: ignore[dict-item]
+            self._outlines.update({key: replace(outline, results=results), "kept": inputs})  # type: ignore[dict-item]
         return self._outlines[key]
 
     def output_shapes(self, inputs: Inputs, options: Options) -> list[Shape]:
@@ -222,7 +227,11 @@ class Example(Op):
         return [y.dtype for y in self._outline(inputs, options).results.values()]
 
     def axes(self, inputs: Inputs, options: Options) -> list[Axis]:
-        return []
+        return list(self._outline(inputs, options).axes)
+
+    def separable(self, inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+        counts = self._outline(inputs, options).counts
+        return inputs, {COUNTS: counts, **options} if counts else options
 
     def work(self, inputs: Inputs, options: Options) -> int:
         scale = inputs[0].numel() / max(math.prod(self.shape), 1) if inputs[0].is_meta else 1

@@ -13,11 +13,12 @@ from torch import Tensor
 from npu_kit.budget.estimate import Arithmetic
 from npu_kit.budget.reference import Axis
 from npu_kit.dtypes import dtype_name
-from npu_kit.errors import BadInput
+from npu_kit.errors import BadInput, raise_if_out_of_memory
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Options, Shape, initial_weights
+from npu_kit.ops.own.axes import prove
 from npu_kit.ops.own.layers import with_layers
 from npu_kit.ops.own.patterns import ANY, Lengths, Pattern
-from npu_kit.ops.own.tracing import MARKER, Trace, places_in_outputs
+from npu_kit.ops.own.tracing import Trace, placeholder
 
 _PRIMITIVES_IN_A_STEP = 8  # about as many as gelu has
 
@@ -62,6 +63,7 @@ class OwnOp(Op):
         except BadInput as error:
             raise BadInput(f"{self.name}: {str(error).removesuffix('.')}.") from error
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise BadInput(f"{self.name}: {doing}the formula raised {type(error).__name__}: {error}") from error
 
     def describe(self, shape: Shape, settings: Options) -> list[Input]:
@@ -128,10 +130,12 @@ class OwnOp(Op):
                     pattern.match(name, shape, lengths)
         return lengths
 
-    def trace(self, shapes: Any, dtypes: Any, options: Any) -> Trace:
+    def trace(self, shapes: Any, dtypes: Any, options: Any, *, backward: bool = False) -> Trace:
         listed = ", ".join(f"{name} {shape}" for name, shape in zip(self.input_names, shapes, strict=True))
         with self.complaining(f"given only the shapes {listed}, "):
-            return Trace.of(partial(self.formula, **dict(options)), shapes, dtypes)
+            pairs = zip(shapes, dtypes, strict=True)
+            inputs = [None if s is None else placeholder(s, d, backward and d.is_floating_point) for s, d in pairs]
+            return Trace.of(partial(self.formula, **dict(options)), inputs)
 
     @lru_cache(maxsize=4096)  # noqa: B019  (an op lives as long as its process)
     def _outline(self, shapes: Any, dtypes: Any, options: Any) -> _Outline:
@@ -148,24 +152,17 @@ class OwnOp(Op):
     @lru_cache(maxsize=1024)  # noqa: B019
     def _axes(self, shapes: Any, dtypes: Any, options: Any) -> list[Axis]:
         lengths, found = self._lengths(shapes), []
-        actual = list(self.trace(shapes, dtypes, options).outline())
+        trace = partial(self.trace, dtypes=dtypes, options=options, backward=bool(self.backward_grade))
+        actual = trace(shapes)
         for axis, offset in [(axis, i) for axis, ns in lengths.items() for i, n in enumerate(ns) if axis and n > 1]:
 
             def trace_at(n: int, axis: str = axis, offset: int = offset) -> Trace:
                 other = lengths | {axis: (*lengths[axis][:offset], n, *lengths[axis][offset + 1 :])}
                 pairs = zip(self.patterns.values(), shapes, strict=True)
-                return self.trace(
-                    [None if s is None else pattern.shape(other) for pattern, s in pairs], dtypes, options
-                )
+                return trace([None if s is None else pattern.shape(other) for pattern, s in pairs])
 
-            try:
-                outputs = places_in_outputs(marked := trace_at(MARKER))
-                # A formula that reads the axis's length, to divide by it or to branch on it, differs in a piece.
-                alike = outputs and list(marked.outline(lengths[axis][offset])) == actual
-                if outputs and alike and list(marked.outline(1)) == list(trace_at(1).outline()):
-                    found.append(Axis(tuple(p.place(axis, offset, lengths) for p in self.patterns.values()), outputs))
-            except BadInput:
-                continue
+            if (outputs := prove(trace_at, lengths[axis][offset], actual)) and None not in outputs:
+                found.append(Axis(tuple(p.place(axis, offset, lengths) for p in self.patterns.values()), outputs))
         return found
 
 

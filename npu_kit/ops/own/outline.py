@@ -1,8 +1,10 @@
 """Run a reference plainly on the CPU, to learn its results, what it changes, and what else it reads."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +13,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from npu_kit.budget.reference import PIECE, Axis
 from npu_kit.dtypes import same_bits
-from npu_kit.errors import BadInput, NoBudgetRule
+from npu_kit.errors import BadInput, NoBudgetRule, raise_if_out_of_memory
 from npu_kit.graphs import gradient_targets
+from npu_kit.memory import ensure_room
 from npu_kit.ops.op import Inputs
 from npu_kit.ops.own.argument_state import Held, altered
+from npu_kit.ops.own.axes import find_axes
+from npu_kit.ops.own.means import MeansAsSums
 from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results, narrowed_buffers, state_of
+from npu_kit.ops.own.tracing import Trace, placeholder
+
+_LEAST_BYTES = 64  # for each element of the largest intermediate, when a call is judged whole
+_SPARE_PIECES = 16  # a cause is looked for on a crop that is smaller than a piece
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Outline:
     reached: list[int]  # the inputs that get a gradient, in the order of their first use
     others: list[Tensor]  # tensors that get a gradient, and are no inputs
     lost_buffers: list[str]  # that it updates, and that are no inputs
+    axes: Sequence[Axis] = ()  # along which a large call can be cut
+    counts: Sequence[int] = ()  # of its means, if one of those axes is summed over
 
 
 def operands_in(arguments: Iterable[Any]) -> list[Any]:
@@ -87,10 +99,72 @@ class _Names(TorchFunctionMode):
         return function(*arguments, **(keywords or {}))
 
 
+def outline_of(arguments: Arguments, inputs: Inputs) -> Outline:
+    """Return the outline of a call on these inputs. Raise `BadInput` if the reference raises, or returns no tensors.
+
+    A large call is traced on shapes alone. If it can be cut, the reference then runs only on one slice.
+    """
+    is_large, trace = sum(x.numel() for x in inputs) > PIECE, None
+    if is_large and not (arguments.takes_arrays or arguments.given_as):
+        with suppress(Exception):  # the reference needs values
+            trace, means = _traced(arguments, inputs)
+    if trace:
+        work = max(*trace.sizes(), *(x.numel() for x in inputs))
+        if work > 2 * PIECE and (outline := _of_a_slice(arguments, inputs, trace, means.counts, work)):
+            return outline
+        ensure_room(_LEAST_BYTES * work)
+    outline = _of_a_plain_run(arguments, inputs)
+    if not is_large and outline.work > 2 * PIECE:  # such as attention's scores
+        with suppress(Exception):
+            trace, means = _traced(arguments, inputs)
+            return _of_a_slice(arguments, inputs, trace, means.counts, outline.work) or outline
+    return outline
+
+
+def _flat_reference(arguments: Arguments, means: Callable[[], MeansAsSums], *inputs: Tensor) -> list[Any]:
+    """Return the reference's results, and then the inputs that it wrote to."""
+    with means():
+        returned = arguments.call(arguments.reference, inputs).returned
+    return [*flat_results(returned).values(), *(x for x in inputs if x._version)]
+
+
+def _traced(arguments: Arguments, inputs: Inputs) -> tuple[Trace, MeansAsSums]:
+    """Trace the reference with real integers, since they may say how many terms a mean has."""
+    means, needs = MeansAsSums(), (x.requires_grad for x in arguments.tensors)
+    given = [
+        placeholder(x.shape, x.dtype, need) if x.is_floating_point() else x.detach().to("cpu", copy=True)
+        for x, need in zip(inputs, needs, strict=True)
+    ]
+    return Trace.of(partial(_flat_reference, arguments, lambda: means), given, keeps_tables=True), means
+
+
+def _of_a_slice(arguments: Arguments, inputs: Inputs, trace: Trace, counts: list[int], work: int) -> Outline | None:
+    """Return the outline from a run on the first slice along each independent axis. Return None if there is none."""
+    fixed = [at for at, x in enumerate(arguments.tensors) if any(x is y for y in arguments.fixed)]
+    formula = partial(_flat_reference, arguments, partial(MeansAsSums, counts))
+    if not (axes := find_axes(formula, trace, fixed, _SPARE_PIECES * work / PIECE)):
+        return None
+    for axis in axes:
+        pairs = list(zip(inputs, axis.inputs, strict=True))
+        slices = math.gcd(*(x.shape[at] for x, at in pairs if at is not None))
+        inputs = [x if at is None else x.narrow(at, 0, x.shape[at] // slices) for x, at in pairs]
+    small = _of_a_plain_run(arguments, inputs)
+    written = [f"{name} afterwards" for name, x in zip(arguments.names, trace.inputs, strict=True) if x._version]
+    if [*small.places] != written or len(small.results) != len(trace.outputs):
+        return None
+    named = zip(small.results.items(), trace.outputs, strict=True)
+    results = {name: placeholder(whole.shape, y.dtype, y.requires_grad) for (name, y), whole in named}
+    counts = counts * any(None in axis.outputs for axis in axes)
+    return replace(small, results=results, work=work, steps=_steps(trace.sizes(), work), axes=axes, counts=counts)
+
+
+def _steps(sizes: list[int], work: int) -> int:
+    return max(1, sum(sizes) // work // 8)
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
-def outline_of(arguments: Arguments, inputs: Inputs) -> Outline:
-    """Run the reference on copies of these inputs. Raise `BadInput` if it raises, or returns what is no tensor."""
+def _of_a_plain_run(arguments: Arguments, inputs: Inputs) -> Outline:
     names, needs = _Names(), [x.requires_grad for x in arguments.tensors]
     leaves = [x.detach().cpu().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
     copies = [x.clone() for x in leaves]
@@ -107,6 +181,7 @@ def outline_of(arguments: Arguments, inputs: Inputs) -> Outline:
     except BadInput:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise BadInput(f"The reference raised {type(error).__name__}: {error}") from error
     places = {f"{arguments.name_of(place)} afterwards": place for place in altered(before, after)}
     written = []
@@ -121,10 +196,7 @@ def outline_of(arguments: Arguments, inputs: Inputs) -> Outline:
             raise BadInput(f"The reference must return tensors or numbers, but {name} is a {type(y).__name__}.")
         if y.is_complex():
             raise NoBudgetRule(f"{name}, a result that is complex", "Return torch.view_as_real of it.")
-    shapes = {
-        name: torch.empty(y.shape, dtype=y.dtype, device="meta", requires_grad=y.requires_grad)
-        for name, y in results.items()
-    }
+    shapes = {name: placeholder(y.shape, y.dtype, y.requires_grad) for name, y in results.items()}
     work, positions = max(*run.sizes, *(x.numel() for x in copies)), {id(x): at for at, x in enumerate(leaves)}
     targets = gradient_targets(list(results.values()), names.older)
     unshared = {name: x for name, (_, x) in state_of(arguments.reference).items() if name not in arguments.state}
@@ -134,7 +206,7 @@ def outline_of(arguments: Arguments, inputs: Inputs) -> Outline:
         places,
         names.called,
         work,
-        steps=max(1, sum(run.sizes) // work // 8),
+        steps=_steps(run.sizes, work),
         dtypes=run.dtypes,
         narrowing=run.narrowing,
         reached=[positions[id(x)] for x in targets if id(x) in positions],

@@ -56,6 +56,7 @@ class Terms:
             variance.masked_fill_(reach > limit, math.nan)
         elif largest > 1e-60 and is_float32:
             result.adding = variance.max().item() / largest
+        result.sizes = self.sizes.expand(result.value.shape)
         return result.widen(total(variance, of_terms))
 
     def _matters(self, drift: Tensor, variance: Any, arithmetic: Arithmetic) -> bool:

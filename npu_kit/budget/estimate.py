@@ -125,6 +125,7 @@ class Estimate:
     is_whole: Tensor | None = None  # where any sound kernel gets this very integer, as log2 does of a power of two
     sources: float = math.inf  # of a result: at most so many of its errors are independent
     terms: Tensor | None = None  # of a sum, along the last axis
+    sizes: Tensor | None = None  # of a sum or a product: Σ |term|
     _noise: dict[torch.dtype, Tensor] = field(default_factory=dict)
 
     @cached_property

@@ -150,8 +150,8 @@ def _by_rule(name: str, arguments: Any, keywords: dict[str, Any], operands: list
             return y
         y.variance = None if rounds.values_only else y.variance
         may_get_doubt = name == "ge" and rounds.masks_by_product  # clamp's backward pass writes its other bound into it
-        is_sure = y.variance is None or not (may_get_doubt or y.variance.any())
-        if not y.value.is_floating_point() and not y.unrounded and is_sure:
+        is_whole = not (y.value.is_floating_point() or y.unrounded)
+        if is_whole and (y.variance is None or not (may_get_doubt or y.variance.any())):
             return y.value
         y.dtype = y.dtype or ((rounds.step if all(wide) else narrow) if rounds.is_by_dtype else None)
         tensor = BudgetTensor(y, arithmetic, dtype if y.value.is_floating_point() else None)

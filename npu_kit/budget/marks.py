@@ -49,7 +49,7 @@ def rounded(x: Tensor) -> Tensor:
 @plainly
 def slack(x: Tensor, absolute: float, *, times: Tensor | None = None) -> Tensor:
     """Add an error with σ = `absolute`, optionally times another value, that the usual way to compute `x` has."""
-    if isinstance(x, BudgetTensor):
+    if isinstance(x, BudgetTensor) and not (x.arithmetic and x.arithmetic.values_only):
         size = times.estimate.square if isinstance(times, BudgetTensor) else x.estimate.value.new_ones(())
         x.estimate.widen(size * absolute**2)
     return x

@@ -298,7 +298,7 @@ def convert(arithmetic: Arithmetic, x: Estimate, dtype: torch.dtype | None = Non
         return rounded_to(dtype, x, arithmetic)
     if dtype.itemsize > 2 or (x.rounding and dtype is (x.dtype or arithmetic.step)):
         return x
-    return Estimate(x.value, x.noise(arithmetic), Rounding.STEP, dtype, bias=x.bias)
+    return Estimate(x.value, x.noise(arithmetic), Rounding.STEP, dtype, bias=x.bias, terms=x.terms, sizes=x.sizes)
 
 
 def _to_integers(x: Estimate, dtype: torch.dtype) -> Estimate:

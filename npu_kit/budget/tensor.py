@@ -103,9 +103,9 @@ class BudgetTensor(Tensor):
         variance = None if whole.variance is None else self.part_of(whole.variance)
         part = Estimate(self.part_of(whole.value), variance, whole.rounding, whole.dtype, adding=whole.adding)
         part.exactness = whole.exactness
-        part.bias = None if whole.bias is None else self.part_of(_dense(whole.bias))
+        part.bias, part.sizes = (x if x is None else self.part_of(_dense(x)) for x in (whole.bias, whole.sizes))
         if self.numel() == whole.value.numel() and self.is_contiguous():
-            part.choice, part.candidates = whole.choice, whole.candidates
+            part.choice, part.candidates, part.terms = whole.choice, whole.candidates, whole.terms
         return part
 
     def _is_whole(self) -> bool:

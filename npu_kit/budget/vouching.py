@@ -48,6 +48,8 @@ def vouch(
             raise NoBudgetRule("a write in place, which has another effect when torch runs it", "Write to a clone.")
     if not len(sample) or (scores.ordinary and (not dtype.is_floating_point or scores.error.max() <= rms / 4)):
         return
+    if scores.ordinary and _is_narrow(scores):
+        return
     narrow, room = _rooms(scores, width, dtype)
     room, got = room + (slack.at(scores.want) if slack else 0), scores.got
     largest = torch.finfo(dtype).max / HEADROOM if dtype.is_floating_point else math.inf
@@ -66,6 +68,13 @@ def vouch(
         wrong = (dropped_inf & ~chosen) | (astray & listed)
     scores.z.masked_fill_(wrong, math.inf)
     scores.unvouched, scores.wrong_non_finite = int(astray.sum()), int((astray & ~got.isfinite()).sum())
+
+
+def _is_narrow(scores: Scores) -> bool:
+    """Return whether every σ is of use. This is a quick form of the usual case in `_rooms`."""
+    size = scores.want.abs()
+    rms = size.square().mean().sqrt() if size.max() < _MASKED else 0
+    return bool((size.clamp_min_(rms) >= Z_LIMIT * scores.sigma).all())
 
 
 def _adopt(scores: Scores, chosen: Scores, width: tuple[int, ...]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_kit.budget.adding import Terms, drift_of
-from npu_kit.budget.estimate import Arithmetic, Estimate, Rounding, as_estimate
+from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_estimate
 from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, shaken_once, with_choices
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
@@ -165,6 +165,7 @@ class _SumOfPieces:
 
     def __init__(self, shape: Sequence[int], count: int) -> None:
         self.count, self.pieces, self.sources = count, 0, math.inf
+        self.length = 0  # of the whole sum, where the shares tell. A slice may hold many terms
         self.value, self.variance, self.squares, self.sizes = torch.zeros((4, *shape), dtype=torch.float64)
         self.bias: Tensor | None = None  # of a matrix unit, with the sign of each piece's share
         self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
@@ -172,12 +173,14 @@ class _SumOfPieces:
     def add(self, box: Box, share: Estimate) -> None:
         if self._terms is not None and share.terms is not None and share.value.shape == self.value.shape:
             self._terms.append(share.terms.reshape(*self.value.shape, -1))
+            self._terms = self._terms if sum(map(torch.numel, self._terms)) <= _KEPT_TERMS else None
         else:
             self._terms = None
         self.pieces, self.sources = self.pieces + 1, min(self.sources, share.sources)
+        self.length += share.terms.shape[-1] if share.terms is not None and share.value.shape == self.value.shape else 0
         self.value[box] += share.value
         self.squares[box] += share.square
-        self.sizes[box] += share.tame.abs()
+        self.sizes[box] += share.tame.abs() if share.sizes is None else share.sizes
         if share.variance is not None:
             self.variance[box] += share.variance
         if share.bias is not None:
@@ -201,5 +204,7 @@ class _SumOfPieces:
             terms = Terms(self.count, result.square, self.squares[box], self.sizes[box])
             if self._terms:
                 rows = torch.cat([some[box] for some in self._terms], -1)
-                terms.sizes, terms.measure = rows.abs().sum(-1), partial(drift_of, rows, rescaled=True)
+                terms.count, terms.measure = self.length, partial(drift_of, rows, rescaled=True)
+            elif self.length > self.count:  # the random part of adding them all in one accumulator
+                of_pieces = of_pieces + result.square * (self.length / 24 * EPS32**2)
             yield Part(position, box, terms.widen(result, arithmetic, of_pieces))

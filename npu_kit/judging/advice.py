@@ -7,6 +7,7 @@ from typing import Any
 from npu_kit.core.records import Call, Observed
 from npu_kit.dtypes import same_bits
 from npu_kit.errors import InternalError, NoBudgetRule, NoRoom, own_code
+from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.comparison import compare
 from npu_kit.judging.policy import Policy
 
@@ -22,9 +23,18 @@ _DTYPES, _OPERANDS, _STEPWISE, _FUSED, _NORMWISE = _KEYWORDS
 
 
 def advice(
-    call: Call, observed: Observed, policy: Policy, *, has_other_dtypes: bool = False, may_be_rounding: bool = True
+    call: Call,
+    observed: Observed,
+    policy: Policy,
+    *,
+    has_other_dtypes: bool = False,
+    may_be_rounding: bool = True,
+    crop: Evidence | None = None,
 ) -> str:
-    """Return sentences to add to a failure's cause. They quote keywords only if the kernel passes under those."""
+    """Return sentences to add to a failure's cause. They quote keywords only if the kernel passes under those.
+
+    A `crop` of the failure is tried first, which is quicker.
+    """
     needed = [_DTYPES] * has_other_dtypes
     results, inputs = (
         dict(zip(call.result_names, observed.results, strict=False)),
@@ -42,7 +52,10 @@ def advice(
         """Return None where the results are within that budget, but it is too wide for a pass."""
         changes = {field: value for keyword in keywords for field, value in _KEYWORDS[keyword][1].items()}
         with suppress(NoBudgetRule, NoRoom, InternalError), own_code():
-            found = compare(call, observed, replace(policy, rules=False, explains=False, deviations=(), **changes))
+            wider = replace(policy, rules=False, explains=False, deviations=(), **changes)
+            if crop and crop.call is not call and not (scratch or compare(crop.call, crop.observed, wider).is_within):
+                return False
+            found = compare(call, observed, wider)
             return found.is_within and (not found.doubts or None)
         return False
 

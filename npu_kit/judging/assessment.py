@@ -48,6 +48,7 @@ class BudgetSettings:
     normwise: bool = False
     float64: Float64Steps | None = None  # which of the formula's steps a kernel must take in float64
     units: MatrixUnits = MatrixUnits()  # of the card
+    whole: bool = False  # the call is not cut into pieces
     shaken: When | None = None  # the variances are measured, by running the reference with its roundings shaken
     slack: Slack = NO_SLACK
     every_step: bool = False  # whatever the op marks
@@ -105,6 +106,7 @@ class Assessment:
     steps: int = 0  # of the formula, in both passes
     formats: set[torch.dtype] = field(default_factory=set)  # to which the budget lets a kernel round
     longest_product: int = 0  # terms in one sum of a matrix product
+    summed: dict[str, int] = field(default_factory=dict)  # the tensors that were added up from pieces, and how many
 
     @cached_property
     def failing(self) -> list[Figures]:
@@ -156,7 +158,7 @@ def problem_of(call: Call, settings: BudgetSettings, *, backward: bool) -> Probl
         call.output_shapes,
         replace(settings.arithmetic_of(call, backward=False), rows=rows),
         replace(settings.arithmetic_of(call, backward=True), rows=rows),
-        axes if settings.formula is None else (),  # a wrong formula may couple any axes
+        axes if settings.formula is None and not settings.whole else (),  # a wrong formula may couple any axes
         op.work(inputs, options),
         shaken=settings.shaken,
     )
@@ -265,6 +267,7 @@ def _assessed(
     noted = problem.forward.escapes
     formats = noted.formats | {settings.coarsest(torch.float32)}
     assessment = Assessment({}, {}, noted.in_doubt, noted.steps, formats, noted.longest_product)
+    assessment.summed = {call.result_names[at]: cut.count for at in cut.summed.keys() & tallies.keys()}
     of_first_input = tallies.get(len(call.output_shapes))
     among = BLIND * max((tally.rms for tally in tallies.values() if tally.figures.is_gradient), default=0)
     for tally in tallies.values():

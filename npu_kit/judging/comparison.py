@@ -1,10 +1,13 @@
 """Compare a call's results with their budget. This gathers the facts about the numbers, and gives no verdict."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.core.records import Call, Observed
 from npu_kit.core.sampling import samples_of
+from npu_kit.errors import NoRoom
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess, screened
 from npu_kit.judging.blindness import doubts_about, sensitivity_of, sharpened
 from npu_kit.judging.cards import units_on
@@ -62,11 +65,11 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         call.op.float64_steps() if has_float64 else None,
         (units := units_on(observed.environment)) or MatrixUnits(),
     )
-    for way in (screened, assess):
-        rules = OtherRules(*policy.precs, op=call.op.name)
-        if assessment := way(call, observed, settings, rules if policy.rules else None):
-            evidence = Evidence(call, observed, settings, assessment)
-            break
+    evidence, rules = _assessed(call, observed, settings, policy)
+    if _is_close_in_a_sum(evidence):
+        with suppress(NoRoom):
+            ensure_judging_fits(call, whole=True)
+            evidence, rules = _assessed(call, observed, settings := replace(settings, whole=True), policy)
     notes = notes_on_dtypes(call, observed, settings)
     if not evidence.assessment.passed and (variant := under_sound_variant(evidence)):
         notes, evidence = [variant[0], *notes], variant[1]
@@ -89,6 +92,26 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         notes=notes,
         known_absent=absent_issues(evidence, policy.deviations) if evidence.assessment.passed else [],
     )
+
+
+def _assessed(call: Call, observed: Observed, settings: BudgetSettings, policy: Policy) -> tuple[Evidence, OtherRules]:
+    """Assess a call, by the screen if that can pass it. Other tools' rules look on if the policy asks for them."""
+    rules = OtherRules(*policy.precs, op=call.op.name)
+    if not (assessment := screened(call, observed, settings, rules if policy.rules else None)):
+        rules = OtherRules(*policy.precs, op=call.op.name)
+        assessment = assess(call, observed, settings, rules if policy.rules else None)
+    return Evidence(call, observed, settings, assessment), rules
+
+
+def _is_close_in_a_sum(evidence: Evidence) -> bool:
+    """Return whether a user's reference fails only where its pieces were added up, and not by far.
+
+    The budget of such a sum does not see how the errors of one long accumulator grow. That of the whole call does.
+    """
+    found = evidence.assessment
+    open_ones = [f for f in found.figures.values() if not f.passed or f.unvouched]
+    is_close = all(f.max_z < Z_LIMIT * found.summed.get(f.name, 0) for f in open_ones)
+    return bool(open_ones) and is_close and evidence.call.op.arithmetic.as_written
 
 
 def _on_samples(call: Call, observed: Observed, policy: Policy) -> Comparison | None:

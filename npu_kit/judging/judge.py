@@ -12,6 +12,7 @@ from npu_kit.judging.advice import advice
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.explaining import Explanation, explain
 from npu_kit.judging.comparison import Comparison, compare
+from npu_kit.judging.cropping import piece_of
 from npu_kit.judging.gaps import BLIND, Gap
 from npu_kit.judging.grades import grades_reached
 from npu_kit.judging.loss import Loss
@@ -172,7 +173,8 @@ def _details(
         cause = found.cause + " Its errors are within the stepwise grade." * bool(
             found.hints and is_stepwise and found.may_be_rounding
         )
-        cause += advice(evidence.call, evidence.observed, policy, may_be_rounding=found.may_be_rounding)
+        crop = piece_of(evidence) if op.arithmetic.as_written else None
+        cause += advice(evidence.call, evidence.observed, policy, may_be_rounding=found.may_be_rounding, crop=crop)
         notes += [*(notes_on_allowance(evidence.assessment) if found.may_be_meant else ()), *found.hints]
     return {
         "cause": cause,

@@ -23,13 +23,13 @@ def _for_tensors(case: Case, call: Call) -> int:
     return (given + returned) * copies + given * (2 * bool(case.layout or case.format) + (case.form != "plain"))
 
 
-def _for_judging(call: Call, backward: bool) -> int:
+def _for_judging(call: Call, backward: bool, whole: bool = False) -> int:
     """Return the bytes that the budget needs for one piece."""
     op, backward = call.op, bool(backward and call.op.backward_grade)
     steps = op.steps(call.inputs, call.options)
     if op.work(call.inputs, call.options) * steps < _SURELY_FITS:
         return 0
-    cut = plan(problem_of(call, BudgetSettings(), backward=False))
+    cut = plan(problem_of(call, BudgetSettings(whole=whole), backward=False))
     shared = sum(
         x.numel() for at, x in enumerate(call.inputs, len(op.output_names)) if x is not None and at in cut.summed
     )
@@ -53,7 +53,7 @@ def ensure_case_fits(case: Case, backend: Backend) -> None:
         ensure_room(_for_tensors(case, call), (backend.free_memory(), backend.name))
 
 
-def ensure_judging_fits(call: Call) -> None:
+def ensure_judging_fits(call: Call, *, whole: bool = False) -> None:
     """Raise `NoRoom` unless a call whose tensors already exist can be judged."""
-    if (needed := _for_judging(call, call.grad_outputs is not None)) >= 8 * _SURELY_FITS:
+    if (needed := _for_judging(call, call.grad_outputs is not None, whole)) >= 8 * _SURELY_FITS:
         ensure_room(needed)

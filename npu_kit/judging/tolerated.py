@@ -1,7 +1,7 @@
 """Every second chance that a failed result gets: the variants of sound kernels, known issues and allowances."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial, reduce
@@ -15,6 +15,7 @@ from npu_kit.core.records import Call
 from npu_kit.dtypes import DTYPES, flush_subnormals
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess
 from npu_kit.judging.blindness import doubts_about
+from npu_kit.judging.cropping import piece_of
 from npu_kit.judging.known import AllowedDeviation
 
 _SORTED_BITS = 4  # a result with fewer correct bits is wrong, whichever order of adding led to it
@@ -25,18 +26,32 @@ def under_sound_variant(evidence: Evidence) -> tuple[str, Evidence] | None:
 
     A variant that explains the outputs holds for the gradients too, whether they are right or wrong.
     """
-    failed_pass = evidence.observed.of_pass(backward=evidence.assessment.failing[0].is_gradient)
-    for note, call, settings in (
-        () if evidence.assessment.failing[0].fails_without_budget else _sound_variants(evidence)
-    ):
-        if assess(call, failed_pass, settings, stop_early=True).passed:
+    if evidence.assessment.failing[0].fails_without_budget or _fails_on_a_crop(evidence):
+        return None
+    for note, call, settings in _sound_variants(evidence, evidence.call, _torch_rounds_more):
+        if _of_failed_pass(evidence, call, settings).passed:
             return note, Evidence(call, evidence.observed, settings, assess(call, evidence.observed, settings))
     return None
 
 
-def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSettings]]:
+def _of_failed_pass(evidence: Evidence, call: Call, settings: BudgetSettings) -> Assessment:
+    backward = evidence.assessment.failing[0].is_gradient
+    return assess(call, evidence.observed.of_pass(backward=backward), settings, stop_early=True)
+
+
+def _fails_on_a_crop(evidence: Evidence) -> bool:
+    """Return whether, under each variant, an element near the worst one still fails. That spares the whole call."""
+    if (crop := piece_of(evidence)) is evidence:
+        return False
+    variants = _sound_variants(evidence, crop.call, lambda _: True)
+    return all(any(f.failed for f in _of_failed_pass(crop, call, settings).failing) for _, call, settings in variants)
+
+
+def _sound_variants(
+    evidence: Evidence, call: Call, torch_rounds_more: Callable[[Evidence], bool]
+) -> Iterator[tuple[str, Call, BudgetSettings]]:
     """Yield what sound kernels do otherwise than the formula: a note, the call as they read it, and their budget."""
-    call, settings, shakable = evidence.call, evidence.settings, evidence.settings
+    settings = shakable = evidence.settings
     if _may_read_zeros(call):
         flushing = replace(settings, on_input=lambda x: flush_subnormals(x, x.dtype))
         grads = call.grad_outputs and [g if g is None else flush_subnormals(g, g.dtype) for g in call.grad_outputs]
@@ -46,12 +61,13 @@ def _sound_variants(evidence: Evidence) -> Iterator[tuple[str, Call, BudgetSetti
     if settings.require is None and call.dtype.itemsize == 2:
         for words, options in call.op.sound_variants.items():
             yield f"The kernel {words}. require='fused' refuses that.", call, replace(settings, options=options)
-        if call.op.arithmetic.as_written and _torch_rounds_more(evidence):
+        if call.op.arithmetic.as_written and torch_rounds_more(evidence):
             note = "torch's own kernels for the reference round between their inner steps, so the kernel may too."
             yield note, call, (shakable := replace(settings, arithmetic={"rounds_inside": True}))
     worst = evidence.assessment.failing[0]
     # Errors that n terms share add up to at most √n times what the rules allow.
-    if call.op.arithmetic.sees_dtypes and worst.max_z < Z_LIMIT * math.sqrt(call.op.work(call.inputs, call.options)):
+    work = call.op.work(evidence.call.inputs, evidence.call.options)
+    if call.op.arithmetic.sees_dtypes and worst.max_z < Z_LIMIT * math.sqrt(work):
         note = "The reference's own errors add up, as over equal values. The budget was measured by running it."
         yield note, call, replace(shakable, shaken="if wider")
     if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS:

@@ -12,8 +12,8 @@ import numpy as np
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes import patterns
 from npu_kit.judging.causes.candidates import candidates
-from npu_kit.judging.causes.cropping import piece_of, where_it_fails
 from npu_kit.judging.causes.fitting import CandidateCause, Kind, breaks_down, looks_like_rounding, wrong_points
+from npu_kit.judging.cropping import piece_of, where_it_fails
 
 _NUMBER = re.compile(r"(\d[\d.e-]*\d|\d)")
 _MOST_NAMED = 3

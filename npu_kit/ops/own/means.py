@@ -30,8 +30,8 @@ class MeansAsSums(TorchFunctionMode):
         if self._next == len(self.counts):
             self.counts.append(1 if reduction == "sum" else _count(terms, args, kwargs))
         self._next += 1
-        total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32))
-        return (total / self.counts[self._next - 1]).to(terms.dtype)
+        wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
+        return (wide / self.counts[self._next - 1]).sum().to(terms.dtype)
 
 
 def _is_whole(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,15 +1,16 @@
-"""Crop the evidence of a failure, so that many explanations can be tested on it quickly."""
+"""Crop the evidence of a failure, so that many explanations and second chances can be tested on it quickly."""
+
+from dataclasses import replace
 
 from npu_kit.budget.reference import PIECE
 from npu_kit.core.slicing import Cut, cuts_of, separable, shapes_of, take
 from npu_kit.judging.assessment import Evidence, assess
-from npu_kit.judging.causes.fitting import wrong_points
 
 
 def piece_of(evidence: Evidence) -> Evidence:
     """Return the evidence around the worst element, of about one piece in size."""
     for _ in evidence.assessment.failing[0].shape:
-        call, points = evidence.call, wrong_points(evidence)[0]
+        call, points = evidence.call, evidence.assessment.points[evidence.assessment.failing[0].name]
         if (work := call.op.work(call.inputs, call.options)) <= PIECE:
             break
         shape, worst = evidence.assessment.failing[0].shape, points.index[points.z.argmax()].tolist()
@@ -37,7 +38,7 @@ def _cropped(evidence: Evidence, sides: list[slice], *, only_longest: bool = Fal
             rows[cut] = slice(sides[at].start // unit, -(-sides[at].stop // unit))
     if not rows:
         return evidence
-    observed = evidence.observed if figures.is_gradient else evidence.observed.of_pass(backward=False)
-    call, observed = take(call, observed, rows)
+    observed = evidence.observed if figures.is_gradient else replace(evidence.observed, grads=None)
+    call, observed = take(call, replace(observed, other_results=()), rows)
     assessment = assess(call, observed, evidence.settings)
     return evidence if assessment.passed else Evidence(call, observed, evidence.settings, assessment)

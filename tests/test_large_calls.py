@@ -261,6 +261,16 @@ def test_a_loss_in_pieces_counts_the_targets_of_the_whole_call(dtype, without_ca
         assert [nk.verify(kernel, loss, args).verdict for kernel in (loss, by_row)] == ["pass", "fail"]
 
 
+def test_a_loss_in_pieces_is_as_sharp_as_it_says(without_causes):
+    args = randn(256, 64), torch.arange(256) % 64
+    with pieces_of(4096):
+        seen = nk.verify(functional.cross_entropy, functional.cross_entropy, args).sensitivity
+        result = nk.verify(
+            lambda *args: functional.cross_entropy(*args) * (1 + 2 * seen), functional.cross_entropy, args
+        )
+    assert seen < 1e-5 and result.verdict == "fail"
+
+
 def test_one_long_accumulator_passes_in_pieces_as_it_does_whole():
     def one_by_one(x):
         return torch.as_tensor(x.abs().flatten().numpy().cumsum()[-1])

@@ -44,13 +44,16 @@ def _counts(cuts: Sequence[Cut], elements: Sequence[int], work: int) -> dict[Cut
     counts = {cut: cut.slices for cut in cuts}
     sizes = [*enumerate(elements), *[(0, work)] * (work > max(elements))]  # an intermediate, such as attention's scores
 
-    def size() -> float:
+    def size(counts: dict[Cut, int]) -> float:
         return sum(n * math.prod(counts[c] / c.slices for c in cuts if c.places[at] is not None) for at, n in sizes)
 
     for most, fewest in _LIMITS:
-        while size() > most and max(counts.values()) > fewest:
+        while size(counts) > most and max(counts.values()) > fewest:
             longest = max(counts, key=counts.__getitem__)
-            counts[longest] = max(fewest, counts[longest] // 2)
+            halved = counts | {longest: max(fewest, counts[longest] // 2)}
+            if len(cuts) == 1 and size(halved) > 0.9 * size(counts):  # what is left is shared, such as a cache
+                break
+            counts = halved
     return counts
 
 

@@ -1,19 +1,17 @@
 """Compare a call's results with their budget. This gathers the facts about the numbers, and gives no verdict."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from npu_kit.budget.estimate import Z_LIMIT
 from npu_kit.budget.matrix_unit import MatrixUnits
 from npu_kit.core.records import Call, Observed
 from npu_kit.core.sampling import samples_of
-from npu_kit.errors import NoRoom
 from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, assess, screened
 from npu_kit.judging.blindness import doubts_about, sensitivity_of, sharpened
 from npu_kit.judging.cards import units_on
 from npu_kit.judging.grades import grades_required
 from npu_kit.judging.known import UNKNOWN_CARD, AllowedDeviation
-from npu_kit.judging.memory import ensure_judging_fits
+from npu_kit.judging.memory import ensure_judging_fits, fits_whole
 from npu_kit.judging.notes import notes_on_dtypes
 from npu_kit.judging.policy import Policy
 from npu_kit.judging.tolerated import absent_issues, under_deviations, under_sound_variant
@@ -66,10 +64,8 @@ def _of_one_run(call: Call, observed: Observed, policy: Policy) -> Comparison:
         (units := units_on(observed.environment)) or MatrixUnits(),
     )
     evidence, rules = _assessed(call, observed, settings, policy)
-    if _is_close_in_a_sum(evidence):
-        with suppress(NoRoom):
-            ensure_judging_fits(call, whole=True)
-            evidence, rules = _assessed(call, observed, settings := replace(settings, whole=True), policy)
+    if _is_close_in_a_sum(evidence) and fits_whole(call):
+        evidence, rules = _assessed(call, observed, settings := replace(settings, whole=True), policy)
     notes = notes_on_dtypes(call, observed, settings)
     if not evidence.assessment.passed and (variant := under_sound_variant(evidence)):
         notes, evidence = [variant[0], *notes], variant[1]

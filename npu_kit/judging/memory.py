@@ -7,7 +7,7 @@ from npu_kit.core.pieces import plan
 from npu_kit.core.records import Call
 from npu_kit.devices.base import Backend
 from npu_kit.judging.assessment import BudgetSettings, problem_of
-from npu_kit.memory import ensure_room
+from npu_kit.memory import ensure_room, free_memory
 
 _LIVE_TENSORS = {False: 16, True: 40}  # float64 tensors of a piece's size alive at once, without and with backward
 _SURELY_FITS = 2**20  # elements
@@ -53,7 +53,12 @@ def ensure_case_fits(case: Case, backend: Backend) -> None:
         ensure_room(_for_tensors(case, call), (backend.free_memory(), backend.name))
 
 
-def ensure_judging_fits(call: Call, *, whole: bool = False) -> None:
+def ensure_judging_fits(call: Call) -> None:
     """Raise `NoRoom` unless a call whose tensors already exist can be judged."""
-    if (needed := _for_judging(call, call.grad_outputs is not None, whole)) >= 8 * _SURELY_FITS:
+    if (needed := _for_judging(call, call.grad_outputs is not None)) >= 8 * _SURELY_FITS:
         ensure_room(needed)
+
+
+def fits_whole(call: Call) -> bool:
+    """Return whether there is room to judge a call without cutting it."""
+    return _for_judging(call, call.grad_outputs is not None, whole=True) <= free_memory()[0]

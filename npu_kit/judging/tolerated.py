@@ -17,6 +17,7 @@ from npu_kit.judging.assessment import Assessment, BudgetSettings, Evidence, ass
 from npu_kit.judging.blindness import doubts_about
 from npu_kit.judging.cropping import piece_of
 from npu_kit.judging.known import AllowedDeviation
+from npu_kit.judging.memory import fits_whole
 
 _SORTED_BITS = 4  # a result with fewer correct bits is wrong, whichever order of adding led to it
 
@@ -70,10 +71,12 @@ def _sound_variants(
     if call.op.arithmetic.sees_dtypes and worst.max_z < Z_LIMIT * math.sqrt(work):
         note = "The reference's own errors add up, as over equal values. The budget was measured by running it."
         yield note, call, replace(shakable, shaken="if wider")
-    if call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS:
+    whole = settings.whole or worst.name in evidence.assessment.summed  # no piece shows the order of the whole sum
+    may_sort = call.op.may_sort and not worst.is_gradient and worst.correct_bits > _SORTED_BITS
+    if may_sort and (not whole or fits_whole(call)):
         for key in (torch.clone, torch.neg):
             arithmetic = {"on_sum": partial(in_sorted_order, key=key)}
-            yield "The kernel sorts the terms of its sums.", call, replace(settings, arithmetic=arithmetic)
+            yield "The kernel sorts the terms of its sums.", call, replace(settings, arithmetic=arithmetic, whole=whole)
 
 
 def _may_read_zeros(call: Call) -> bool:

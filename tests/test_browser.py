@@ -1,20 +1,17 @@
-"""The report, and the explorer in real JupyterLab, in headless Chromium."""
+"""The report in headless Chromium."""
 
+import itertools
 import json
-import os
-import re
-import secrets
-import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections import OrderedDict
 from pathlib import Path
 
-import psutil
+import browsing
 import pytest
 import torch
+from browsing import WRAPPED_NUMBERS, expect
 
 import npu_kit as nk
 from npu_kit.report.page import write_diff_report, write_report
@@ -22,34 +19,8 @@ from npu_kit.runs.diff import diff_runs
 from npu_kit.runs.records import record_of
 
 pytestmark = pytest.mark.slow
-playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-expect = playwright.expect
-PATIENCE = 180_000  # milliseconds: it only matters on a busy machine
+browser, page = browsing.browser, browsing.page
 HOSTILE = '</script></pre></template><img src=x onerror="window.hacked=1">'
-WRAPPED_NUMBERS = """[...document.querySelectorAll('.nk table:not(.words) td:not(.text, [colspan])')].filter(cell => {
-    const range = document.createRange();
-    range.selectNodeContents(cell);
-    return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
-}).map(cell => cell.textContent)"""
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-        if not path and not Path(driver.chromium.executable_path).exists():
-            pytest.skip("no Chromium: install it, or run `playwright install chromium`")
-        expect.set_options(timeout=PATIENCE)
-        yield driver.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1400, "height": 1600})
-    page.set_default_timeout(PATIENCE)
-    yield page
-    page.close()
 
 
 @pytest.fixture
@@ -99,7 +70,7 @@ def test_the_report_leads_with_the_device_the_map_and_the_failures(page, show, r
     expect(first).to_contain_text(records["fail"]["cause"])
     expect(first.get_by_role("img", name="At which inputs?")).to_be_visible()
     namespace = {}
-    exec(first.locator("pre").last.inner_text().replace("print", "again = "), namespace)
+    exec(first.locator("pre").last.text_content().replace("print", "again = "), namespace)
     assert namespace["again"].case == records["fail"]["case"]
     link = first.get_by_role("link", name="Its notebook").evaluate("link => link.href")
     assert link == (tmp_path / "notebooks" / "fail #1.html").as_uri()
@@ -207,33 +178,48 @@ def real(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["390 light", "390 dark", "1280 light", "1280 dark"])
-def screen(request, page):
-    width, theme = request.param.split()
-    page.set_viewport_size({"width": int(width), "height": 800})
-    page.emulate_media(color_scheme=theme)
+# The labels of a plot that overlap each other or leave their panel, and the figures that a scrolling box cuts off.
+CUT_OR_COVERED = """() => {
+    const box = element => element.getBoundingClientRect();
+    const leaves = (a, b) => Math.max(b.left - a.left, a.right - b.right, b.top - a.top, a.bottom - b.bottom) > 1;
+    const meets = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+    const seen = selector => [...document.querySelectorAll(selector)].filter(element => element.checkVisibility());
+    const labels = seen('.plot > svg > text').filter(text => leaves(box(text), box(text.parentNode)) ||
+        [...text.parentNode.querySelectorAll('text')].some(other => other !== text && meets(box(text), box(other))));
+    const cells = seen('.stacks td, .devices td').filter(td => leaves(box(td), box(td.closest('.scrolls, body'))));
+    const broken = seen('.whole, .legend span').filter(span => span.getClientRects().length > 1);
+    return [...labels, ...cells, ...broken].map(element => element.textContent);
+}"""
 
-    def assert_readable():
-        assert page.evaluate("document.documentElement.scrollWidth") <= int(width)
-        assert page.evaluate(WRAPPED_NUMBERS) == []
+
+def assert_readable_on_every_screen(page):
+    for width, theme in itertools.product((390, 1280), ("light", "dark")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=theme)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(WRAPPED_NUMBERS) == [] and page.evaluate(CUT_OR_COVERED) == []
         paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (paper == "rgb(255, 255, 255)") == (theme == "light")
         assert min(page.evaluate(CONTRAST, "p, a:not(:has(.badge)), td, th, pre, .badge, .bad, figcaption")) > 4.5
 
-    return assert_readable
 
-
-def test_a_real_report_on_every_screen(page, show, screen, real):
+def test_a_real_report_on_every_screen(page, show, real):
     show(real / "run/report.html")
     expect(page.locator("#cards .card > summary > .badge")).to_have_text(["ERROR", "ERROR", "FAIL"])
     expect(page.locator("body > p", has_text="“known” means")).to_be_visible()
     page.locator('tr[data-verdict="known"] button').click()
     expect(page.locator("tr.opened summary").first).to_contain_text("“known” means")
-    screen()
+    assert_readable_on_every_screen(page)
 
+    page.set_viewport_size({"width": 390, "height": 800})
     for words, count in {"needle<3": 1, "SIGABRT crashes": 1, "float16": 0, "manual for torch_npu": 1}.items():
         page.get_by_label("Filter").fill(words)
         expect(page.locator("#shown")).to_have_text(f"{count} of 5 match")
+
+    page.get_by_role("link", name="Failures").click()
+    banner, heading = page.get_by_role("alert").bounding_box(), page.locator("#failures").bounding_box()
+    assert banner["y"] == 0 and banner["height"] <= min(heading["y"], 50)
+    page.go_back()
 
     page.locator('.totals a[data-verdict="error"]').click()
     expect(rows(page)).to_have_count(2)
@@ -244,109 +230,91 @@ def test_a_real_report_on_every_screen(page, show, screen, real):
     rows(page).get_by_role("link", name="open").click()
     expect(page.get_by_role("heading", name="Does gelu compute the right numbers?")).to_be_visible()
     expect(page.locator("math").first).to_be_visible()
-    expect(page.locator("pre.output").last).to_contain_text("known: gelu float32 64x257 on emu:a2 (emulated)")
+    expect(page.locator("pre.output").last).to_contain_text("gelu float32 64x257 on emu:a2 (emulated): known")
     assert page.get_by_role("img").first.evaluate("image => image.naturalWidth") == 1000
-    screen()
+    targets = page.evaluate("[...document.links].map(link => decodeURIComponent(link.pathname))")
+    assert targets and all(Path(target).is_file() for target in targets)
+    assert_readable_on_every_screen(page)
     page.go_back()
     expect(page.get_by_label("Filter")).to_have_value("manual for torch_npu")
     expect(rows(page)).to_have_count(1)
 
 
-def test_a_watch_and_a_diff_on_every_screen(page, show, screen, real):
+def test_a_watch_and_a_diff_on_every_screen(page, show, real):
     show(real / "watch/report.html")
     expect(page.locator("#cards .card > summary > b")).to_contain_text("in encoder_layer_7")
-    screen()
+    assert_readable_on_every_screen(page)
     show(real / "diff.html")
     expect(page.locator("#cards .card > summary")).to_contain_text("Changed: pass -> fail: ")
-    screen()
+    assert_readable_on_every_screen(page)
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    """Failures whose axes have long labels. Only the first has a NaN."""
+
+    def scaled(values, shape=(4, 80)):
+        return nk.check("relu", device="cpu", kernel=lambda x: x.relu() * 1.01, values=values, shape=shape)
+
+    wide = "magnitudes(1e-30, 1e30)"
+    lost = nk.check("relu", device="cpu", kernel=lambda x: x.relu() * x.sqrt() / x.sqrt(), values=wide, shape=(4, 80))
+    others = [scaled(wide), scaled("uniform(1.1e-20, 1.9e-20)"), scaled("normal(100000, 1)", (120_000, 1))]
+    return [record_of(result) for result in (lost, *others)]
+
+
+def test_long_labels_and_exponents_stay_whole_on_every_screen(page, show, awkward, tmp_path):
+    show(write_report(run_of(tmp_path, awkward)))
+    expect(page.locator("#cards .plot > svg")).to_have_count(16)
+    assert_readable_on_every_screen(page)
+
+
+def test_the_filter_reads_causes_and_figures_but_not_scripts(page, show, awkward, tmp_path):
+    assert all("import inf, nan" in record["reproducer"] for record in awkward[:3])
+    show(write_report(run_of(tmp_path, awkward)))
+    for words, count in {"nan": 1, "import": 0, "outside the budget": 4}.items():
+        page.get_by_label("Filter").fill(words)
+        expect(page.locator("#shown")).to_have_text(f"{count} of 4 match")
+
+
+def test_scripts_are_folded_and_can_be_copied_without_the_clipboard_api(page, show, records, tmp_path):
+    page.add_init_script("Object.defineProperty(navigator, 'clipboard', {value: undefined})")  # as over plain HTTP
+    show(write_report(run_of(tmp_path, records.values())))
+    expect(page.locator("#cards pre:visible")).to_have_count(0)
+    assert page.locator("#cards .plot").bounding_box()["y"] < 900
+    page.get_by_role("button", name="Copy").first.click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.locator("textarea").press("Control+v")
+    assert page.locator("textarea").input_value().strip() == records["error"]["reproducer"].strip()
+
+
+def test_the_tree_gives_shares_in_percent_and_links_to_calls(page, show, tmp_path):
+    torch.manual_seed(0)
+    block = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+    model = torch.nn.Sequential(OrderedDict(block=block, block2=torch.nn.Linear(8, 3))).half()
+    found = nk.drift(model, torch.randn(4, 8).half(), metric=lambda y: y.float().sum(), out=tmp_path, advice=False)
+    show(tmp_path / "report.html")
+    share = found.modules["block2"] / found.explained
+    expect(page.locator(".tree .leaf", has_text="block2")).to_contain_text(f" {share:,.0%}")
+    assert f"{share:,.0%}" in [t.get_text() for t in found.plot().axes[1].child_axes[0].get_yticklabels()]
+    for name, ops in {"block": ["linear", "tanh"], "1": ["tanh"], "outside any module": ["_to_copy", "sum"]}.items():
+        page.locator(".tree").get_by_role("link", name=name, exact=True).click()
+        expect(page.locator("#cases")).to_be_in_viewport()
+        assert sorted(rows(page).evaluate_all("rows => rows.map(row => row.dataset.op)")) == ops
+    assert_readable_on_every_screen(page)
 
 
 @pytest.mark.parametrize(
     ("run", "card", "words"),
     [("run", 0, "needle<3"), ("run", 1, ""), ("run", 2, "AssertionError: y["), ("watch", 0, "AssertionError: y[")],
 )
-def test_the_script_on_the_page_shows_the_failure_without_npu_kit(page, show, real, tmp_path, run, card, words):
+def test_the_copied_script_shows_the_failure_without_npu_kit(page, show, real, tmp_path, run, card, words):
     show(real / run / "report.html")
-    script = page.locator("#cards .reproducer").nth(card).inner_text()
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("#cards .script:has(.reproducer)").nth(card).get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    script = page.evaluate("navigator.clipboard.readText()")
     assert "npu_kit" not in script.replace(str(real), "") and len(script) < 8000
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], cwd=real, capture_output=True, text=True)
     assert done.returncode == (1 if words else -signal.SIGABRT) and words in done.stderr
-
-
-@pytest.fixture
-def lab(browser, tmp_path):
-    """The address of explore.ipynb in a JupyterLab of our own, which reads nobody's settings."""
-    pytest.importorskip("jupyterlab", reason="JupyterLab is not installed")
-    shutil.copy(NOTEBOOKS / "explore.ipynb", tmp_path)
-    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    token = secrets.token_hex()
-    options = [
-        *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={token}"),
-        *("--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"),
-        "--LabApp.extension_manager=readonly",
-    ]
-    server = psutil.Popen(
-        [sys.executable, "-m", "jupyterlab", *options],
-        cwd=tmp_path,
-        env=os.environ | {name: str(tmp_path / f".{name}") for name in folders},
-        stdin=subprocess.DEVNULL,
-    )
-    try:
-        deadline = time.monotonic() + PATIENCE / 1000
-        while not (ports := [c.laddr.port for c in server.net_connections() if c.status == psutil.CONN_LISTEN]):
-            assert server.poll() is None and time.monotonic() < deadline, "JupyterLab did not start"
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{ports[0]}/lab/tree/explore.ipynb?token={token}"
-    finally:
-        if server.poll() is None:
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
-        server.wait()
-
-
-def test_the_explorer_in_jupyterlab(lab, page):
-    def control(name):
-        return page.locator(".jupyter-widgets").get_by_label(name, exact=True)
-
-    def enter(name, text):
-        control(name).fill(text)
-        control(name).press("Enter")
-
-    page.goto(lab)
-    expect(page.get_by_text("(ipykernel) | Idle")).to_be_visible()  # before that, running a cell only clears it
-    for cell in reversed(page.locator(".jp-CodeCell .cm-content").all()):  # all, so that the notebook is trusted
-        cell.click()
-        page.keyboard.press("Control+Enter")
-    control("device").select_option("emu:a2")
-    verdict, picture = page.locator(".widget-html .nk"), page.locator("img.widget-image")
-    expect(verdict).to_contain_text("gelu float16 64x257 on emu:a2 (emulated)")
-    first_picture = picture.get_attribute("src")
-
-    control("op").select_option("layer_norm")
-    expect(control("eps")).to_have_value("1e-05")
-    enter("kernel", "npu_kit.zoo.norms:unbiased_variance")
-    expect(verdict).to_contain_text("FAIL")
-    expect(picture).not_to_have_attribute("src", first_picture)
-    page.wait_for_function("document.querySelector('img.widget-image').naturalWidth === 1000")
-
-    control("overlay another").select_option("kernel")
-    expect(verdict).to_contain_text(["FAIL", "PASS"])
-    expect(control("Python")).to_have_value(re.compile(r"nk.check.*unbiased.*nk.check.*plot_results", re.DOTALL))
-    page.set_viewport_size({"width": 900, "height": 1600})
-    assert page.evaluate(WRAPPED_NUMBERS) == []
-
-    with page.expect_response(lambda answer: answer.request.method == "PUT" and "/contents/" in answer.url):
-        page.get_by_role("button", name="Save and create checkpoint").click()
-    page.reload()
-    expect(control("eps")).to_have_value("1e-05")
-
-    enter("shape", "4 by 8")
-    expect(page.get_by_text("Cannot read the shape '4 by 8'")).to_be_visible()
-    expect(picture).to_be_hidden()
-    enter("shape", "4x8")
-    expect(picture).to_be_visible()
-
-    control("or vary").select_option("reduction_length")
-    expect(verdict).to_contain_text(["by reduction_length"])
-    expect(control("Python")).to_have_value(re.compile(r"^nk.vary\('layer_norm', 'reduction_length', \[16, 64,"))

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import npu_kit as nk
+from npu_kit.cases.case import Case
+from npu_kit.grids.tasks import audited
 from npu_kit.report.page import write_report
 from npu_kit.runs.records import read_records, record_of
 
@@ -102,6 +104,19 @@ def test_known_is_a_failure_only_in_a_strict_run(records, tmp_path):
 def test_the_report_says_what_was_not_run(records, tmp_path):
     page = write_report(write_run(tmp_path, records, cases=9, not_covered={"cumsum": 7})).read_text(encoding="utf-8")
     assert "unfinished: 9 were planned" in page and "cumsum" in page
+
+
+def test_an_audit_is_headed_with_the_number_of_its_cases(records, tmp_path):
+    def heading(*shown):
+        return re.search(r'class="totals">(.*):', write_report(write_run(tmp_path, shown)).read_text("utf-8"))[1]
+
+    keywords = {"device": "cpu", "families": "layouts"}
+    audit = audited(keywords, Case.parse("relu", device="cpu")) | {"hunt": "partial audit"}
+    count = len(nk.audit("relu", **keywords).results)
+    assert count > 1 and heading(audit) == f"1 audit of {count} cases"
+    assert heading(audit, audit) == f"2 audits of {2 * count} cases"
+    assert heading(audit, records[0] | {"hunt": "partial audit"}) == "2 audits"  # one crashed, and has no count
+    assert heading(records[0]) == "1 case"
 
 
 def test_a_different_fault_comes_before_repeats_of_one(records, tmp_path):

@@ -23,6 +23,13 @@ from npu_kit.report.vary import USUAL_SETTINGS, case_of_arguments, parameters_of
 LARGEST = 2**25  # elements of an input or an intermediate: the widgets are frozen while a case runs
 _NOTHING, _WORST = "nothing", "the worst"
 _OVERLAID = ("device", "dtype", "kernel", "variant")
+# JupyterLab takes a key that is pressed in a dropdown for a shortcut of its own: an arrow moves to another cell, and
+# "dd" deletes this one. It leaves the keys alone in an element with this attribute, which no widget can set.
+_KEEP_THE_KEYS = """<style onload="this.closest('.nk-explorer').addEventListener('focusin', ({target}) =>
+target.toggleAttribute('data-lm-suppress-shortcuts', target.matches('select, [type=checkbox]')))"></style>"""
+_NOT_SHOWN = """<p><b>The explorer is not running. Run this cell (Shift+Enter) to start it.</b></p>
+<p>Its controls need a running kernel. After a reload, JupyterLab also hides them in a notebook that it does not trust.
+It trusts a notebook once you have run all its cells and saved it.</p>"""
 _Shown = tuple[Chart, str, str]  # with the figures as HTML, and the Python that gives the same
 
 
@@ -99,13 +106,18 @@ class Explorer(VBox):
         self.picture = Image(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
         self.python, self.grid = (control(Textarea, name, 900) for name in ("Python", "grid entry"))
         self.outcome = VBox([self.picture, self.figures, self.python, self.grid])
-        super().__init__([self._form, row(*self._view.values()), self.message, self.outcome])
+        super().__init__([self._form, row(*self._view.values()), self.message, self.outcome, HTML(_KEEP_THE_KEYS)])
+        self.add_class("nk-explorer")
         self._form.listen(self._view)
         with self._form.quietly():
             self._changed("op")
 
     def __repr__(self) -> str:
         return "<The explorer's widgets: run this cell in JupyterLab to see them>"
+
+    def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
+        """Return the widgets, with a text that says why they are missing wherever they cannot be shown."""
+        return super()._repr_mimebundle_(**keywords) | {"text/html": _NOT_SHOWN}
 
     @property
     def result(self) -> Result | None:
@@ -161,7 +173,8 @@ class Explorer(VBox):
         if len(cases) > 1:
             lines = [f"    {result.as_python()}," for result in self.results]
             python = "\n".join(["results = [", *lines, "]", "nk.plot_results(results)"])
-        return overlay_of(self.results, self._tensor()), "<br>".join(map(result_html, self.results)), python
+        figures = "<br>".join(result_html(result, result.as_python()) for result in self.results)
+        return overlay_of(self.results, self._tensor()), figures, python
 
     def _varied(self) -> _Shown:
         case, parameter = self._form.case(), self._view["vary"].value

@@ -19,9 +19,11 @@ _RANGES = ("normal(0, 1)", "uniform(0, 1)", "normal(1000, 1)", "magnitudes(1e-6,
 
 
 def control(kind: type, name: str, width: int, **traits: Any) -> Any:
+    """Return a widget of this kind with a label. It is `width` pixels wide where the screen has the room."""
     if issubclass(kind, Text):
         traits["continuous_update"] = False  # on Enter or on leaving the field, not on half a shape
-    return kind(description=name, layout={"width": f"{width}px"}, style={"description_width": "initial"}, **traits)
+    layout = {"width": f"{width}px", "max_width": "98%"}
+    return kind(description=name, layout=layout, style={"description_width": "initial"}, **traits)
 
 
 def row(*controls: Widget) -> Box:

@@ -4,9 +4,11 @@ import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
 from npu_kit.cases.case import Case
@@ -16,6 +18,10 @@ from npu_kit.judging.result import Result, Verdict
 from npu_kit.ops import Op, find_op
 from npu_kit.ops.importing import import_named
 from npu_kit.ops.own.example import Example
+from npu_kit.report.display import Shown, macros, shown_record
+from npu_kit.report.next_steps import steps_after
+from npu_kit.report.plots import draw
+from npu_kit.report.result_charts import chart_of
 from npu_kit.report.style import number
 from npu_kit.runs.records import extremes
 from npu_kit.zoo import specimens
@@ -91,9 +97,9 @@ def cpu_path(case: Mapping[str, Any], saved: str | None = None) -> Result | None
     if saved:
         print("Not run: the saved call is judged as it was recorded.")
     elif case.get("device") == "cpu" and not case.get("kernel"):
-        print("Not run apart: the CPU is the device below.")
+        print("Not run again: the CPU was the device above.")
     elif size_of(on_cpu) > _CPU_WORK:
-        print("Not run: the case is large. The device is still judged against float64, piece by piece.")
+        print("Not run: the case is large. The verdict above does not need it.")
     else:
         result = run_case(on_cpu, explains=False)
         print(f"torch's CPU kernel, {result.op} in {on_cpu.dtype}: {result.verdict}. {result.cause or ''}".strip())
@@ -116,6 +122,32 @@ def side_by_side(*results: Result | None) -> None:
         worst = {key: number(value) for key, value in extremes(result.record()).items() if value is not None}
         figures = "; z up to {max_z}, absolute error up to {max_abs}".format(**worst) if worst else ""
         print(f"{result.title}: {result.verdict}{figures}")
+
+
+def verdict(result: Result) -> Shown:
+    """Show the verdict and its cause."""
+    parts, record = macros(), result.record()
+    caveat = parts.caveat(NO_KERNEL) if NO_KERNEL in result.notes else ""
+    return Shown(parts.styled(parts.verdict(record, result.title), caveat), verdict_in_words(result))
+
+
+def plot(result: Result) -> Figure:
+    """Return `result.plot()` without the cause, which the cell before it has shown."""
+    chart = chart_of(result)
+    return draw(replace(chart, summary=chart.summary[-1:]))
+
+
+def figures(result: Result) -> Shown:
+    """Show the grades, the figures of each tensor, the worst elements and the notes."""
+    text = [line for line in str(result).replace(result.cause or "", "").splitlines() if line]
+    return Shown(macros().styled(macros().figures(shown_record(result))), "\n".join(text))
+
+
+def next_steps(result: Result) -> Shown:
+    """Show what to do after this verdict, with code to paste."""
+    steps = steps_after(result, "result")
+    text = "\n\n".join(f"# {step.words}\n{step.code}" for step in steps)
+    return Shown(macros().styled(macros().steps(steps)), text)
 
 
 def verdict_in_words(result: Result) -> str:

@@ -5,6 +5,7 @@ import bisect
 import gzip
 import json
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,13 +16,14 @@ from npu_kit.errors import path_of
 from npu_kit.judging.result import Verdict
 from npu_kit.report.display import TEMPLATES, card_html
 from npu_kit.report.notebook_page import write_notebook_page
-from npu_kit.report.tree import Branch
+from npu_kit.report.tree import OUTSIDE, Branch
 from npu_kit.runs.folder import doubts_of, ensure_ours, read_about, replacing
 from npu_kit.runs.records import Record, extremes, folder_of, read_records, stub_of
 
 # A browser lays out only so much at first. The page's script brings in the rest when it is asked for.
 SHOWN_ROWS, SHOWN_FAILURES, OPENED_FAILURES = 200, 50, 5
 _SHORT_SCRIPT, _LONG_SCRIPTS = 2**14, 2**22  # characters: of one script, and of all longer ones together
+_TRIED = re.compile(r"Judged \d+ of (\d+) cases")  # the first note of an audit
 _ELSEWHERE = "raise SystemExit('This script is too long for the page. It is the `reproducer` in results.jsonl.')"
 
 
@@ -41,6 +43,7 @@ class Row(NamedTuple):
     figures: tuple[float | None, ...]
     rules: tuple[tuple[str, str], ...]
     notebook: str | None
+    module: str
 
 
 class Overview:
@@ -50,6 +53,8 @@ class Overview:
         self._devices: Counter[str] = Counter()  # by environment, as JSON
         self.cells: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self.counts: Counter[str] = Counter()
+        self._nouns: set[str] = set()
+        self._tried: list[int] = []  # the number of cases of each audit that ran to its end
         for record in records:
             self.add(record)
 
@@ -58,6 +63,19 @@ class Overview:
         self._devices[json.dumps(stub.environment, sort_keys=True)] += 1
         self.cells[stub.op, stub.case["dtype"]][record["verdict"]] += 1
         self.counts[record["verdict"]] += 1
+        self._nouns.add(record.get("hunt", "case").rpartition(" ")[2])
+        if "hunt" in record and (tried := _TRIED.match("".join(record.get("notes", ())[:1]))):
+            self._tried.append(int(tried[1]))
+
+    @property
+    def noun(self) -> str:
+        """What one record stands for: a "case", or a whole "audit" or "sweep"."""
+        return min(self._nouns) if len(self._nouns) == 1 else "case"
+
+    @property
+    def tried(self) -> int | None:
+        """The number of cases in all audits together. It is None unless every record is an audit that says it."""
+        return sum(self._tried) if len(self._tried) == self.counts.total() else None
 
     @property
     def devices(self) -> list[tuple[dict[str, Any], int]]:
@@ -146,6 +164,7 @@ class Table:
             figures=tuple(figures[key] for key in ("max_z", "max_ulp", "correct_bits", "sensitivity")),
             rules=_shared(tuple(record.get("rules", {}).items())),
             notebook=record.get("notebook"),
+            module=_shared(record.get("module") or OUTSIDE),
         )
 
 

@@ -67,6 +67,11 @@ class Layer:
             groups = {look: status == rank for rank, look in enumerate(STATUSES)}
         return [Dots(look, x[member], y[member]) for look, member in groups.items() if member.any()]
 
+    def ring(self, x: np.ndarray, y: np.ndarray) -> list[Dots]:
+        """Return a ring around the worst element, if it is outside its budget. An overlay gets none."""
+        worst = self.points.worst(1)
+        return [Dots(style.WORST, x[worst], y[worst])] if self.failed.any() and not self.own else []
+
 
 def ratio_scale(ratios: np.ndarray) -> Scale:
     top = np.clip(ratios[np.isfinite(ratios)].max(initial=0), 10, _RATIOS[1])
@@ -166,7 +171,7 @@ def against_time(layers: Sequence[Layer], axis: int) -> Panel:
 
 def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[Layer]) -> Panel:
     y = absolute_scale(np.hstack([layer.error for layer in layers]), np.hstack([layer.allowed for layer in layers]))
-    below, dots, above = [], [], []
+    below, dots, above = [], [], list[Dots]()
     for layer, value in zip(layers, values, strict=True):
         dots += layer.dots(x.place(value), y.place(layer.error))
         known = np.isfinite(value) & np.isfinite(layer.allowed)
@@ -174,6 +179,7 @@ def _against(title: str, x: Scale, values: list[np.ndarray], layers: Sequence[La
             band, line = _budget_along(x, x.place(value[known]), y.place(layer.allowed[known]))
             below += [] if layer.own else [band]
             above.append(replace(line, style=layer.own.budget) if layer.own else line)
+        above += layer.ring(x.place(value), y.place(layer.error))
     return Panel(title, x, y, [*below, *dots, *above])
 
 
@@ -201,7 +207,7 @@ def tensor_map(layer: Layer) -> Panel:
             break
     x = index_scale(f"index along axis {rank - 1}", columns)
     y = index_scale({1: "one row", 2: "index along axis 0"}.get(rank, f"axes 0 to {rank - 2}, flattened"), rows)
-    marks: list[Dots | Boxes] = [*_boxes(edges[statuses >= 0], statuses[statuses >= 0])]
+    marks: list[Dots | Boxes] = [*_boxes(edges[statuses >= 0], statuses[statuses >= 0]), *layer.ring(*places[::-1])]
     return Panel("Where in the tensor? (worst of each cell)", x, replace(y, downward=True), marks)
 
 

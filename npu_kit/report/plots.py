@@ -18,6 +18,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import FixedFormatter, FixedLocator, NullLocator
 from PIL import Image
 
@@ -138,6 +139,10 @@ def _legend_lines(styles: list[Style]) -> list[list[tuple[float, Style]]]:
 def _line(x: np.ndarray, y: np.ndarray, style: Style, *, joined: bool, size: float) -> Line2D:
     if joined:
         return Line2D(x, y, color=style.colour, linewidth=1.5, linestyle="--" if style.dashed else "-")
+    if style.marker == "ring":
+        ring = Line2D(x, y, color=style.colour, linestyle="", marker="o", markersize=size * 1.7, fillstyle="none")
+        ring.set_path_effects([withStroke(linewidth=3.5, foreground="white")])  # so that it shows on brown
+        return ring
     edge = 1.1 if style.marker == "x" else 0
     return Line2D(x, y, color=style.colour, linestyle="", marker=style.marker, markersize=size, markeredgewidth=edge)
 

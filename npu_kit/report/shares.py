@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from npu_kit.capture.drift.attribution import Drift
 from npu_kit.report import style
@@ -18,7 +19,7 @@ _KINDS = {  # colour and hatching
 
 
 def plot_shares(drift: Drift, count: int) -> Figure:
-    """Plot the `count` largest shares of a drift as bars, by op and by module."""
+    """Plot the `count` largest shares of a drift by op and by module, each with its percentage of all shares."""
     shares, modules = drift.shares[:count], dict(list(drift.modules.items())[:count])
     figure = Picture(figsize=(12, 1.6 + 0.28 * len(shares)), layout="constrained")
     by_op, by_module = figure.subplots(1, 2, sharex=True)
@@ -32,6 +33,11 @@ def plot_shares(drift: Drift, count: int) -> Figure:
             colour, hatch = _KINDS.get(kind, (style.SKY, ""))
             axes.barh(at, share, color=colour, hatch=hatch, edgecolor="white")
         axes.set_yticks(range(len(bars)), [label for label, *_ in bars], parse_math=False)
+        percentages = axes.secondary_yaxis("right")
+        percentages.set_yticks(range(len(bars)), [style.share_of(share, drift.explained) for _, share, _ in bars])
+        percentages.tick_params(length=0)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(lambda value, _: style.number(value))
         axes.axvline(0, color=style.INK, linewidth=0.8)
         axes.axvline(drift.total, color=style.INK, linestyle="--", linewidth=1)
         axes.set(title=title, xlabel="share of the drift (dashed: all of it)")

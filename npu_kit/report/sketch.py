@@ -11,6 +11,7 @@ from npu_kit.report.scales import Scale
 from npu_kit.report.style import Style
 
 WIDTH, HEIGHT = 240, 132  # of a panel's frame
+_LETTER, _LINE = 6.5, 12  # the width of a digit in a label, and the height of a label
 _GRID = 3  # dots that share a cell of this size become one
 
 
@@ -36,6 +37,16 @@ def _pixels(scale: Scale, values: np.ndarray, *, vertical: bool = False) -> np.n
     return (1 - share) * HEIGHT if vertical else share * WIDTH
 
 
+def legible(ticks: list[list[Any]], *, vertical: bool) -> list[list[Any]]:
+    """Return the ticks, as pixel and label, whose labels do not overlap. The two at the ends are kept first."""
+    kept: list[list[Any]] = []
+    for at, text in [*ticks[-1:], *ticks[:-1]]:
+        room = (_LINE if vertical else _LETTER * (len(text) + len(other) + 1) / 2 for _, other in kept)
+        if all(abs(at - place) >= needed for (place, _), needed in zip(kept, room, strict=True)):
+            kept.append([at, text])
+    return sorted(kept)
+
+
 def _axis(scale: Scale, *, vertical: bool) -> dict[str, Any]:
     places, texts = np.array([at for at, _ in scale.labelled_ticks]), [text for _, text in scale.labelled_ticks]
     pixels = _pixels(scale, places, vertical=vertical).round().astype(int).tolist()
@@ -59,6 +70,8 @@ def _path(panel: Panel, mark: Dots | Boxes) -> dict[str, str]:
     places = np.column_stack([_pixels(panel.y, mark.y, vertical=True), _pixels(panel.x, mark.x)])
     if isinstance(mark, Line):
         return {"d": "M" + " ".join(f"{x:.0f} {y:.0f}" for y, x in places.tolist())}
+    if mark.style.marker == "ring":
+        return {"d": "".join(f"M{x - 6:.0f} {y:.0f}a6 6 0 1 0 0-.1" for y, x in places.tolist())}
     cells = np.unique((places / _GRID).round().astype(int) @ [1000, 1])
     if mark.style.marker != "o" and len(cells) <= 64:  # more crosses than that would be a blur
         shape = "m-3-3l6 6m0-6l-6 6" if mark.style.marker == "x" else "m0-3l3 5h-6z"

@@ -44,10 +44,18 @@ FAR_OUTSIDE = Style(BROWN, "over 10 times it", "x")
 NOT_FINITE = Style(INK, "wrong NaN or Inf", "^")
 STATUSES = (UNJUDGED, FAR_WITHIN, WITHIN, OUTSIDE, FAR_OUTSIDE, NOT_FINITE)
 
+WORST = Style(INK, "the worst element", "ring")
 BUDGET = Style(INK, "budget", dashed=True)
 BUDGET_RANGE = Style("#dddddd", "range of the budgets", "s")
 BEYOND_BUDGET = Style("#fbeee4")
 OVERLAY_COLOURS = (BLUE, AMBER, GREEN, PURPLE)
+
+
+def share_of(part: float, whole: float) -> str:
+    """Format a part as a percentage of a whole. Return an empty text if the whole is zero, NaN or Inf."""
+    if not whole or not math.isfinite(whole) or not math.isfinite(percentage := 100 * part / whole):
+        return ""
+    return f"{round(percentage):,}%"
 
 
 def number(value: float | str, digits: int = 3) -> str:

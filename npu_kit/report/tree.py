@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from npu_kit.judging.result import LEAST_COVERAGE, WORST_FIRST, Verdict
 
-_OUTSIDE = "outside any module"
+OUTSIDE = "outside any module"
 
 
 @dataclass
 class Branch:
+    """One module of a model, or the root above them all."""
+
     name: str = ""
+    path: str = ""  # the names from the root down to here, with dots between them
     children: dict[str, Branch] = field(default_factory=dict)
     verdicts: set[Verdict] = field(default_factory=set)
     covered: int = 0
@@ -24,8 +28,9 @@ class Branch:
     def path_to(self, module: str | None) -> Iterator[Branch]:
         """Yield each branch on the way down to a module, and create those that are missing."""
         branch = self
-        for part in module.split(".") if module else [_OUTSIDE]:
-            yield (branch := branch.children.setdefault(part, Branch(part)))
+        for part in module.split(".") if module else [OUTSIDE]:
+            path = part if branch is self else f"{branch.path}.{part}"
+            yield (branch := branch.children.setdefault(part, Branch(part, path)))
 
     def add_counts(self, modules: Mapping[str, Mapping[str, Any]]) -> None:
         for module, counts in modules.items():
@@ -40,6 +45,18 @@ class Branch:
     def add_verdict(self, module: str | None, verdict: str) -> None:
         for branch in self.path_to(module):
             branch.verdicts.add(Verdict(verdict))
+
+    def judged_paths(self) -> Iterator[str]:
+        """Yield the path of each module below this one that has a judged call, parents first."""
+        for child in self.children.values():
+            if child.verdicts:
+                yield child.path
+                yield from child.judged_paths()
+
+    @cached_property
+    def whole_drift(self) -> float:
+        """The sum of the shares of all modules below this one. Read it only once the tree is complete."""
+        return sum(child.drift or 0 for child in self.children.values())
 
     @property
     def coverage(self) -> float:

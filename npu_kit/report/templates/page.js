@@ -1,4 +1,5 @@
 "use strict";
+document.body.classList.add("scripted");
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const one = (selector) => document.querySelector(selector);
 
@@ -8,6 +9,7 @@ const rows = [...body.rows, ...one("#later-rows").content.children];
 const selects = all("select[data-filter]");
 const step = Number(one("#more-rows").dataset.step);
 const headings = all("#table > thead th");
+const rowWords = new Set(all("select[data-filter]:not([data-filter=module]) option").map((option) => option.value));
 const texts = new Map();
 let cardTexts = null; // by card, once a search has needed them
 let order = rows;
@@ -20,18 +22,22 @@ function textOf(row) {
 
 function testFor(word) {
   // "float16" must not find bfloat16, nor "fail" a pass that another rule fails.
-  if (word === "float16" || selects.some((select) => [...select.options].some((option) => option.value === word))) {
+  if (word === "float16" || rowWords.has(word)) {
     return (row) => textOf(row).split(word).slice(0, -1).some((before) => !/[a-z]$/.test(before));
   }
   if (!cardTexts) readCards();
   return (row) => textOf(row).includes(word) || cardTexts[row.dataset.card]?.includes(word);
 }
 
+function testOf({ value, dataset: { filter } }) {
+  // A module stands for its children too.
+  return ({ dataset }) => dataset[filter] === value || (filter === "module" && dataset.module.startsWith(`${value}.`));
+}
+
 function show(count = step) {
   limit = count;
   const tests = one("#search").value.toLowerCase().split(/\s+/).filter(Boolean).map(testFor);
-  const chosen = selects.filter((select) => select.value);
-  tests.push(...chosen.map((select) => (row) => row.dataset[select.dataset.filter] === select.value));
+  tests.push(...selects.filter((select) => select.value).map(testOf));
   const matches = order.filter((row) => tests.every((test) => test(row)));
   body.replaceChildren(...matches.slice(0, limit));
   const shown = matches.length > limit ? `; the first ${limit.toLocaleString("en")} are shown` : "";
@@ -89,8 +95,10 @@ async function cardOf(row) {
 }
 
 const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&#34;": '"', "&#39;": "'" };
+// Every script imports nan and inf, and a plot may have "NaN/Inf" on an axis. Neither says anything about the case.
+const UNSEARCHED = /<details class="script">.*?<\/details>|<svg .*?<\/svg>|<\/?span[^>]*>/gs;
 const wordsOf = (html) =>
-  html.replace(/<[^>]*>|b64decode[^)]*/g, " ").replace(/&[#\w]+;/g, (entity) => ENTITIES[entity] ?? entity).toLowerCase();
+  html.replace(UNSEARCHED, "").replace(/<[^>]*>/g, " ").replace(/&[#\w]+;/g, (entity) => ENTITIES[entity] ?? entity).toLowerCase();
 
 async function readCards() {
   cardTexts = [];
@@ -107,6 +115,24 @@ body.addEventListener("click", async ({ target }) => {
   const opened = body.insertRow(row.sectionRowIndex + 1);
   opened.className = "opened";
   Object.assign(opened.insertCell(), { colSpan: row.cells.length, innerHTML: await cardOf(row) });
+});
+
+async function copy(script) {
+  try {
+    await navigator.clipboard.writeText(script.textContent);
+    return true;
+  } catch {
+    // A page that comes over plain HTTP has no clipboard of its own.
+    script.closest("details").open = true;
+    getSelection().selectAllChildren(script);
+    return document.execCommand("copy");
+  }
+}
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("button.copy")) return;
+  target.textContent = (await copy(target.closest("details").querySelector("pre"))) ? "Copied" : "Press Ctrl+C";
+  setTimeout(() => (target.textContent = "Copy"), 3000);
 });
 
 one("#more-cards")?.addEventListener("click", async ({ target }) => {

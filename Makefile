@@ -23,8 +23,8 @@ test-notebooks: $(VENV)/.dev  ## execute the committed notebooks, and compare th
 contract: $(VENV)/.dev  ## the real torch_npu on a mock of CANN, for the tests to use from then on
 	$(BIN)/python tests/contract/build.py .contract
 
-lab: $(VENV)/.lab
-	$(BIN)/jupyter lab notebooks/explore.ipynb $(ARGS)
+lab: $(VENV)/.lab  ## it serves the whole checkout, so that the notebooks' links to the manual work
+	$(BIN)/jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/00_start.ipynb $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """What nbval does not check of the committed notebooks, and that it does turn red."""
 
+import ast
 import os
 import re
 import subprocess
@@ -14,17 +15,15 @@ import npu_kit as nk
 from npu_kit.cases.case import Case
 from npu_kit.ops import CATALOGUE
 from npu_kit.report import notebook
-from tools.notebooks import FOLDER, TEMPLATE, flaws, in_step, read, tagged
+from tools.notebooks import FOLDER, TEMPLATE, all_notebooks, flaws, in_step, read, tagged
 
-NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+NOTEBOOKS = all_notebooks()
+TERMS = {"z": "z", "σ": "sigma", "sensitivity": "sensitivity", "grade": "grade", "known": "known", "budget": "budget"}
 OWN_OP = """
 from npu_kit.ops.op import Op, Option
 
 leaky = Op("leaky", lambda x, slope: x.clamp_min(0) + slope * x.clamp_max(0), options={"slope": Option(0.5)})
 """
-
-
-RARE = {"dtypes", "normwise", "may_be_zero"}  # papermill takes them too
 
 
 def run_cells(path, **parameters):
@@ -48,17 +47,46 @@ def test_an_op_has_a_lesson_and_then_the_shared_cells(op):
     assert [(c.source, c.metadata) for c in found.cells] == [
         (c.source, c.metadata) for c in in_step(found, CATALOGUE[op])
     ], f"run: python tools/notebooks.py {op}"
-    assert "Where it loses precision" in found.cells[0].source
+    assert any(cell.source.startswith("## Where it loses precision") for cell in found.cells)
     assert any("image/png" in output.get("data", ()) for cell in found.cells for output in cell.get("outputs", ()))
 
 
 @pytest.mark.parametrize("op", CATALOGUE)
-def test_the_parameters_are_the_keywords_of_check_with_its_defaults(op):
-    path = FOLDER / f"{op}.ipynb"
-    assert set(papermill.inspect_notebook(str(path))) | RARE == {*Case.keys(CATALOGUE[op]), "strict", "saved"}
-    namespace = {}
-    exec(next(cell.source for cell in read(path).cells if tagged(cell, "parameters")), namespace)
-    assert notebook.case_from(namespace) == Case.parse(op).keywords(brief=True)
+def test_the_parameters_are_the_keywords_of_check_and_only_a_few_are_unfolded(op):
+    _, _, folded, shown, *rest = read(FOLDER / f"{op}.ipynb").cells
+    assert folded.metadata.jupyter.source_hidden and tagged(shown, "parameters")
+    common, rare = {}, {}
+    exec(shown.source, {}, common)
+    exec(folded.source, {}, rare)
+    assert {"dtype", "shape", "device", "kernel"} <= common.keys() and len(common) <= 8
+    assert sorted([*common, *rare]) == sorted([*Case.keys(CATALOGUE[op]), "strict", "saved"])
+    assert notebook.case_from(common | rare) == Case.parse(op).keywords(brief=True)
+
+    # A later cell that assigned one of these would change the next run's case, or the verdict of this one.
+    nodes = ast.walk(ast.parse("\n".join(cell.source for cell in rest if cell.cell_type == "code")))
+    assigned = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    assert [name for name in assigned if name in {*common, *rare, "case", "result"}] == ["case", "result"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_term_links_to_the_glossary_where_it_first_appears(path):
+    prose = "\n".join(cell.source for cell in read(path).cells if cell.cell_type == "markdown")
+    prose = re.sub(r"\$\$.*?\$\$|\$.*?\$|`(?!known`).*?`|known elsewhere", "", prose, flags=re.DOTALL)
+    for term, heading in TERMS.items():
+        first = re.search(rf"\b{term}\b(”?\]\([./]+docs/glossary.md#{heading}\))?", prose)
+        assert not first or first[1], f"link the first {term!r}"
+
+
+def test_the_start_page_leads_to_every_guide():
+    start = read(FOLDER / "00_start.ipynb").cells[0].source
+    guides = [path.name for path in NOTEBOOKS if path.parent.name == "guides"]
+    assert guides and re.findall(r"\(guides/(.*?)\)", start) == guides  # in their reading order
+
+
+def test_a_notebook_shows_its_cause_once():
+    outputs = [o.get("data", o) for cell in read(FOLDER / "gelu.ipynb").cells for o in cell.get("outputs", ())]
+    shown = "".join(o.get("text/html") or o.get("text/plain") or o["text"] for o in outputs)
+    assert shown.count("TORCH_NPU_USE_COMPATIBLE_IMPL") == 1
 
 
 def test_the_guard_refuses_a_notebook_that_was_never_executed():
@@ -72,7 +100,7 @@ def test_the_guard_refuses_a_notebook_that_was_never_executed():
 @pytest.mark.parametrize("path", ["/home/someone/run.py", r"C:\Users\someone", f"{FOLDER}/gelu.ipynb"])
 def test_the_guard_refuses_a_machine_path(path):
     leaky = read(FOLDER / "gelu.ipynb")
-    leaky.cells[1].outputs[0].text = f"saved to {path}"
+    next(cell for cell in leaky.cells if tagged(cell, "lesson")).outputs[0].text = f"saved to {path}"
     assert "a path of this machine" in flaws(leaky)[0]
 
 
@@ -105,6 +133,23 @@ def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
         papermill.execute_notebook(
             FOLDER / "gelu.ipynb", tmp_path / "out.ipynb", {"dtpye": "float16"}, progress_bar=False
         )
+
+
+def test_papermill_sets_every_parameter_folded_or_not(tmp_path):
+    given = {"dtype": "float16", "shape": "2x4x5x5", "values": "normal(0, 2)", "device": "emu:950", "seed": 3}
+    given |= {"kernel": "torch:conv2d", "variant": "fused", "backward": "false", "form": "out", "format": 2}
+    given |= {"layout": "offset", "absent": "bias", "weight_dtype": "float32", "repeats": 2, "reuses": "x"}
+    given |= {"call_history": "same_memory", "unused_values": "constant(1)", "allow": {"abs": 1e-3, "why": "a table"}}
+    given |= {"require": "stepwise", "dtypes": "kernel", "normwise": "true", "may_be_zero": "true", "hf32": "true"}
+    given |= {"prec": 0.1, "prec16": 0.2, "stride": 2, "padding": 2, "dilation": 2, "groups": 2}
+    given |= {"out_channels": 6, "kernel_size": 2, "op": "conv2d"}
+    assert given.keys() == set(Case.keys(CATALOGUE["conv2d"]))
+    path = tmp_path / "out.ipynb"
+    papermill.execute_notebook(FOLDER / "conv2d.ipynb", path, given, prepare_only=True)
+    namespace = {}
+    for cell in read(path).cells[2:6]:  # the folded cell, the common parameters, papermill's own, and the case
+        exec(cell.source, namespace)
+    assert Case.parse(**namespace["case"]) == Case.parse(**given) and namespace["case"].keys() == given.keys()
 
 
 def test_parameters_may_be_the_strings_that_papermill_sends():
@@ -163,6 +208,6 @@ def test_a_lesson_follows_the_parameters_and_the_end_says_what_the_verdict_was(c
     run_cells(FOLDER / "gelu.ipynb", shape=[5, 70], device="emu:a2")
     printed = capsys.readouterr().out
     assert "shape=[5, 70], device='cpu', kernel='npu_kit.zoo.gelu:short_series'" in printed
-    assert "known: gelu float32 5x70 on emu:a2 (emulated)\nThat means: outside the budget" in printed
+    assert printed.splitlines()[-1].startswith("gelu float32 5x70 on emu:a2 (emulated): known")
     run_cells(FOLDER / "gelu.ipynb", values="uniform(8, 9)", device="cpu")
     assert "Your case does not show this fault" in capsys.readouterr().out

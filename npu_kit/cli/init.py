@@ -7,7 +7,7 @@ import typer
 
 from npu_kit.cli.summary import console
 from npu_kit.errors import BadInput, path_of
-from npu_kit.grids.bundled import bundled_files
+from npu_kit.grids.bundled import OPEN_LAB, bundled_files
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]) -> None:
@@ -26,4 +26,5 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if 
             raise BadInput(
                 f"Cannot write {error.filename or target}: {error.strerror}. Choose another folder."
             ) from None
-    out.print(f"Copied {copied} files to {folder}. There, try: npu-kit run params/precision.yml")
+    out.print(f"Copied {copied} files to {folder}. In that folder, open the start page or run a first grid:")
+    out.print(f"  {OPEN_LAB}\n  npu-kit run params/precision.yml")

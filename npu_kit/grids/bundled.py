@@ -1,6 +1,7 @@
 """The notebooks, grids and manual that come with the package."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from npu_kit.errors import BadInput, path_of, unknown
 from npu_kit.ops import find_op
 
 _MANUAL = "npu-kit-docs"
+_TO_THE_MANUAL = re.compile(rb"(\]\((?:\.\./)+)docs/")
+# JupyterLab must serve the folder above the notebooks, or their links to the manual are dead.
+OPEN_LAB = "jupyter lab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks/00_start.ipynb"
 PACKAGE = Path(__file__).parents[1]
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 
@@ -31,9 +35,10 @@ def bundled_files() -> Iterator[tuple[Path, bytes]]:
     The manual gets a folder whose name the project's own docs will not have.
     """
     for folder, name in {"notebooks": "notebooks", "params": "params", "docs": _MANUAL}.items():
-        for path in sorted((BUNDLED / folder).iterdir()):
-            if path.suffix in (".ipynb", ".yml", ".md", ".png"):
-                yield Path(name, path.name), path.read_bytes().replace(b"](../docs/", f"](../{_MANUAL}/".encode())
+        for path in sorted([*(BUNDLED / folder).glob("*"), *(BUNDLED / folder).glob("guides/*")]):
+            if path.suffix in (".ipynb", ".yml", ".md", ".rst", ".png"):
+                content = _TO_THE_MANUAL.sub(rf"\1{_MANUAL}/".encode(), path.read_bytes())
+                yield name / path.relative_to(BUNDLED / folder), content
 
 
 def bundled_template(op: str) -> Path:

@@ -28,6 +28,9 @@ from npu_kit.ops.importing import migrated
 
 _LOG = logging.getLogger(__name__)
 _LOG.addHandler(logging.NullHandler())  # what nbclient would log becomes a result's cause
+logging.getLogger("papermill").addHandler(logging.NullHandler())  # it calls the folded parameters unknown
+_PARAMETER_TAGS = {"parameters", "more-parameters"}
+_PAGE_LINK = re.compile(r"\[([^][]+)\]\([\w./-]+\.(?:md|ipynb)(?:#[\w-]*)?\)")
 _CHECKS = re.compile(r"^result\s*=", re.MULTILINE)  # the cell that runs the kernel
 _PLOT_SECONDS = 120  # at least, for any other cell: a short time limit is meant for the kernel
 _KERNEL_OPTIONS = (
@@ -80,7 +83,7 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
 
     Every keyword that the notebook declares is included, so that no default of an edited notebook changes the case.
     """
-    cells = [cell for cell in template.cells if "parameters" in cell.metadata.get("tags", ())]
+    cells = [cell for cell in template.cells if _PARAMETER_TAGS.intersection(cell.metadata.get("tags", ()))]
     declared = {line.partition("=")[0].strip() for cell in cells for line in cell.source.splitlines()}
     asked = {*declared, *case.keywords(brief=True), *case.settings, "op"}
     parameters = {name: value for name, value in case.keywords().items() if name in asked}
@@ -92,6 +95,14 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
     if "op" not in declared:
         del parameters["op"]
     return parameters | ({"strict": strict} if "strict" in declared else {})
+
+
+def _without_page_links(notebook: Any) -> Any:
+    """Turn a notebook's links to the manual and to other notebooks into plain text. A run's folder has neither."""
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _PAGE_LINK.sub(r"\1", cell.source)
+    return notebook
 
 
 class NotebookWorker(Worker):
@@ -173,7 +184,7 @@ class NotebookWorker(Worker):
             record = self._with_notebook_errors(job, record, raised)
         for name in ("input_path", "output_path"):
             executed[-1].metadata.get("papermill", {}).pop(name, None)
-        return Done(job, record, nbformat.writes(executed[-1])), is_clean
+        return Done(job, record, nbformat.writes(_without_page_links(executed[-1]))), is_clean
 
     def _with_notebook_errors(self, job: Job, record: dict[str, Any] | None, raised: Any) -> dict[str, Any]:
         """Return the record, or an error record if the notebook left no result or raised without reason.

@@ -12,6 +12,6 @@ smartquotes = False  # or a value such as "fused" could not be copied
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # the docstrings say in words what each argument takes
-napoleon_use_param = napoleon_use_rtype = False
+napoleon_use_param = napoleon_use_rtype = napoleon_attr_annotations = False
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"

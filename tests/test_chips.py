@@ -256,6 +256,13 @@ def test_a_norm_on_an_rsqrt_estimate_fails_unless_the_reference_rounds_its_facto
         assert result.verdict == "fail" and "row" in result.cause and "factor" in result.cause, result.cause
 
 
+def test_a_second_rounding_is_not_taken_for_a_wrong_factor():
+    args = torch.randn(16, 256).bfloat16(), torch.randn(256).bfloat16()
+    result = nk.verify(partial(llama_norm, torch.rsqrt), partial(fused_norm, torch.rsqrt), args)
+    assert result.verdict == "fail" and "factor" not in result.cause
+    assert 'passes with require="stepwise".' in result.cause
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "verdict"),
     [("a2", torch.float32, "fail"), ("a3", torch.float32, "fail"), ("a2", torch.float16, "known"),

@@ -85,3 +85,8 @@ def test_the_command(cli):
     assert cli("sweep", "gelu", "--device", "emu")[0] == 0
     assert cli("sweep", "gelu", "--device", "emu", "--strict")[0] == 1
     assert cli("sweep", "gelu", "--device", "emu", "--strict", "--set", "approximate=tanh")[0] == 0
+
+
+def test_a_range_of_values_is_not_taken_for_a_size():
+    found = nk.sweep("silu", kernel=lambda x: x * x.exp() / (1 + x.exp()), dtype="float16", device="cpu")
+    assert found.verdict == "fail" and "size" not in found.cause

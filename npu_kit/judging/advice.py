@@ -60,7 +60,8 @@ def advice(
         return False
 
     said = f" The reference wrote to its argument {', '.join(scratch)}, and the kernel did not." * bool(scratch)
-    choices = [list[str]()] * bool(needed or scratch) + _choices(call, policy, may_be_rounding)
+    has_products = not crop or crop.assessment.longest_product > 0
+    choices = [list[str]()] * bool(needed or scratch) + _choices(call, policy, may_be_rounding, has_products)
     if len(choices) > 2 and passes([*needed, *choices[-1]]) is False:  # the widest, so no other will do
         choices = choices[: bool(needed or scratch)]
     if (chosen := next(([*needed, *more] for more in choices if passes([*needed, *more])), None)) is None:
@@ -77,9 +78,13 @@ def _is_left_alone(results: dict[str, Any], name: str, x: Any, policy: Policy) -
     return is_judged and after is not None and after.shape == x.shape and same_bits([after], [x])
 
 
-def _choices(call: Call, policy: Policy, may_be_rounding: bool) -> list[list[str]]:
+def _choices(call: Call, policy: Policy, may_be_rounding: bool, has_products: bool) -> list[list[str]]:
     """Return the sets of keywords that widen a reference's own budget, the narrowest first."""
-    grades = [_OPERANDS, *[_STEPWISE] * may_be_rounding] if call.dtype.itemsize == 2 else []
+    grades = (
+        [*[_OPERANDS] * (has_products or policy.rounds_operands), *[_STEPWISE] * may_be_rounding]
+        if call.dtype.itemsize == 2
+        else []
+    )
     grades = [_FUSED] if call.op.float64_steps() else grades
     grades = [] if policy.require else grades[policy.rounds_operands :]
     sets = [*([grade] for grade in grades[:1]), [_NORMWISE], *([grade, _NORMWISE] for grade in grades[:1])]

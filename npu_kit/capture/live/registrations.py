@@ -97,7 +97,7 @@ def register(
     Case.parse_for_tensors("relu", **keywords)  # a bad keyword is reported now, and not at each call
     if not callable(reference):
         raise BadInput(f"The reference must be a function, not {type(reference).__name__}.")
-    if isinstance(target, FunctionType) and not target.__module__.startswith("torch."):
+    if isinstance(target, FunctionType) and not str(target.__module__).startswith("torch."):
         if target not in _REGISTERED:
             intercept(target, partial(_watched, target))
         _REGISTERED[target] = Registration(target.__name__, reference, keywords)

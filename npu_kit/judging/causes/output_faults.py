@@ -81,7 +81,9 @@ def _largest_row_scale(evidence: Evidence) -> float:
             scale = fit.of(scores.got)
             left = (scores.got - (fit.want * (1 + scale[:, None])).flatten()).abs()
             is_rounding = left <= 2 * scores.ulp + Z_LIMIT * scores.sigma
-            is_most = figures.scaled_rows or 1.5 * left.sum() < scores.error.sum() or figures.max_ulp < 2
+            one_rounding = scores.ulp / 2 + Z_LIMIT * scores.sigma + (fit.want * fit.sigma[:, None]).abs().flatten()
+            rounds_once = (left <= one_rounding).double().mean() > 0.995  # a second rounding scales rows a little, too
+            is_most = figures.scaled_rows or 1.5 * left.sum() < scores.error.sum() or rounds_once
             fits = is_rounding.all() and is_most and got.shape[-1] >= NARROWEST_ROW
             found.append(scale.abs().where(scale.abs() > Z_LIMIT * fit.sigma, 0).max().item() if fits else torch.inf)
 

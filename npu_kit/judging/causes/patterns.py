@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+from torch import Tensor
 
 from npu_kit.budget.tally import Figures
+from npu_kit.dtypes import bits_of
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.fitting import wrong_points
 from npu_kit.ops.op import Term
@@ -46,7 +48,7 @@ def common_place(failures: Sequence[Evidence], *, but_for_size: bool = False) ->
 def _places(evidence: Evidence) -> Iterator[_Place]:
     """Yield each range that holds every failed element, along one axis or in the order of memory."""
     f, call = evidence.assessment.failing[0], evidence.call
-    if not f.failed_from:
+    if not f.failed_from or _is_swept(call.inputs[0]):
         return
     terms = call.op.terms(f.name.removeprefix("grad ") if f.is_gradient else f.name, len(f.shape), call.options)
     for term, first, last, length in zip(terms, f.failed_from, f.failed_to, f.shape, strict=True):
@@ -63,6 +65,12 @@ def _places(evidence: Evidence) -> Iterator[_Place]:
             _Shape.RUN: f"only from {start} to {end}",
         }
         yield _Place(run[0], False, words[run[0]])
+
+
+def _is_swept(x: Tensor) -> bool:
+    """Return whether the input goes through its dtype's bit patterns, so that a place there stands for a value."""
+    steps = bits_of(x).diff() if x.dim() == 1 and len(x) > 256 and x.is_floating_point() else None
+    return steps is not None and bool(steps[0] != 0 and (steps == steps[0]).all())
 
 
 def _index_in_words(terms: Sequence[Term], index: Sequence[np.intp]) -> str:

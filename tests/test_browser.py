@@ -186,7 +186,8 @@ CUT_OR_COVERED = """() => {
     const seen = selector => [...document.querySelectorAll(selector)].filter(element => element.checkVisibility());
     const labels = seen('.plot > svg > text').filter(text => leaves(box(text), box(text.parentNode)) ||
         [...text.parentNode.querySelectorAll('text')].some(other => other !== text && meets(box(text), box(other))));
-    const cells = seen('.stacks td, .devices td').filter(td => leaves(box(td), box(td.closest('.scrolls, body'))));
+    const cells = seen(`.stacks td, .devices td${innerWidth < 700 ? ', #table td, #table th' : ''}`)
+        .filter(td => leaves(box(td), box(td.closest('.scrolls, body'))));
     const broken = seen('.whole, .legend span').filter(span => span.getClientRects().length > 1);
     return [...labels, ...cells, ...broken].map(element => element.textContent);
 }"""

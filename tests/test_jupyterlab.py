@@ -162,11 +162,11 @@ def test_the_explorer_in_jupyterlab(lab, page):
     page.keyboard.press("Control+Enter")
     control("device").select_option("emu:a2")
     verdict, picture = page.locator(".widget-html .nk"), page.locator("img.widget-image")
-    expect(verdict).to_contain_text("gelu float16 64x257 on emu:a2 (emulated)")
+    expect(verdict).to_contain_text("softmax float16 64x257 on emu:a2 (emulated)")
     first_picture = picture.get_attribute("src")
 
     control("dtype").press("ArrowDown")  # which JupyterLab would take to mean "go to the next cell"
-    expect(verdict).to_contain_text("gelu bfloat16")
+    expect(verdict).to_contain_text("softmax bfloat16")
     expect(control("dtype")).to_be_focused()
 
     control("op").press_sequentially("layer")  # and these would add a cell, or make this one Markdown

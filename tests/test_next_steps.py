@@ -66,6 +66,15 @@ def test_no_audit_is_offered_where_it_would_run_another_kernel_or_none(result, m
     assert steps_after(found := result()) and paste(found, monkeypatch) == []
 
 
+def test_the_audit_of_a_watched_call_stays_on_its_device(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with nk.watch(require="exact", quiet=True) as found:  # so that it fails
+        torch.nn.functional.gelu(X)
+    monkeypatch.setenv("NPU_KIT_DEVICE", "emu:950")
+    (audit,) = paste(found.failures[0].result, monkeypatch)
+    assert audit.results[0].environment["device"] == "cpu"
+
+
 def test_the_steps_use_the_notebooks_own_name_for_the_result(monkeypatch):
     result = nk.check("relu", device="cpu", shape=8, kernel=lambda x: x.abs())
     assert "result = _" in result._repr_html_() and "result = " not in str(notebook.next_steps(result))

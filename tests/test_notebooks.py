@@ -181,6 +181,16 @@ def test_any_op_runs_an_own_op(tmp_path, monkeypatch, parameters):
     assert result.passed and result.case["slope"] == 0.25
 
 
+def test_the_parameters_that_the_notebook_verify_suggests_show_its_fault():
+    cells = read(FOLDER / "verify.ipynb").cells
+    namespace = {}
+    with pytest.raises(AssertionError, match="FAIL: rms_norm float16"):
+        for cell in (cell for cell in cells if cell.cell_type == "code"):
+            exec(cell.source, namespace)
+            if tagged(cell, "parameters"):
+                exec("\n".join(re.findall(r"`(\w+ = .*?)`", cells[2].source)), namespace)
+
+
 def test_a_notebook_reopens_a_saved_call(tmp_path):
     x = torch.linspace(-3, 3, 35).view(5, 7)
     with nk.watch(tmp_path, require="exact", quiet=True):  # so that it fails, and is saved

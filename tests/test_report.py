@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from markupsafe import Markup
 
 import npu_kit as nk
 from npu_kit.cases.case import Case
@@ -108,15 +109,16 @@ def test_the_report_says_what_was_not_run(records, tmp_path):
 
 def test_an_audit_is_headed_with_the_number_of_its_cases(records, tmp_path):
     def heading(*shown):
-        return re.search(r'class="totals">(.*):', write_report(write_run(tmp_path, shown)).read_text("utf-8"))[1]
+        page = write_report(write_run(tmp_path, shown)).read_text(encoding="utf-8")
+        return Markup(re.search(r'class="totals">(.*?)</p>', page, re.DOTALL)[1]).striptags()
 
     keywords = {"device": "cpu", "families": "layouts"}
     audit = audited(keywords, Case.parse("relu", device="cpu")) | {"hunt": "partial audit"}
     count = len(nk.audit("relu", **keywords).results)
-    assert count > 1 and heading(audit) == f"1 audit of {count} cases"
-    assert heading(audit, audit) == f"2 audits of {2 * count} cases"
-    assert heading(audit, records[0] | {"hunt": "partial audit"}) == "2 audits"  # one crashed, and has no count
-    assert heading(records[0]) == "1 case"
+    assert count > 1 and heading(audit) == f"1 audit: 1 pass It tried {count} cases."
+    assert heading(audit, audit) == f"2 audits: 2 pass They tried {2 * count} cases."
+    assert heading(audit, records[0] | {"hunt": "partial audit"}) == "2 audits: 2 pass"  # one has no count
+    assert heading(records[0]) == "1 case: 1 pass"
 
 
 def test_a_different_fault_comes_before_repeats_of_one(records, tmp_path):

@@ -97,11 +97,16 @@ def parameters_of(case: Case, template: Any, strict: bool) -> dict[str, Any]:
     return parameters | ({"strict": strict} if "strict" in declared else {})
 
 
-def _without_page_links(notebook: Any) -> Any:
-    """Turn a notebook's links to the manual and to other notebooks into plain text. A run's folder has neither."""
+def _for_a_run_folder(notebook: Any) -> Any:
+    """Fold a notebook's long list of injected parameters, and turn its links to other pages into plain text.
+
+    A run's folder holds neither the manual nor the guides.
+    """
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = _PAGE_LINK.sub(r"\1", cell.source)
+        elif "injected-parameters" in cell.metadata.get("tags", ()):
+            cell.metadata["jupyter"] = {"source_hidden": True}
     return notebook
 
 
@@ -184,7 +189,7 @@ class NotebookWorker(Worker):
             record = self._with_notebook_errors(job, record, raised)
         for name in ("input_path", "output_path"):
             executed[-1].metadata.get("papermill", {}).pop(name, None)
-        return Done(job, record, nbformat.writes(_without_page_links(executed[-1]))), is_clean
+        return Done(job, record, nbformat.writes(_for_a_run_folder(executed[-1]))), is_clean
 
     def _with_notebook_errors(self, job: Job, record: dict[str, Any] | None, raised: Any) -> dict[str, Any]:
         """Return the record, or an error record if the notebook left no result or raised without reason.

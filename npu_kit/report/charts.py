@@ -1,6 +1,6 @@
 """A chart as plain data. `plots` draws one with matplotlib, and `sketch` as SVG for the report."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Chart:
     summary: list[str]
     emulated: bool
     panels: list[Panel] = field(default_factory=list)
+
+    def without_cause(self) -> "Chart":
+        """Return the chart of one result without its cause, for a place that shows the cause as text."""
+        return replace(self, summary=self.summary[-1:])
 
     @property
     def legend(self) -> list[Style]:

@@ -96,7 +96,7 @@ class Explorer(VBox):
         self.results: list[Result] = []
         self._form = CaseForm(start, self._changed)
         self._view = {
-            "overlay": control(Dropdown, "overlay another", 185, options=[_NOTHING, *_OVERLAID]),
+            "overlay": control(Dropdown, "overlay another", 210, options=[_NOTHING, *_OVERLAID]),
             "other": control(Dropdown, "namely", 190),
             "vary": control(Dropdown, "or vary", 180),
             "over": control(Text, "over", 180),
@@ -174,7 +174,8 @@ class Explorer(VBox):
             lines = [f"    {result.as_python()}," for result in self.results]
             python = "\n".join(["results = [", *lines, "]", "nk.plot_results(results)"])
         figures = "<br>".join(result_html(result, result.as_python()) for result in self.results)
-        return overlay_of(self.results, self._tensor()), figures, python
+        chart = overlay_of(self.results, self._tensor())
+        return chart.without_cause() if len(cases) == 1 else chart, figures, python
 
     def _varied(self) -> _Shown:
         case, parameter = self._form.case(), self._view["vary"].value

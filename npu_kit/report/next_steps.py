@@ -10,7 +10,7 @@ from npu_kit.ops import CATALOGUE, OWN_OPS
 from npu_kit.report.result_charts import chosen_tensor
 
 # These keywords say which kernel is meant, and what it is held to. An audit is left to vary all the others.
-_KEPT_IN_AN_AUDIT = {"dtype", "device", "kernel", "variant", "backward", "absent", "weight_dtype", "reuses"}
+_KEPT_IN_AN_AUDIT = {"dtype", "kernel", "variant", "backward", "absent", "weight_dtype", "reuses"}
 _KEPT_IN_AN_AUDIT |= {"allow", "require", "dtypes", "normwise", "hf32"}
 
 
@@ -56,7 +56,7 @@ def _steps(result: Result, name: str) -> Iterator[Step]:
         }
         words = aim.get(result.verdict, "Run an audit, which finds the smallest case that fails, and other faults.")
         yield Step(words, f"import npu_kit as nk\n\n{audit}")
-    if result.verdict in (Verdict.FAIL, Verdict.ERROR):
+    if result.verdict in (Verdict.FAIL, Verdict.ERROR) and not _was_only_judged(result):
         file = f"reproduce_{re.sub(r'[^A-Za-z0-9]+', '_', result.op).strip('_')}.py"
         yield Step(
             "Save a script that reproduces the failure. Send it to whoever maintains the kernel.",
@@ -69,10 +69,16 @@ def _audit(result: Result, name: str) -> str | None:
     code = {key: repr(value) for key, value in result.case.items() if key == "op" or key in _KEPT_IN_AN_AUDIT}
     is_named = not result.has_own_inputs and (result.op in CATALOGUE | OWN_OPS or ":" in result.op)
     nameless = ["op"] * (not is_named) + ["kernel"] * _has_nameless_kernel(result)
-    if (nameless and not result.launch) or result.environment["device"] == "given tensors":
+    if _was_only_judged(result) or (nameless and not result.launch):
         return None
+    code["device"] = repr(result.environment["device"])  # "auto" might choose another
     code |= {key: f"{name}.launch.case.{key}" for key in nameless}
     return f"nk.audit({code.pop('op')}, {', '.join(f'{key}={value}' for key, value in code.items())})"
+
+
+def _was_only_judged(result: Result) -> bool:
+    """Return whether the outputs were given, so that npu_kit does not know the kernel that made them."""
+    return result.environment["device"] in ("given tensors", "unknown") or bool(result.evidence and not result.launch)
 
 
 def _has_nameless_kernel(result: Result) -> bool:

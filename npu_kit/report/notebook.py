@@ -4,7 +4,6 @@ import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -133,8 +132,7 @@ def verdict(result: Result) -> Shown:
 
 def plot(result: Result) -> Figure:
     """Return `result.plot()` without the cause, which the cell before it has shown."""
-    chart = chart_of(result)
-    return draw(replace(chart, summary=chart.summary[-1:]))
+    return draw(chart_of(result).without_cause())
 
 
 def figures(result: Result) -> Shown:

@@ -140,7 +140,7 @@ def _line(x: np.ndarray, y: np.ndarray, style: Style, *, joined: bool, size: flo
     if joined:
         return Line2D(x, y, color=style.colour, linewidth=1.5, linestyle="--" if style.dashed else "-")
     if style.marker == "ring":
-        ring = Line2D(x, y, color=style.colour, linestyle="", marker="o", markersize=size * 1.7, fillstyle="none")
+        ring = Line2D(x, y, color=style.colour, linestyle="", marker="o", markersize=9, fillstyle="none")
         ring.set_path_effects([withStroke(linewidth=3.5, foreground="white")])  # so that it shows on brown
         return ring
     edge = 1.1 if style.marker == "x" else 0

@@ -164,6 +164,13 @@ def test_an_emulated_result_says_so_wherever_it_is_shown():
     assert "mulated" not in words(real.plot()) + real._repr_html_()
 
 
+def test_the_html_of_a_watch_says_what_it_left_out():
+    with nk.watch(quiet=True) as found:
+        torch.ones(4, 8).tanh().nextafter(torch.tensor(2.0))  # the budget has no rule for nextafter
+    html = found._repr_html_()
+    assert "Coverage: " in html and "Left out: nextafter" in html
+
+
 def test_an_overlay_names_what_differs_and_draws_both_budgets():
     chart = overlay_of([check("softmax", dtype=dtype) for dtype in ("float16", "bfloat16")])
     assert_all_is_in_view(chart)

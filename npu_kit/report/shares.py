@@ -18,10 +18,15 @@ _KINDS = {  # colour and hatching
 }
 
 
+def _in_lines(label: str) -> str:
+    """Break a long label before its module, so that it leaves room for the bars."""
+    return label.replace(" in ", "\nin ", 1) if len(label) > 40 else label
+
+
 def plot_shares(drift: Drift, count: int) -> Figure:
     """Plot the `count` largest shares of a drift by op and by module, each with its percentage of all shares."""
     shares, modules = drift.shares[:count], dict(list(drift.modules.items())[:count])
-    figure = Picture(figsize=(12, 1.6 + 0.28 * len(shares)), layout="constrained")
+    figure = Picture(figsize=(12, 1.6 + 0.34 * len(shares)), layout="constrained")
     by_op, by_module = figure.subplots(1, 2, sharex=True)
     worst = {each.module: each.kind for each in drift.shares if each.is_fault}
     rows = {
@@ -32,11 +37,11 @@ def plot_shares(drift: Drift, count: int) -> Figure:
         for at, (_, share, kind) in enumerate(bars):
             colour, hatch = _KINDS.get(kind, (style.SKY, ""))
             axes.barh(at, share, color=colour, hatch=hatch, edgecolor="white")
-        axes.set_yticks(range(len(bars)), [label for label, *_ in bars], parse_math=False)
+        axes.set_yticks(range(len(bars)), [_in_lines(label) for label, *_ in bars], fontsize=9, parse_math=False)
         percentages = axes.secondary_yaxis("right")
         percentages.set_yticks(range(len(bars)), [style.share_of(share, drift.explained) for _, share, _ in bars])
         percentages.tick_params(length=0)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda value, _: style.number(value))
         axes.axvline(0, color=style.INK, linewidth=0.8)
         axes.axvline(drift.total, color=style.INK, linestyle="--", linewidth=1)

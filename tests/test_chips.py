@@ -123,6 +123,12 @@ def test_a_card_blunts_a_product_of_both_signs_at_most_three_times(count):
     assert cpu.sensitivity <= card.sensitivity <= 3 * cpu.sensitivity
 
 
+def test_no_second_chance_multiplies_a_units_bias(without_causes):
+    inputs = operands(torch.rand, 65536, 16)
+    y = in_float32(*inputs) * (1 - 0.17 * 65536 * 2**-23)
+    assert [verdict_on("V100", inputs, y * scale) for scale in (1, 0.997)] == ["pass", "fail"]
+
+
 def test_a_matrix_unit_does_not_excuse_a_result_that_is_too_large(without_causes):
     inputs = operands(torch.rand, 4096)
     mirrored = 2 * in_float32(*inputs) - product_on("V100", *inputs)

@@ -88,10 +88,11 @@ def test_a_saved_call_shows_the_fault_again(name, fault, words, tmp_path):
         (partial(attention, "TND", (1, 3), (2100, 40), heads=(32, 1), widths=(128, 128), sparse=3, lse=True), "lse"),
     ],
 )
-def test_a_call_of_a_models_width_is_judged_on_a_sample(build, fault):
+def test_a_call_of_a_models_width_is_judged(build, fault):
     torch.manual_seed(0)
     (sound,) = watched(build()).results
-    assert sound.passed and sound.sampled["y"] < 1
+    is_mostly_cache = fault == "lse"  # so that leaving out queries would save nothing
+    assert sound.passed and (not sound.sampled if is_mostly_cache else sound.sampled["y"] < 1)
     assert watched(build(fault=fault)).verdict == "fail"
 
 

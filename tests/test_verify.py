@@ -436,3 +436,15 @@ def test_a_reference_may_list_copy_and_print_its_tensors(reference):
     args = (rows(4, 5),)
     assert nk.verify(reference, reference, args).verdict == "pass"
     assert nk.verify(lambda x: reference(x) * 1.0001, reference, args).verdict == "fail"
+
+
+@pytest.mark.parametrize("weight", [torch.randn(1000, 2)[:, 0], torch.randn(1000, 4).T], ids=["a column", "transposed"])
+def test_a_kernel_that_ignores_strides_is_named(weight):
+    def reference(x, weight):
+        return (x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True)) * weight).to(x.dtype)
+
+    def kernel(x, weight):
+        return reference(x, weight.as_strided(weight.shape, torch.empty(weight.shape).stride()))
+
+    result = nk.verify(kernel, reference, (torch.randn(4, 1000).half(), weight))
+    assert result.verdict == "fail" and "ignores the strides of its input weight" in result.cause, result.cause

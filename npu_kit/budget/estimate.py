@@ -79,6 +79,7 @@ class Arithmetic:
     masks_by_product: bool = False  # so a NaN in the unused branch of a selection may come through
     operand_floor: float = 0.0  # the variance of a reduced operand near zero, where its type has a narrow range
     reader: Reader | None = None  # stands between each step and its operands
+    never_overflows: bool = False  # as in a kernel that takes the steps in a safer order
     values_only: bool = False  # no variance is wanted, so the rules may skip it
     # The rest change true values, to replay a suspected fault.
     on_operand: Callable[[Tensor], Tensor] | None = None
@@ -162,7 +163,7 @@ class Estimate:
             if self.variance is not None:
                 noise += self.variance
             limit = torch.finfo(dtype).max / HEADROOM
-            if not self.peak <= limit:
+            if not (self.peak <= limit or arithmetic.never_overflows):
                 noise.masked_fill_(self.tame.abs() > limit, math.nan)
             self._noise = {dtype: noise}
         return self._noise[dtype]

@@ -48,6 +48,10 @@ class Problem:
     returned: Sequence[Tensor | None] = ()  # the kernel's outputs, for its choices
     shaken: When | None = None  # whether the variances are measured
 
+    def with_arithmetic(self, **changes: Any) -> "Problem":
+        """Return the same problem with these fields of `Arithmetic`, in both passes."""
+        return replace(self, forward=replace(self.forward, **changes), backward=replace(self.backward, **changes))
+
 
 Box = tuple[slice, ...]
 Tensors = Sequence[Tensor | None]
@@ -77,8 +81,9 @@ def evaluate(problem: Problem, inputs: Tensors, grads: Tensors | None, returned:
     whole.has_sums |= escapes.has_sums
     if problem.shaken:
         is_piece = any(x is not None and x.shape != own.shape for x, own in zip(problem.inputs, inputs, strict=True))  # type: ignore[union-attr]
+        has_bias = bool(problem.forward.matrix_unit and escapes.longest_product)
         with suppress(*[NoBudgetRule] * is_piece):  # another piece may have more use for the runs
-            estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken)
+            estimates = shaken(estimates, tape, lambda reader: run(reader=reader)[0], problem.shaken, has_bias)
     for estimate in filter(None, estimates):
         estimate.has_choices = escapes.has_choices or escapes.has_ties
         estimate.has_writes = escapes.has_writes and not (estimate.has_choices or estimate.choice)

@@ -54,9 +54,7 @@ class Shaker:
             return x
         value = x.value
         if x.variance is not None:
-            variance = x.variance
-            if x.bias is not None:  # a matrix unit shrinks all its sums together
-                value, variance = value - x.bias * x.tame.sign(), variance - x.bias.square()
+            variance = x.variance if x.bias is None else x.variance - x.bias.square()  # that part is not random
             sigma = torch.threshold(variance.nan_to_num(0.0, 0.0), _FLUSHED, 0).sqrt_()
             value = torch.addcmul(value, sigma, self._draw(value + sigma))
         if x.rounding:  # each run has the dtype's numbers times a factor of its own, so that small terms are still lost
@@ -87,7 +85,12 @@ class Shaker:
         return Estimate(true.value, variance.fmin(true.variance)).widen(x.variance)
 
 
-def shaken(estimates: list[Any], tape: Tape, run: Callable[[Reader], list[Any]], when: When) -> list[Any]:
+def _shrunk(x: Estimate, *_: Any) -> Estimate:
+    """Return an operand less its bias. A matrix unit shrinks all its sums together."""
+    return x if x.bias is None else Estimate(x.value - x.bias * x.tame.sign())
+
+
+def shaken(estimates: list[Any], tape: Tape, run: Callable[[Reader], list[Any]], when: When, has_bias: bool) -> Any:
     """Return the estimates with the variances that shaken runs show. `run` evaluates the formula with a reader.
 
     Raise `NoBudgetRule` if the runs are of no use.
@@ -99,7 +102,8 @@ def shaken(estimates: list[Any], tape: Tape, run: Callable[[Reader], list[Any]],
         is_needless = when == "if wider" and len(runs) == _TRIALS and not any(starmap(_strains, pairs))
         if is_needless or _is_chaotic(estimates[0], runs[-1][0]):
             raise NoBudgetRule("how errors spread: the runs tell no more than the rules")
-    return [true and _measured(true, others) for true, *others in zip(estimates, *runs, strict=True)]
+    biased = [y and _shrunk(y) for y in run(_shrunk)] if has_bias else estimates
+    return [true and _measured(true, low, others) for true, low, *others in zip(estimates, biased, *runs, strict=True)]
 
 
 def _strains(true: Estimate | None, y: Estimate) -> bool:
@@ -122,8 +126,12 @@ def _before_rounding(y: Estimate, shaker: Shaker) -> Estimate:
     return y if is_discrete else shaker.moved(Estimate(y.value, y.variance, bias=y.bias), Arithmetic())
 
 
-def _measured(true: Estimate, runs: list[Estimate]) -> Estimate:
-    if true.variance is None or not true.value.numel() or any(y.value.shape != true.value.shape for y in runs):
+def _measured(true: Estimate, biased: Estimate, runs: list[Estimate]) -> Estimate:
+    if (
+        true.variance is None
+        or not true.value.numel()
+        or any(y.value.shape != true.value.shape for y in (biased, *runs))
+    ):
         return true
     if true.unrounded or true.choice or not true.value.is_floating_point():
         return runs[-1] if runs[-1].value.equal(true.value) else true
@@ -133,7 +141,7 @@ def _measured(true: Estimate, runs: list[Estimate]) -> Estimate:
     # Where rounding is amplified, errors have long tails. Each run must fit well in the budget of the others.
     of_others = ((RUNS * variance - largest) / (RUNS - 1)).maximum(pooled) + true.square * 2**-50 + _FLUSHED
     margin = max(_MARGIN, (largest / of_others).nan_to_num(0.0).max().item() / (Z_LIMIT / 2) ** 2)
-    measured = variance.maximum(pooled) * margin + _FLUSHED
+    measured = variance.maximum(pooled) * margin + (biased.tame - true.tame).square() + _FLUSHED
     # The rules' variance stands unless the runs show it to be far off. It is not subject to luck.
     is_off = (variance > 4 * true.variance + _FLUSHED) | ~(true.variance < 4 * measured)
     variance = measured.where(is_off & measured.isfinite(), true.variance)

@@ -17,9 +17,9 @@ from npu_kit.budget.estimate import HEADROOM, Z_LIMIT, Estimate
 from npu_kit.budget.score import Scores, Slack
 from npu_kit.errors import NoBudgetRule
 
-# The ways to get other values: as torch runs the reference, and with the largest numbers in place of infinite inputs.
-# From `SHAKEN` down, a way is a run with shaken roundings. From 0 up, it is one set of choices.
-OWN_RUN, AT_THE_LIMIT, SHAKEN = -1, -2, -3
+# The ways to get other values: as torch runs the reference, with the largest numbers in place of infinite inputs, and
+# with no step overflowing. From `SHAKEN` down, a way is a run with shaken roundings. From 0 up, it is a set of choices.
+OWN_RUN, AT_THE_LIMIT, NO_OVERFLOW, SHAKEN = -1, -2, -3, -4
 _WAYS = 32
 _MASKED = 1e4  # a larger value says nothing of the size of its neighbours
 _SAMPLE = 512
@@ -62,6 +62,9 @@ def vouch(
     for way, among in ((OWN_RUN, ~dropped_inf), (AT_THE_LIMIT, undefined)):
         if (may_match := astray & among & got.isfinite()).any() and (own := other(way)):
             astray &= ~(may_match & (rescore(own).error <= room))
+    if (astray & got.isfinite() & scores.sigma.isnan()).any() and (unbounded := other(NO_OVERFLOW)):
+        each = rescore(unbounded)
+        astray &= ~(each.sigma.isfinite() & (each.z <= Z_LIMIT) & (each.error <= Z_LIMIT * narrow))
     wrong = dropped_inf
     if astray.any() and truth.has_choices and scores.z.max() <= Z_LIMIT and (settled := other(0)):
         astray, listed, chosen = _among_choices(astray, settled, other, rescore, narrow, room)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from npu_kit.budget.estimate import EPS32, Arithmetic, Estimate, Rounding, as_es
 from npu_kit.budget.reference import PIECE, Box, Problem, Tensors, evaluate, shaken_once, with_choices
 from npu_kit.budget.sums import with_shared
 from npu_kit.budget.threads import map_ahead
-from npu_kit.budget.vouching import AT_THE_LIMIT, OWN_RUN, SHAKEN
+from npu_kit.budget.vouching import AT_THE_LIMIT, NO_OVERFLOW, OWN_RUN, SHAKEN
 from npu_kit.core.runner import run
 from npu_kit.core.slicing import Cut, Rows, box_of, cuts_of, shapes_of, take_from
 from npu_kit.dtypes import DTYPES
@@ -85,9 +85,7 @@ def parts(
     returned is yielded for them. A sample of the rows, the first among them, always gets its budget.
     """
     shapes = shapes_of(problem.output_shapes, problem.inputs)
-    only_values = replace(
-        problem, **{name: replace(getattr(problem, name), values_only=True) for name in ("forward", "backward")}
-    )
+    only_values = problem.with_arithmetic(values_only=True)
 
     def parts_of(problem: Problem, rows: Rows) -> list[Part]:
         inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
@@ -146,6 +144,8 @@ def _other_way(problem: Problem, inputs: Tensors, grads: Tensors | None, returne
     with suppress(NoBudgetRule if way != OWN_RUN else Exception):
         if way <= SHAKEN:
             return shaken_once(problem, inputs, returned, SHAKEN - way)
+        if way == NO_OVERFLOW:
+            return evaluate(problem.with_arithmetic(never_overflows=True), inputs, grads, returned)
         if way == AT_THE_LIMIT:
             inputs = [x.nan_to_num(math.nan) if x is not None and x.dtype in DTYPES.values() else x for x in inputs]
         if way != OWN_RUN:

@@ -34,6 +34,8 @@ def samples_of(call: Call, observed: Observed, seed: int) -> list[tuple[Call, Ob
     for own, judged in alike.items() if () not in alike else ():
         counts = _counts(own, list(map(math.prod, shapes)), op.work(call.inputs, call.options))
         rows = {cut: _rows(cut.slices, counts[cut], seed) for cut in own if counts[cut] < cut.slices}
+        if not rows and len(alike) == 1:  # the sample would be the whole call
+            return []
         results = [y if at in judged else None for at, y in enumerate(observed.results)]
         samples.append(take(call, replace(observed, outputs=results[:count], grads=results[count:]), rows))
     return samples

@@ -111,7 +111,7 @@ class Drift:
         lines = [
             f"drift {self.total:+.2e}: {self.value:.7g} as computed, {self.true_value:.7g} in float64; "
             f"the shares add up to {self.explained:+.2e}",
-            *(f"  {each}" for each in self.shares[:_SHOWN]),
+            *(f"  {each.share / self.total if self.total else 0:4.0%}  {each}" for each in self.shares[:_SHOWN]),
             *([str(self.advice)] if self.advice else []),
             *(f"note: {note}" for note in self.notes),
         ]

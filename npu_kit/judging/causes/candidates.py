@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_kit.core.runner import in_buffer
+from npu_kit.devices.placing import memory_for
 from npu_kit.dtypes import dtype_name, flush_subnormals, keep_bits
 from npu_kit.judging.assessment import Evidence
 from npu_kit.judging.causes.fitting import (
@@ -67,6 +69,23 @@ def _other_formulas(evidence: Evidence) -> Iterator[CandidateCause]:
 
     if evidence.assessment.failing[0].is_gradient:
         yield CandidateCause("ignores the upstream gradient, as if it were all ones", ignores_upstream, Kind.SETTING)
+
+
+def _ignored_strides(evidence: Evidence) -> Iterator[CandidateCause]:
+    """Yield, for each input that has strides of its own, that the kernel reads its memory in order."""
+
+    def fits(position: int, evidence: Evidence) -> Fit:
+        inputs = list(evidence.call.inputs)
+        view, gap = memory_for(x := inputs[position], None, written=False, formatted=False)
+        if not view or view.size < (start := view.arguments[2]) + x.numel():
+            return False
+        inputs[position] = in_buffer(x, view.size, view.arguments, gap)[start : start + x.numel()].view(x.shape)
+        return held_to(replace(evidence, call=replace(evidence.call, inputs=inputs)), nearer=True)
+
+    for position, (name, x) in enumerate(zip(evidence.call.names, evidence.call.inputs, strict=True)):
+        if x is not None and not x.is_contiguous():
+            claim = f"ignores the strides of its input {name}, and reads it as if it were contiguous"
+            yield CandidateCause(claim, partial(fits, position), Kind.SETTING)
 
 
 def _scaled_input(evidence: Evidence) -> Iterator[CandidateCause]:
@@ -192,6 +211,7 @@ def candidates(evidence: Evidence) -> Iterator[CandidateCause]:
     recorded_units, any_unit = on_a_matrix_unit(evidence)
     yield from recorded_units
     yield from _other_formulas(evidence)
+    yield from _ignored_strides(evidence)
     yield from _handwritten_formulas(evidence)
     yield from any_unit
     yield from output_faults(evidence)

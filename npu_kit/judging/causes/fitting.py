@@ -81,6 +81,11 @@ def held_to(evidence: Evidence, *, nearer: bool = False, **changes: Any) -> Fit:
     before, after = evidence.assessment.figures[name], again.figures[name]
     if nearer and not (np.isfinite(points.got[wrong]).any() and points.got.any()):  # many a formula gives NaN or zeros
         return None
+    is_number = np.isfinite(points.got[wrong]) & (points.got[wrong] != 0)
+    if after.unvouched > after.wrong_non_finite and is_number.mean() > 0.25:
+        return None  # wrong numbers have only lost their budget
+    if nearer and not after.unvouched and 4 * after.judged > before.judged and after.max_abs < np.inf == before.max_abs:
+        return True  # it has NaN where the kernel has, and the kernel's numbers elsewhere
     if after.judged < before.judged and breaks_down(evidence):
         is_there = before.judged - after.judged <= 4 * before.failed
         return (is_there and not nearer) or None  # the kernel breaks down where this formula does

@@ -18,6 +18,7 @@ from npu_kit.budget.estimate import HEADROOM, Arithmetic, Estimate, Variance, rm
 
 LANES = (8, 64)
 NOT_ZERO = 1e-300
+_ENOUGH = 2**16  # sums, to tell whether the drift matters in a larger tensor
 _WORST_DRIFT = 1 / 6  # of n·eps: equal terms, each rounded by half an ulp of the running sum
 # Forward and backward, and a factor: a kernel's terms may be ours times one, as with another shift before exp.
 _ORDERS = ((1, 1.0), (-1, 1.0), (-1, 2**-0.17), (1, 2**-0.43), (1, 2**-0.79))
@@ -42,7 +43,7 @@ class Terms:
         if self.matrix_unit and is_float32:  # it may cut its sum toward zero after every 16 products
             variance.add_(torch.add(self.peak_square, self.squares, alpha=0.25), alpha=(n / 96 * info.eps) ** 2)
         # Terms of opposite signs drift in opposite directions.
-        one_sided = torch.minimum((self.peak_square / self.sizes.clamp_min(NOT_ZERO)).square_(), self.peak_square)
+        one_sided = (self.peak_square / self.sizes.clamp_min(NOT_ZERO)).square_().clamp_max_(self.peak_square)
         drift = one_sided * (n * _WORST_DRIFT * info.eps) ** 2
         if self.measure and is_float32 and n > 8 and self._matters(drift, total(variance, of_terms), arithmetic):
             measured = self.measure().square() * (one_sided if self.matrix_unit else self.sizes.square())
@@ -57,12 +58,15 @@ class Terms:
         elif largest > 1e-60 and is_float32:
             result.adding = variance.max().item() / largest
         result.sizes = self.sizes.expand(result.value.shape)
-        return result.widen(total(variance, of_terms))
+        return result.widen(variance if of_terms is None else variance.add_(of_terms))
 
     def _matters(self, drift: Tensor, variance: Any, arithmetic: Arithmetic) -> bool:
         """Return whether the worst drift would widen the budget enough for the real one to be worth measuring."""
+        step = drift.numel() // _ENOUGH | 1
+        alike = torch.broadcast_tensors(drift, variance, self.peak_square)
+        drift, variance, peak_square = (x.reshape(-1)[::step] for x in alike)
         if arithmetic.store.itemsize == 2:
-            variance = torch.add(variance, self.peak_square, alpha=(torch.finfo(arithmetic.store).eps / 32) ** 2)
+            variance = torch.add(variance, peak_square, alpha=(torch.finfo(arithmetic.store).eps / 32) ** 2)
         return bool((drift / variance).nanmean() > 3)
 
 

@@ -56,13 +56,11 @@ def _in_stretches(a: Tensor, b: Tensor) -> tuple[Estimate, Tensor]:
     """Return a matrix product, and the largest square of a few of its partial sums."""
     count = a.shape[-1]
     ends = sorted(round(cut * count) for cut in (0, 1, *_CUTS[: max(1, count // 512)]))
-    running = peak_square = None
-    for start, end in itertools.pairwise(ends):
-        stretch = a[..., start:end] @ b[..., start:end, :]
-        running = stretch if running is None else stretch.add_(running)
-        square = running * running
-        peak_square = square if peak_square is None else torch.maximum(peak_square, square, out=square)
-    assert running is not None and peak_square is not None
+    running = a[..., : ends[1]] @ b[..., : ends[1], :]
+    peak_square, spare = running * running, torch.empty_like(running)  # fresh memory of this size is slow
+    for start, end in itertools.pairwise(ends[1:]):
+        running += torch.matmul(a[..., start:end], b[..., start:end, :], out=spare)
+        torch.maximum(peak_square, torch.mul(running, running, out=spare), out=peak_square)
     return Estimate(running, None, Rounding.STEP), peak_square
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -58,6 +58,7 @@ class Arithmetic:
     step: torch.dtype = torch.float32  # the result of every step
     store: torch.dtype = torch.float32  # values that the formula marks as stored
     accumulator: torch.dtype = torch.float32
+    row_accumulator: torch.dtype | None = None  # in its place, for a weight's gradient that is summed over the rows
     dtype: torch.dtype = torch.float32  # of the case
     inputs: Rounding = Rounding.NONE  # autocast rounds them on the way in
     rows: float = math.inf  # of the call. Its results' rms may be larger the fewer they are
@@ -86,6 +87,10 @@ class Arithmetic:
     on_step: Callable[[Tensor], Tensor] | None = None
     on_sum: Callable[[Tensor], Tensor] | None = None  # rows of terms -> their sums
     replays_unit: bool = False  # a corner of each product is what `matrix_unit` gives, bit for bit
+
+    def over_rows(self) -> Arithmetic:
+        """Return the arithmetic of a sum over the rows."""
+        return replace(self, accumulator=self.row_accumulator) if self.row_accumulator else self
 
     def for_dtype(self, dtype: torch.dtype) -> Arithmetic:
         """Return the arithmetic of a step whose result has this dtype in the formula."""

@@ -25,6 +25,13 @@ def stored(x: Tensor) -> Tensor:
 
 
 @plainly
+def over_rows(x: Tensor) -> Tensor:
+    """Mark the terms of a weight's gradient, which some kernels add up in a narrower accumulator than other sums."""
+    is_narrow = isinstance(x, BudgetTensor) and x.arithmetic and x.arithmetic.row_accumulator
+    return BudgetTensor(x.estimate, x.arithmetic.over_rows(), x.dtype) if is_narrow else x  # type: ignore[attr-defined]
+
+
+@plainly
 def from_stored_output(inner: Tensor, p: Any, grad: Any, dim: int) -> Tensor:
     """Mark softmax's `inner` = Σ p·grad as one that a kernel with rounded operands gets from its rounded output.
 

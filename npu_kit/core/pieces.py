@@ -121,7 +121,7 @@ def parts(
             sums[share.position].add(share.box, share.estimate)
             del share
     for position, summed in sums.items():
-        yield from map(then, summed.parts(position, problem.backward))
+        yield from map(then, summed.parts(position, problem.backward.over_rows()))
 
 
 def _with_sample(cut: Plan) -> Iterator[tuple[Rows, bool]]:

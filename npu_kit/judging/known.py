@@ -74,6 +74,7 @@ class Behaviour(BaseModel):
     hf32: bool = False
     operands: Dtype | None = None  # matrix operands are rounded to this type
     accumulator: Dtype | None = None
+    row_accumulator: Dtype | None = None  # only for the sums over the rows, in the gradients of a norm's weights
     matrix_unit: MatrixUnit | None = None  # as a survey has recorded it
     saturates: bool = False  # the largest finite value for an overflow, and 0 for NaN
     abs: Bound = 0.0  # as in an allowance
@@ -85,8 +86,7 @@ class Behaviour(BaseModel):
         if self.operands:
             arithmetic["operand_floor"] = underflow_variance(DTYPES[self.operands]) * 12 * self.hf32
             arithmetic["on_operand"] = lambda x, dtype=DTYPES[self.operands]: x.to(dtype).double()
-        if self.accumulator:
-            arithmetic["accumulator"] = DTYPES[self.accumulator]
+        arithmetic |= {key: DTYPES[name] for key in ("accumulator", "row_accumulator") if (name := getattr(self, key))}
         if self.saturates:
             settings = replace(settings, on_result=unsaturate)
         return replace(

@@ -29,11 +29,11 @@
   op: layer_norm
   dtype: float16
   tensors: [grad weight, grad bias]
-  behaves: {accumulator: float16}
+  behaves: {row_accumulator: float16}
   summary: torch's CPU layer_norm sums the gradients of weight and bias over the rows in the 16-bit dtype
   source: torch's aten/src/ATen/native/cpu/layer_norm_kernel.cpp
   remedy: keep weight and bias in float32
-- {<<: *layer_norm, dtype: bfloat16, behaves: {accumulator: bfloat16}}
+- {<<: *layer_norm, dtype: bfloat16, behaves: {row_accumulator: bfloat16}}
 
 - &linear
   name: torch-linear-adds-bias-late

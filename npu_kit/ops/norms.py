@@ -9,7 +9,16 @@ from pydantic import Field
 from torch import Tensor
 
 from npu_kit.budget.estimate import TINY32
-from npu_kit.budget.marks import Differentiated, arbitrary, either, rounded, slack, unspecified, with_backward
+from npu_kit.budget.marks import (
+    Differentiated,
+    arbitrary,
+    either,
+    over_rows,
+    rounded,
+    slack,
+    unspecified,
+    with_backward,
+)
 from npu_kit.budget.reference import Axis
 from npu_kit.ops.op import Formula, Input, Inputs, Op, Option, Options, Shape, leading_axes
 
@@ -19,7 +28,7 @@ def _row_mean(x: Tensor) -> Tensor:
 
 
 def _over_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).sum(0)
+    return over_rows(x).reshape(-1, x.shape[-1]).sum(0)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:

@@ -22,7 +22,7 @@ def _paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scal
     k, v = (cache[table.long()].flatten(1, 2) for cache in (k, v))
     used = torch.arange(k.shape[1]) < lengths[:, None]
     v = v.masked_fill(~used[..., None, None], 0) if clears else v
-    return _masked(q[:, None], k, v, used[:, None, None], scale)[:, 0]
+    return _masked(q[:, None], k, v, used[:, None, None], scale)[:, 0].masked_fill((lengths == 0)[:, None, None], 0)
 
 
 @sound("paged_attention")

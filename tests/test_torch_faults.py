@@ -139,9 +139,6 @@ def test_another_op_that_is_wrong_gets_the_right_value(name):
     assert not result.passed, result
 
 
-def test_layer_norms_known_sums_stay_known_beside_a_models_outliers():
-    torch.manual_seed(0)
-    x, upstream = torch.randn(2, 128, 768).index_fill(2, torch.tensor([5]), 300.0).bfloat16()
-    inputs = [x, torch.ones(768).bfloat16(), torch.zeros(768).bfloat16()]
-    result = nk.check("layer_norm", inputs=inputs, grad_outputs=[upstream.clamp(-3, 3).roll(1, 1)], device="cpu")
-    assert result.verdict == "known", str(result)
+def test_layer_norms_known_sums_stay_known_over_many_rows():
+    result = nk.check("layer_norm", shape=(256, 768), dtype="bfloat16", values="normal(0, 1)", device="cpu")
+    assert result.verdict == "known" and not result.figures["grad weight"].passed, str(result)

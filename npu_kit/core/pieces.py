@@ -85,7 +85,7 @@ def parts(
     returned is yielded for them. A sample of the rows, the first among them, always gets its budget.
     """
     shapes = shapes_of(problem.output_shapes, problem.inputs)
-    only_values = problem.with_arithmetic(values_only=True)
+    only_values = problem.with_arithmetic(values_only=True) if screen else problem
 
     def parts_of(problem: Problem, rows: Rows) -> list[Part]:
         inputs = take_from(problem.inputs, rows, len(problem.output_shapes))
@@ -171,13 +171,13 @@ class _SumOfPieces:
         self._terms: list[Tensor] | None = [] if math.prod(shape) * count <= _KEPT_TERMS else None
 
     def add(self, box: Box, share: Estimate) -> None:
-        if self._terms is not None and share.terms is not None and share.value.shape == self.value.shape:
-            self._terms.append(share.terms.reshape(*self.value.shape, -1))
-            self._terms = self._terms if sum(map(torch.numel, self._terms)) <= _KEPT_TERMS else None
+        terms = share.terms if share.value.shape == self.value.shape else None
+        self.length += 0 if terms is None else terms.shape[-1]
+        if self._terms is not None and terms is not None and self.length * self.value.numel() <= _KEPT_TERMS:
+            self._terms.append(terms.reshape(*self.value.shape, -1))
         else:
             self._terms = None
         self.pieces, self.sources = self.pieces + 1, min(self.sources, share.sources)
-        self.length += share.terms.shape[-1] if share.terms is not None and share.value.shape == self.value.shape else 0
         self.value[box] += share.value
         self.squares[box] += share.square
         self.sizes[box] += share.tame.abs() if share.sizes is None else share.sizes

@@ -254,7 +254,8 @@ def _assessed(
     with torch_threads(1 if small else cores), torch.autocast("cpu", enabled=False), closing(pieces):
         for found in filter(None, pieces):
             if isinstance(found, Cleared):
-                tallies[found.position].add_cleared(found) if found.elements else None
+                if found.elements:
+                    tallies[found.position].add_cleared(found)
                 continue
             tally, box, got, scores = found
             if screens and not tally.figures.count and not clear(0, got, Estimate(scores.want.view(got.shape))):

@@ -26,7 +26,7 @@ from npu_kit.ops.own.program import Arguments, Function, as_tensor, flat_results
 from npu_kit.ops.own.tracing import Trace, placeholder
 
 _LEAST_BYTES = 64  # for each element of the largest intermediate, when a call is judged whole
-_SPARE_PIECES = 16  # a cause is looked for on a crop that is smaller than a piece
+_SPARE_PIECES = 16  # times as many slices as pieces, so that a sample can be a part of a piece
 
 
 @dataclass(frozen=True)
